@@ -1,0 +1,32 @@
+"""Every error that a user can cause."""
+
+
+class NeurunError(Exception):
+    """The base of all errors that neurun-py raises on purpose."""
+
+
+class ModelError(NeurunError):
+    """The model cannot be read, or is not a valid model."""
+
+
+class UnsupportedError(NeurunError):
+    """The model is valid, but needs something that no allowed backend has."""
+
+
+class ConfigError(NeurunError):
+    """A config or an option is wrong, or cannot be honoured."""
+
+
+class InputError(NeurunError):
+    """An input has the wrong name, shape, kind or value."""
+
+
+class BackendError(NeurunError):
+    """A backend could not be loaded, or failed while it worked."""
+
+
+def printable(text: str) -> str:
+    """Text from a model, with control characters escaped so that it cannot drive a terminal."""
+    if text.isprintable():
+        return text
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)

@@ -1,0 +1,90 @@
+"""Elementwise changes of type or scale. Scales and zero points are those of the operands."""
+
+import math
+
+import numpy as np
+
+from neurun_py.ir.ops.base import Elementwise, OrderSensitive, family, operation, require
+from neurun_py.ir.quantization import Rescale, Rounding
+from neurun_py.ir.tensor import FLOAT32, UINT8, TensorType
+
+
+@family
+class Conversion(Elementwise):
+    dtype: np.dtype
+
+    def infer(self, *inputs: TensorType) -> TensorType:
+        return TensorType(inputs[0].shape, self.dtype)
+
+
+@operation
+class Cast(Conversion):
+    """Stored values convert as in numpy's `astype`."""
+
+
+@operation
+class Quantize(Conversion):
+    """`round(x / scale) + zero_point`, saturated, with an IEEE division."""
+
+    rounding: Rounding = Rounding.FLOAT_AWAY
+
+    def infer(self, *inputs: TensorType) -> TensorType:
+        require(inputs[0].dtype.kind == "f" and self.dtype.kind in "iu", "it must turn floats into integers")
+        return super().infer(*inputs)
+
+
+@operation
+class Dequantize(Conversion):
+    dtype: np.dtype = FLOAT32
+
+    def infer(self, *inputs: TensorType) -> TensorType:
+        require(inputs[0].quantization and self.dtype.kind == "f", "it must turn quantised integers into floats")
+        return super().infer(*inputs)
+
+
+@operation
+class Requantize(Conversion):
+    """`rescale(x - input zero point) + output zero point`, saturated. A plain integer has the zero point 0."""
+
+    rescale: Rescale
+
+    def infer(self, *inputs: TensorType) -> TensorType:
+        require(inputs[0].dtype.kind in "iu" and self.dtype.kind in "iu", "it takes and gives integers")
+        require(len(self.rescale.multipliers) == 1, "it takes one scale")
+        return super().infer(*inputs)
+
+
+@operation
+class Lookup(Conversion):
+    """An 8-bit input picks from 256 entries, which begin at the least value of its type."""
+
+    table: tuple[int, ...]
+
+    def infer(self, *inputs: TensorType) -> TensorType:
+        require(inputs[0].dtype.kind in "iu" and inputs[0].dtype.itemsize == 1, "it needs an 8-bit input")
+        require(len(self.table) == 256, "its table does not have 256 entries")
+        return super().infer(*inputs)
+
+
+@operation
+class FakeQuant(Elementwise):
+    """Floats, rounded to the levels that `bits` bits give between `low` and `high`."""
+
+    low: float
+    high: float
+    bits: int = 8
+    narrow_range: bool = False
+
+    def infer(self, *inputs: TensorType) -> TensorType:
+        require(inputs[0].dtype == FLOAT32, "it needs float32")
+        require(-math.inf < self.low < self.high < math.inf and 2 <= self.bits <= 16, "its range is not valid")
+        return inputs[0]
+
+
+@operation
+class DynamicQuantize(OrderSensitive):
+    """Quantise to uint8 over the input's own range. The outputs are the values, the scale and the zero point."""
+
+    def infer(self, *inputs: TensorType) -> list[TensorType]:
+        require(inputs[0].dtype == FLOAT32, "it needs float32")
+        return [TensorType(inputs[0].shape, UINT8), TensorType((), FLOAT32), TensorType((), UINT8)]

@@ -1,0 +1,61 @@
+"""What integers mean (`Quantization`), and how an operation brings a total to its output's scale (`Rescale`)."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+from enum import StrEnum
+
+
+@dataclass(frozen=True)
+class Quantization:
+    """`real = scale * (stored - zero_point)`, with one pair in all, or one for each index along `axis`."""
+
+    scales: tuple[float, ...]
+    zero_points: tuple[int, ...]
+    axis: int | None = None
+
+    @property
+    def scale(self) -> float:
+        (scale,) = self.scales
+        return scale
+
+    @property
+    def zero_point(self) -> int:
+        (zero_point,) = self.zero_points
+        return zero_point
+
+
+class Rounding(StrEnum):
+    DOUBLE = "double"  # a rounding doubling high multiply, then a right shift with ties away from zero
+    SINGLE = "single"  # one 64-bit multiply and one shift, ties upward
+    FLOAT_EVEN = "float_even"  # the total as float32 times a float32 scale, ties to even
+    FLOAT_AWAY = "float_away"  # the same, ties away from zero
+
+
+@dataclass(frozen=True)
+class Rescale:
+    """Multiplication by `multiplier * 2 ** (shift - 31)`: one pair in all, or one for each output channel.
+
+    A float32 scale has 24 bits, so the pair holds it exactly for the float roundings too.
+    """
+
+    multipliers: tuple[int, ...]
+    shifts: tuple[int, ...]
+    rounding: Rounding = Rounding.DOUBLE
+
+    @classmethod
+    def from_scales(cls, scales: Iterable[float], rounding: Rounding = Rounding.DOUBLE) -> "Rescale":
+        pairs = [_fixed_point(float(scale)) for scale in scales]
+        if rounding in (Rounding.DOUBLE, Rounding.SINGLE):
+            pairs = [(0, 0) if shift < -31 else (multiplier, shift) for multiplier, shift in pairs]
+        return cls(tuple(pair[0] for pair in pairs), tuple(pair[1] for pair in pairs), rounding)
+
+    @property
+    def scales(self) -> tuple[float, ...]:
+        return tuple(math.ldexp(m, shift - 31) for m, shift in zip(self.multipliers, self.shifts, strict=True))
+
+
+def _fixed_point(scale: float) -> tuple[int, int]:
+    fraction, shift = math.frexp(scale)
+    multiplier = int(math.copysign(math.floor(abs(fraction) * (1 << 31) + 0.5), fraction))
+    return (multiplier // 2, shift + 1) if multiplier == 1 << 31 else (multiplier, shift)

@@ -1,0 +1,94 @@
+"""The safety line. Kernels check no bounds, so every shape, size and attribute is checked here first."""
+
+import math
+
+import numpy as np
+
+from neurun_py import limits
+from neurun_py.errors import ModelError, printable
+from neurun_py.ir.graph import Graph, Node, Operand
+from neurun_py.ir.ops.base import InvalidOperation, require
+from neurun_py.ir.ops.shape import Permute
+from neurun_py.ir.tensor import TensorType
+
+
+def verify(graph: Graph) -> None:
+    """Raise a ModelError that names the first node or tensor at fault."""
+    if len(graph) > limits.NODES:
+        raise ModelError(f"{graph.origin}: {len(graph)} nodes are more than the limit of {limits.NODES}")
+    defined: set[Operand] = set()
+
+    def define(operand: Operand) -> None:
+        if problem := type_problem(operand.type):
+            raise ModelError(f"{graph.origin}: {_describe(operand)}: {problem}")
+        defined.add(operand)
+
+    def use(operand: Operand) -> None:
+        if operand not in defined:
+            if operand.constant is None:
+                raise ModelError(f"{graph.origin}: {_describe(operand)}: it is used, but nothing defines it")
+            define(operand)
+
+    for operand in graph.inputs.values():
+        define(operand)
+    for node in graph.nodes:
+        for operand in node.inputs:
+            use(operand)
+        try:
+            require(defined.isdisjoint(node.outputs), "one of its outputs is defined twice")
+            for operand in node.outputs:
+                define(operand)
+            _verify_node(node)
+        except InvalidOperation as error:
+            raise ModelError(f"{graph.origin}: {node}: {error}") from None
+    for operand in graph.outputs.values():
+        use(operand)
+
+
+def type_problem(tensor: TensorType) -> str | None:
+    """Why no tensor can have this type, if none can."""
+    if tensor.rank > limits.RANK:
+        return f"rank {tensor.rank} is above the limit of {limits.RANK}"
+    if min(tensor.shape, default=0) < 0:
+        return f"its shape {list(tensor.shape)} has a negative dimension"
+    if math.prod([extent or 1 for extent in tensor.shape]) * tensor.dtype.itemsize > limits.TENSOR_BYTES:
+        return f"{tensor} is larger than the limit of {limits.TENSOR_BYTES} bytes"
+    return _quantization_problem(tensor) if tensor.quantization else None
+
+
+def _quantization_problem(tensor: TensorType) -> str | None:
+    assert tensor.quantization
+    scales, zero_points, axis = tensor.quantization.scales, tensor.quantization.zero_points, tensor.quantization.axis
+    if tensor.dtype.kind not in "iu":
+        return f"{tensor.dtype} cannot be quantised"
+    if axis is not None and not 0 <= axis < tensor.rank:
+        return f"its quantised axis {axis} is outside its shape {list(tensor.shape)}"
+    count = 1 if axis is None else tensor.shape[axis]
+    if len(scales) != count or len(zero_points) != count:
+        return f"it has {len(scales)} scales and {len(zero_points)} zero points, but needs {count} of each"
+    for scale in scales:
+        if not 0 < scale < math.inf:
+            return f"its scale {scale} is not a positive, finite number"
+    bounds = np.iinfo(tensor.dtype)
+    for zero_point in (min(zero_points, default=0), max(zero_points, default=0)):
+        if not bounds.min <= zero_point <= bounds.max:
+            return f"its zero point {zero_point} is outside the range of {tensor.dtype}"
+    return None
+
+
+def _verify_node(node: Node) -> None:
+    inferred = node.op.result_types([operand.type for operand in node.inputs])
+    require(len(inferred) == len(node.outputs), f"it has {len(node.outputs)} outputs, but needs {len(inferred)}")
+    rescales = getattr(node.op, "rescale", None) is not None
+    for expected, operand in zip(inferred, node.outputs, strict=True):
+        same_dtype = operand.dtype == expected.dtype or (rescales and operand.dtype.kind in "iu")
+        if operand.shape != expected.shape or not same_dtype:
+            raise InvalidOperation(f"its output is declared {operand.type}, but its inputs give {expected}")
+        require(operand.constant is None, "it writes to a constant")
+    if not isinstance(node.op, Permute):
+        memories = {operand.memory for operand in (*node.inputs, *node.outputs) if operand.constant is None}
+        require(len(memories) <= 1, "its operands live in different memories")
+
+
+def _describe(operand: Operand) -> str:
+    return f'tensor {operand.index} ("{printable(operand.name)}")' if operand.name else f"tensor {operand.index}"

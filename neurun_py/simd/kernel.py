@@ -1,0 +1,71 @@
+"""How a kernel is declared: a class whose fields are its parameters and whose `run` numba compiles."""
+
+from collections.abc import Hashable
+from dataclasses import dataclass, field
+from typing import Any, TypeVar, dataclass_transform
+
+import numpy as np
+
+ALIGNMENT = 64
+# A kernel may read this many bytes before or after any buffer, if it discards those lanes. It may write none.
+SLACK = 64
+
+_Class = TypeVar("_Class")
+
+
+@dataclass(frozen=True, slots=True)
+class Buffer:
+    """A place in the arena: `offset` bytes into wherever the planner puts `owner`."""
+
+    owner: Hashable
+    dtype: np.dtype
+    offset: int = 0
+
+
+@dataclass(frozen=True, eq=False)
+class Scratch:
+    """Arena space that lives during one step, and holds garbage at its start."""
+
+    nbytes: int
+
+
+def scratch(count: int, dtype: Any) -> Buffer:
+    dtype = np.dtype(dtype)
+    return Buffer(Scratch(count * dtype.itemsize), dtype)
+
+
+def aligned(values: np.ndarray) -> np.ndarray:
+    """A contiguous copy that starts on a cache line, with `SLACK` on both sides."""
+    values = np.asarray(values)
+    space = np.zeros(values.nbytes + ALIGNMENT + 2 * SLACK, np.uint8)
+    start = SLACK + -(space.__array_interface__["data"][0] + SLACK) % ALIGNMENT
+    copy = np.ndarray(values.shape, values.dtype, space.data, start)
+    copy[...] = values
+    return copy
+
+
+def static(**default: Any) -> Any:
+    """Mark a field as known at compile time. Each distinct value costs one more compilation."""
+    return field(metadata={"static": True}, **default)
+
+
+@dataclass_transform(kw_only_default=True, field_specifiers=(static,))
+def parameters(cls: type[_Class]) -> type[_Class]:
+    """Declare a kernel, or a block of parameters nested in one.
+
+    Compiled code sees an `int` or `bool` as int64, a `float` as float32, a `Buffer` or an aligned array as a
+    pointer, and None, tuples and nested blocks as themselves. A `static` field is its Python value.
+    """
+    return dataclass(kw_only=True, eq=False, repr=False)(cls)
+
+
+@parameters
+class Kernel:
+    """Compiled as `status = step(parameters, arena, worker, workers)`."""
+
+    # The most pieces worth cutting the work into. `workers` never exceeds it, and may be as low as 1.
+    parts: int = 1
+
+    def run(self, worker: int, workers: int) -> int | None:
+        """Do share `worker` of `workers`. Shares may run in any order or at once, and never wait for each other."""
+        raise NotImplementedError
