@@ -9,6 +9,22 @@ from neurun_py.ir.tensor import Shape, TensorSpec, TensorType
 from neurun_py.ir.verifier import verify
 
 __all__ = [
-    "HOST", "Constant", "Graph", "Layout", "Node", "Operand", "Permutation", "Pin", "Placement", "Quantization",
-    "Rescale", "Rounding", "Shape", "Source", "TensorSpec", "TensorType", "ops", "verify",
+    "HOST",
+    "Constant",
+    "Graph",
+    "Layout",
+    "Node",
+    "Operand",
+    "Permutation",
+    "Pin",
+    "Placement",
+    "Quantization",
+    "Rescale",
+    "Rounding",
+    "Shape",
+    "Source",
+    "TensorSpec",
+    "TensorType",
+    "ops",
+    "verify",
 ]

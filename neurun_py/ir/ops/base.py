@@ -154,7 +154,9 @@ def slide(image: Pair, window: Pair, stride: Pair, dilation: Pair, padding: Padd
     return height, width
 
 
-def product_type(shape: Shape, x: TensorType, weights: TensorType, rescale: Rescale | None, channels: int) -> TensorType:
+def product_type(
+    shape: Shape, x: TensorType, weights: TensorType, rescale: Rescale | None, channels: int
+) -> TensorType:
     """The result of summing products of `x` and `weights`.
 
     Floats give floats, and quantised weights then count as their real values (a hybrid model). Integers less

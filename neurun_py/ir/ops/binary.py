@@ -1,7 +1,15 @@
 """Elementwise functions of two or three inputs that broadcast."""
 
 from neurun_py.ir.ops.base import (
-    NO_CLAMP, Clamp, Elementwise, broadcast, family, operation, require, require_clamp, require_same_dtype,
+    NO_CLAMP,
+    Clamp,
+    Elementwise,
+    broadcast,
+    family,
+    operation,
+    require,
+    require_clamp,
+    require_same_dtype,
 )
 from neurun_py.ir.quantization import Rescale
 from neurun_py.ir.tensor import BOOL, TensorType

@@ -2,8 +2,21 @@
 
 from neurun_py import limits
 from neurun_py.ir.ops.base import (
-    NO_CLAMP, NO_PADDING, Clamp, InvalidOperation, Padding, Pair, Spatial, family, operation, product_type, require,
-    require_bias, require_clamp, require_extents, slide,
+    NO_CLAMP,
+    NO_PADDING,
+    Clamp,
+    InvalidOperation,
+    Padding,
+    Pair,
+    Spatial,
+    family,
+    operation,
+    product_type,
+    require,
+    require_bias,
+    require_clamp,
+    require_extents,
+    slide,
 )
 from neurun_py.ir.quantization import Rescale
 from neurun_py.ir.tensor import TensorType

@@ -1,7 +1,15 @@
 """Matrix products."""
 
 from neurun_py.ir.ops.base import (
-    NO_CLAMP, Clamp, InvalidOperation, OrderSensitive, broadcast, operation, product_type, require, require_bias,
+    NO_CLAMP,
+    Clamp,
+    InvalidOperation,
+    OrderSensitive,
+    broadcast,
+    operation,
+    product_type,
+    require,
+    require_bias,
     require_clamp,
 )
 from neurun_py.ir.quantization import Rescale

@@ -5,7 +5,15 @@ from typing import Self
 
 from neurun_py.ir.layout import Permutation
 from neurun_py.ir.ops.base import (
-    AxisBearing, Spatial, broadcast, family, operation, require, require_axes, require_extents, require_same_dtype,
+    AxisBearing,
+    Spatial,
+    broadcast,
+    family,
+    operation,
+    require,
+    require_axes,
+    require_extents,
+    require_same_dtype,
 )
 from neurun_py.ir.ops.reduction import AlongAxis
 from neurun_py.ir.tensor import TensorType

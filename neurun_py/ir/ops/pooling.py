@@ -1,7 +1,17 @@
 """Pooling. Padding takes no part in a window, except as `counted_padding` says."""
 
 from neurun_py.ir.ops.base import (
-    NO_CLAMP, NO_PADDING, Clamp, Padding, Pair, Spatial, family, operation, require, require_clamp, slide,
+    NO_CLAMP,
+    NO_PADDING,
+    Clamp,
+    Padding,
+    Pair,
+    Spatial,
+    family,
+    operation,
+    require,
+    require_clamp,
+    slide,
 )
 from neurun_py.ir.tensor import TensorType
 

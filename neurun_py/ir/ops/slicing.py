@@ -5,7 +5,14 @@ from typing import Literal, Self
 
 from neurun_py.ir.layout import Permutation, permute
 from neurun_py.ir.ops.base import (
-    AxisBearing, InvalidOperation, OrderSensitive, broadcast, operation, require, require_axes, require_same_dtype,
+    AxisBearing,
+    InvalidOperation,
+    OrderSensitive,
+    broadcast,
+    operation,
+    require,
+    require_axes,
+    require_same_dtype,
 )
 from neurun_py.ir.ops.reduction import AlongAxis
 from neurun_py.ir.tensor import Shape, TensorType
