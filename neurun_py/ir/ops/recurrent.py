@@ -1,0 +1,111 @@
+"""Recurrent layers, in one direction.
+
+Only the part that must run step by step is here. The input's share of every gate, bias included, is one
+FullyConnected over the whole sequence, which the importer puts in front: its result is `Gates`.
+"""
+
+import math
+
+from neurun_py.ir.ops.base import InvalidOperation, OrderSensitive, family, operation, require, require_same_dtype
+from neurun_py.ir.ops.unary import Sigmoid, Tanh, Unary
+from neurun_py.ir.tensor import Shape, TensorType
+
+
+@family
+class Recurrent(OrderSensitive):
+    """`Gates` is [time, batch, gates * units], `Weight` [gates * units, width] and `Hidden` [batch, width].
+
+    The outputs are the hidden state at every step, [time, batch, width], and then each state after the last step.
+    """
+
+    reverse: bool = False  # start at the end; the output keeps the input's order
+    clip: float = math.inf  # bounds each gate before its activation
+    gate_activation: Unary = Sigmoid()
+    candidate_activation: Unary = Tanh()
+
+    gate_count = 1
+    state_count = 1
+
+    def infer(self, *inputs: TensorType) -> list[TensorType]:
+        gates, _, hidden = inputs[:3]
+        require_same_dtype(*inputs)
+        require(gates.dtype.kind == "f", "it needs floats")
+        require(gates.rank == 3 and hidden.rank == 2, "its input is not 3-D, or its state is not 2-D")
+        require(self.clip > 0, "its clip is not positive")
+        time, batch, total = gates.shape
+        units, width = total // self.gate_count, hidden.shape[1]
+        require(units and width and units * self.gate_count == total, "its input does not divide into its gates")
+        expected = [(total, width), (batch, width), *self.further_shapes(batch, units, width)]
+        for role, tensor, shape in zip(self.roles[1:], inputs[1:], expected, strict=True):
+            if tensor.shape != shape:
+                raise InvalidOperation(f"its {role} is {tensor}, but must have the shape {list(shape)}")
+        return [gates.with_shape((time, batch, width)), *inputs[2 : 2 + self.state_count]]
+
+    def further_shapes(self, batch: int, units: int, width: int) -> list[Shape]:
+        """The shapes of the inputs after `Hidden`."""
+        raise NotImplementedError
+
+
+@operation
+class RNN(Recurrent):
+    """`hidden = candidate_activation(gates + hidden @ weight.T)`."""
+
+    roles = ("Gates", "Weight", "Hidden")
+
+    def further_shapes(self, batch: int, units: int, width: int) -> list[Shape]:
+        require(units == width, "its state does not have one value a unit")
+        return []
+
+
+@operation
+class GRU(Recurrent):
+    """Gates are in the order update, reset, candidate, and `hidden = (1 - update) * candidate + update * hidden`.
+
+    The state's share of the candidate is `(reset * hidden) @ weight.T + bias`, or with `reset_after`
+    `reset * (hidden @ weight.T + bias)`.
+    """
+
+    reset_after: bool = False
+
+    roles = ("Gates", "Weight", "Hidden", "CandidateBias")
+    gate_count = 3
+
+    def further_shapes(self, batch: int, units: int, width: int) -> list[Shape]:
+        require(units == width, "its state does not have one value a unit")
+        return [(units,)]
+
+
+@family
+class CellRecurrent(Recurrent):
+    """Gates are in the order input, forget, candidate, output.
+
+    `cell = forget * cell + input * candidate`, and `hidden = output * cell_activation(cell)`. The rows of `Peephole`
+    weigh the cell's share of the input and forget gates (the old cell) and of the output gate (the new one).
+    """
+
+    cell_activation: Unary = Tanh()
+    cell_clip: float = math.inf
+
+    gate_count = 4
+    state_count = 2
+
+
+@operation
+class LSTM(CellRecurrent):
+    roles = ("Gates", "Weight", "Hidden", "Cell", "Peephole")
+
+    def further_shapes(self, batch: int, units: int, width: int) -> list[Shape]:
+        require(units == width, "its state does not have one value a unit")
+        return [(batch, units), (3, units)]
+
+
+@operation
+class ProjectedLSTM(CellRecurrent):
+    """An LSTM whose hidden state then becomes `hidden @ projection.T + bias`, within `projection_clip`."""
+
+    projection_clip: float = math.inf
+
+    roles = ("Gates", "Weight", "Hidden", "Cell", "Peephole", "Projection", "ProjectionBias")
+
+    def further_shapes(self, batch: int, units: int, width: int) -> list[Shape]:
+        return [(batch, units), (3, units), (width, units), (width,)]

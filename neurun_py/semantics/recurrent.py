@@ -1,0 +1,75 @@
+"""Recurrent layers, one step at a time."""
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from neurun_py.ir import Graph, ops
+from neurun_py.semantics.registry import defines, evaluate
+
+States = Sequence[np.ndarray]
+
+
+def _activated(activation: ops.Unary, x: np.ndarray, clip: float = np.inf) -> np.ndarray:
+    graph = Graph()
+    return evaluate(graph.add(activation, [graph.add_constant(x[:0])]), [np.clip(x, -clip, clip)])[0]
+
+
+def _scan(op: ops.Recurrent, step: Callable[..., States], gates: np.ndarray, *initial: np.ndarray) -> States:
+    """Apply `states = step(gates[time], *states)` over time. The first state is the hidden one."""
+    states: States = initial
+    sequence = np.empty((len(gates), *states[0].shape), gates.dtype)
+    for time in range(len(gates))[:: -1 if op.reverse else 1]:
+        states = step(gates[time], *states)
+        sequence[time] = states[0]
+    return [sequence, *states]
+
+
+@defines(ops.RNN)
+def rnn(op: ops.RNN, gates: np.ndarray, weight: np.ndarray, hidden: np.ndarray) -> States:
+    def step(given: np.ndarray, hidden: np.ndarray) -> States:
+        return [_activated(op.candidate_activation, given + hidden @ weight.T, op.clip)]
+
+    return _scan(op, step, gates, hidden)
+
+
+@defines(ops.GRU)
+def gru(op: ops.GRU, gates: np.ndarray, weight: np.ndarray, hidden: np.ndarray, bias: np.ndarray) -> States:
+    gate_weight, candidate_weight = np.split(weight, [2 * len(bias)])
+
+    def step(given: np.ndarray, hidden: np.ndarray) -> States:
+        both, candidate = np.split(given, [2 * len(bias)], axis=1)
+        update, reset = np.split(_activated(op.gate_activation, both + hidden @ gate_weight.T, op.clip), 2, axis=1)
+        if op.reset_after:
+            candidate = candidate + reset * (hidden @ candidate_weight.T + bias)
+        else:
+            candidate = candidate + (reset * hidden) @ candidate_weight.T + bias
+        return [(1 - update) * _activated(op.candidate_activation, candidate, op.clip) + update * hidden]
+
+    return _scan(op, step, gates, hidden)
+
+
+@defines(ops.CellRecurrent)
+def lstm(
+    op: ops.CellRecurrent,
+    gates: np.ndarray,
+    weight: np.ndarray,
+    hidden: np.ndarray,
+    cell: np.ndarray,
+    peephole: np.ndarray,
+    *projection: np.ndarray,
+) -> States:
+    def step(given: np.ndarray, hidden: np.ndarray, cell: np.ndarray) -> States:
+        admit, forget, candidate, emit = np.split(given + hidden @ weight.T, 4, axis=1)
+        admit = _activated(op.gate_activation, admit + peephole[0] * cell, op.clip)
+        forget = _activated(op.gate_activation, forget + peephole[1] * cell, op.clip)
+        cell = forget * cell + admit * _activated(op.candidate_activation, candidate, op.clip)
+        cell = np.clip(cell, -op.cell_clip, op.cell_clip)
+        emit = _activated(op.gate_activation, emit + peephole[2] * cell, op.clip)
+        hidden = emit * _activated(op.cell_activation, cell)
+        if isinstance(op, ops.ProjectedLSTM):
+            matrix, bias = projection
+            hidden = np.clip(hidden @ matrix.T + bias, -op.projection_clip, op.projection_clip)
+        return [hidden, cell]
+
+    return _scan(op, step, gates, hidden, cell)
