@@ -1,0 +1,55 @@
+"""Public models and inputs that live outside the repository, and the scale of the seeded tests."""
+
+import os
+from pathlib import Path
+
+import pytest
+
+SHARED = Path(os.environ.get("NEURUN_SHARED", Path(__file__).resolve().parents[3] / "shared"))
+TEST_SCALE = int(os.environ.get("NEURUN_TEST_SCALE", "1"))
+
+FLOAT_MODELS = (
+    "autoencoder_f32",
+    "resnet8_f32",
+    "mobilenet_vww_f32",
+    "face_detection_f16",
+    "face_detection_sparse_f16",
+    "face_landmark_f16",
+    "hand_landmark_f16",
+    "selfie_segmentation_f16",
+)
+QUANTIZED_MODELS = (
+    "keywords_int8",
+    "resnet8_int8",
+    "mobilenet_vww_int8",
+    "mobilenet_v2_nchw_int8",
+    "mobilenet_v2_uint8",
+    "deeplab_uint8",
+    "movenet_int8",
+)
+HYBRID_MODELS = ("keywords_hybrid",)
+
+
+def shared_path(relative):
+    """A file such as `inputs/cat.jpg`. The test skips where it is absent."""
+    path = SHARED / relative
+    if not path.exists():
+        pytest.skip(f"{relative} is not in {SHARED}; set NEURUN_SHARED to the folder that holds it")
+    return path
+
+
+def shared_model(name):
+    """A .tflite model by its stem, such as `resnet8_f32` or `tasks/basic_pitch`."""
+    return shared_path(f"models/{name}.tflite")
+
+
+def large_model(name):
+    """A file such as `resnet18.onnx`. The test skips where it is absent."""
+    folder = os.environ.get("NEURUN_LARGE_MODELS")
+    if not folder or not (Path(folder) / name).exists():
+        pytest.skip(f"{name} is not in the folder that NEURUN_LARGE_MODELS names")
+    return Path(folder) / name
+
+
+def seeds(count):
+    return range(count * TEST_SCALE)
