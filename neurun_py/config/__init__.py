@@ -1,0 +1,107 @@
+"""What a user says about placement, passes and threads: from YAML, a dict, or neurun's settings."""
+
+import hashlib
+import logging
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, fields, replace
+from typing import Any, Literal, Self, TypeAlias
+
+from neurun_py.config import onert, schema
+from neurun_py.errors import ConfigError, printable
+
+logger = logging.getLogger("neurun_py")
+
+ConfigLike: TypeAlias = "str | os.PathLike[str] | Mapping[str, Any] | Config | None"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Config:
+    """The keys of a config file, checked. docs/configuration.md describes each."""
+
+    version: int = schema.VERSION
+    backends: Sequence[str] | None = None
+    placement: Literal["first", "auto"] | None = None
+    ops: Mapping[str, str] = field(default_factory=dict)
+    nodes: Mapping[int | str, str] = field(default_factory=dict)
+    fallback: bool = False
+    optimize: bool = True
+    passes: Mapping[str, bool] = field(default_factory=dict)
+    threads: int | None = None
+    precision: Literal["f32", "bf16"] = "f32"
+    tuned_for: str | None = None
+    origin: str = field(default="config", compare=False)  # names the file in errors
+    # The settings that it was made from, where it was: they merge with a package's one by one.
+    _settings: Mapping[str, str] | None = field(default=None, compare=False, repr=False)
+
+    def __post_init__(self) -> None:
+        for key, value in schema.check({key: getattr(self, key) for key in schema.KEYS}, self.origin).items():
+            object.__setattr__(self, key, value)
+
+    @classmethod
+    def of(cls, source: ConfigLike) -> "Config":
+        """A config from the path of a YAML file or from a dict of the same keys. None gives the defaults."""
+        if source is None:
+            return cls()
+        if isinstance(source, Config):
+            return source
+        if isinstance(source, Mapping):
+            return cls(**schema.check(source, "config"))
+        if not isinstance(source, str | os.PathLike):
+            raise ConfigError(f"a config is a path, a dict or a Config, not {type(source).__name__}")
+        from neurun_py.config import files
+
+        origin = printable(os.fspath(source))
+        if os.fspath(source).lower().endswith(".cfg"):
+            return cls._from_settings(files.read_settings(source), origin)
+        return cls(**schema.check(files.read_yaml(source), origin), origin=origin)
+
+    @classmethod
+    def from_env(cls, environment: Mapping[str, str] | None = None) -> Self:
+        """A config from neurun's variables: BACKENDS, OP_BACKEND_ALLOPS, OP_BACKEND_<Op> and OP_BACKEND_MAP."""
+        variables = os.environ if environment is None else environment
+        return cls._from_settings({k: v for k, v in variables.items() if onert.is_setting(k)}, "the environment")
+
+    @classmethod
+    def _from_settings(cls, settings: Mapping[str, str], origin: str) -> Self:
+        keys, honoured = onert.translate(settings, origin)
+        return cls(**keys, origin=origin, _settings=honoured)
+
+    def enabled(self, pass_name: str) -> bool:
+        return self.passes.get(pass_name, self.optimize)
+
+    def _for_model(self, source: str | os.PathLike[str] | bytes, origin: str, settings: Mapping[str, str]) -> "Config":
+        """This config as it applies to one model: over the `settings` that came packaged with the model."""
+        if self.tuned_for and self.tuned_for != model_digest(source):
+            logger.warning(f"{self.origin} was tuned for another model than {origin}; run `neurun tune` again")
+        if not settings:
+            return self
+        packaged = Config._from_settings(settings, f"{origin} (its settings)")
+        both = packaged.origin if self == Config() else f"{self.origin} over {packaged.origin}"
+        if self._settings is not None:
+            merged = Config._from_settings({**(packaged._settings or {}), **self._settings}, both)
+            return replace(merged, threads=self.threads or merged.threads, _settings=None)
+        if self.backends or self.placement or self.ops or self.nodes:
+            if packaged.backends or packaged.ops or packaged.nodes:
+                logger.warning(f"{self.origin} places the operations, so the placement in {origin} is not used")
+            return replace(self, threads=self.threads or packaged.threads)
+        defaults = Config()
+        given = {f.name: getattr(self, f.name) for f in fields(self)}
+        changed = {key: value for key, value in given.items() if value != getattr(defaults, key)}
+        return replace(packaged, **{**changed, "origin": both, "_settings": None})
+
+
+def model_digest(source: str | os.PathLike[str] | bytes) -> str:
+    """What `tuned_for` holds: a hash of the model's bytes, or of all the files of a package's folder."""
+    digest = hashlib.sha256()
+    if not isinstance(source, str | os.PathLike):
+        digest.update(source)
+        return f"sha256:{digest.hexdigest()[:32]}"
+    paths = sorted(os.path.join(folder, name) for folder, _, names in os.walk(source) for name in names)
+    models = [path for path in paths if path.lower().endswith((".tflite", ".circle", ".onnx", ".tosa"))]
+    for path in models if os.path.isdir(source) else [os.fspath(source)]:
+        if os.path.isfile(path):
+            with open(path, "rb") as stream:
+                while block := stream.read(1 << 20):
+                    digest.update(block)
+    return f"sha256:{digest.hexdigest()[:32]}"
