@@ -1,0 +1,104 @@
+"""From an imported graph to the LIR: verify, pin, optimise, lower, insert permutes, optimise, verify."""
+
+import logging
+import weakref
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from neurun_py.backends.registry import BackendSet
+from neurun_py.config import Config
+from neurun_py.config.schema import shown, suggestion
+from neurun_py.errors import ConfigError
+from neurun_py.ir import Graph, ops, verify
+from neurun_py.lowering.lower import lower
+from neurun_py.lowering.pins import apply_pins, notes_on_folded
+from neurun_py.lowering.support import Support
+from neurun_py.passes.engine import Observer, Pass, run_passes
+from neurun_py.passes.permutation_insertion import PermutationInsertionPass, check_permutes
+from neurun_py.passes.pipeline import AFTER_LOWERING, BEFORE_LOWERING, PASS_NAMES
+
+# Switches under `passes:` that reach the backends through their `Options`.
+BACKEND_SWITCHES = ("fuse_steps", "winograd", "sparse_kernels")
+
+_logger = logging.getLogger("neurun_py.lowering")
+# A session compiles once for each input shape, but should give each warning once.
+_warned: weakref.WeakKeyDictionary[BackendSet, set[str]] = weakref.WeakKeyDictionary()
+
+
+@dataclass(frozen=True)
+class Permutes:
+    """The PermuteNodes and Transposes of a graph, and the bytes that they write."""
+
+    count: int
+    nbytes: int
+
+    @staticmethod
+    def of(graph: Graph) -> "Permutes":
+        sizes = [node.output.type.nbytes for node in graph.nodes if isinstance(node.op, ops.Permute | ops.Transpose)]
+        return Permutes(len(sizes), sum(sizes))
+
+
+@dataclass(frozen=True)
+class Lowered:
+    graph: Graph
+    notes: list[str]
+    permutes_before: Permutes  # right after insertion
+    permutes_after: Permutes
+
+
+def compile_graph(graph: Graph, config: Config, backends: BackendSet, observe: Observer | None = None) -> Lowered:
+    """Lower the graph in place. `observe(pass name, graph, what it did)` is called after each pass."""
+    check_config(config, backends)
+    verify(graph)
+    imported = dict.fromkeys([*graph.folded, *(source for node in graph.nodes for source in node.sources)])
+    pins = apply_pins(graph, config)
+    support = Support(config, backends, graph.origin)
+
+    def optimise(passes: Sequence[Pass], lowered: bool) -> None:
+        run_passes(graph, [each for each in passes if config.enabled(each.name)], support, lowered, observe)
+
+    optimise(BEFORE_LOWERING, lowered=False)
+    warnings = lower(graph, support)
+    _warn_once(backends, warnings)
+    if observe:
+        counts = Counter(node.placement.backend for node in graph.nodes if node.placement)
+        observe("lower", graph, ", ".join(f"{count} on {backend}" for backend, count in counts.items()))
+
+    inserted = PermutationInsertionPass(graph, support.memory_of).run()
+    check_permutes(graph)
+    if observe:
+        observe(PermutationInsertionPass.name, graph, f"PermuteNodes inserted: {inserted}")
+    before = Permutes.of(graph)
+    optimise(AFTER_LOWERING, lowered=True)
+    verify(graph)
+
+    remaining = {source for node in graph.nodes for source in node.sources}
+    graph.folded = [source for source in imported if source not in remaining]
+    return Lowered(graph, [*warnings, *notes_on_folded(graph, pins)], before, Permutes.of(graph))
+
+
+def check_config(config: Config, backends: BackendSet) -> None:
+    """Refuse the names of backends and passes that do not exist."""
+    named = {"backends": config.backends or (), "ops": config.ops.values(), "nodes": config.nodes.values()}
+    for key, names in named.items():
+        for name in dict.fromkeys(names):
+            if name not in backends:
+                raise _unknown(config, key, "backend", name, backends.names())
+    switches = (*PASS_NAMES, *BACKEND_SWITCHES)
+    for name in config.passes:
+        if name not in switches:
+            raise _unknown(config, "passes", "pass", name, switches)
+
+
+def _unknown(config: Config, key: str, kind: str, name: str, known: Sequence[str]) -> ConfigError:
+    hint = suggestion(name, known) or f"; choose from {', '.join(known)}"
+    return ConfigError(f"{config.origin}: {key}: unknown {kind} {shown(name)}{hint}")
+
+
+def _warn_once(backends: BackendSet, warnings: Sequence[str]) -> None:
+    given = _warned.setdefault(backends, set())
+    for warning in warnings:
+        if warning not in given:
+            given.add(warning)
+            _logger.warning("%s", warning)

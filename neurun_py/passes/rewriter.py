@@ -1,0 +1,123 @@
+"""The edits that rules make. Each keeps pins and sources, and tells the engine which nodes to look at again."""
+
+from collections.abc import Callable, Iterable, Sequence
+from functools import cached_property
+from typing import Protocol
+
+from neurun_py.ir import Graph, Node, Operand, Pin, Placement, ops
+
+# A step stands for at most this many nodes of the file, which keeps long chains of fusions linear in time.
+MOST_SOURCES = 64
+
+
+class Target(Protocol):
+    """What rules may ask about the backends."""
+
+    def type_pin(self, op: ops.Op) -> Pin | None: ...
+
+    def takes(self, node: Node, instead_of: Node) -> bool:
+        """Whether a new node could run where it is meant to, or as well as the one that it replaces."""
+
+    def host_placement(self, node: Node, nearby: Iterable[str]) -> Placement:
+        """A placement in host memory for a Reshape or Transpose that a pass has made after lowering."""
+
+
+class Rewriter:
+    def __init__(self, graph: Graph, target: Target, lowered: bool, revisit: Callable[[Node], None]) -> None:
+        self.graph = graph
+        self.target = target
+        self.lowered = lowered
+        self._revisit = revisit
+
+    def add(self, op: ops.Op, inputs: Sequence[Operand], outputs: Sequence[Operand] | None, like: Node) -> Node:
+        node = self.graph.add(op, inputs, outputs, like=like)
+        self._revisit(node)
+        for operand in node.outputs:
+            self._revisit_consumers(operand)
+        return node
+
+    def set_inputs(self, node: Node, inputs: Iterable[Operand]) -> None:
+        previous = node.inputs
+        self.graph.set_inputs(node, inputs)
+        self._revisit(node)
+        self.prune(previous)
+
+    def bypass(self, node: Node, operand: Operand) -> None:
+        """Drop a node whose result equals `operand`."""
+        self._revisit_consumers(node.output)
+        self.graph.replace_uses(node.output, operand)
+        self.prune(node.outputs)
+
+    def replace(
+        self,
+        node: Node,
+        op: ops.Op,
+        inputs: Sequence[Operand],
+        absorbed: Sequence[Node] = (),
+        principal: Node | None = None,
+    ) -> bool:
+        """Compute `node`'s outputs by one operation that also does the work of `absorbed`, further up.
+
+        The new node stands for `principal`, by default `node`. It fails where pins differ or no backend would take it.
+        """
+        principal = principal or node
+        members = list(dict.fromkeys((principal, *absorbed, node)))
+        pins = [member.pin for member in members if member.pin]
+        sources = dict.fromkeys(source for member in members for source in member.sources)
+        if len({pin.backend for pin in pins}) > 1 or len(sources) > MOST_SOURCES:
+            return False
+        implied = all(member.implied for member in members)
+        pin = pins[0] if pins else None if implied else self.target.type_pin(op)
+        fused = Node(
+            op, tuple(inputs), node.outputs, (*sources,), principal.position, implied, pin, principal.placement
+        )
+        if not self.target.takes(fused, principal):
+            return False
+        self.graph.remove(node)
+        self.add(op, inputs, node.outputs, like=fused)
+        self.prune(node.inputs)
+        return True
+
+    def prune(self, operands: Iterable[Operand]) -> None:
+        """Remove the producers of these operands that nothing needs any more, and so on upward."""
+        stack = list(operands)
+        while stack:
+            operand = stack.pop()
+            producer = operand.producer
+            if producer and is_dead(producer):
+                self.graph.remove(producer)
+                stack.extend(producer.inputs)
+            elif operand.constant is None and len(operand.consumers) <= 2:
+                # With fewer consumers, it may have become the inside of a pattern.
+                self._revisit_consumers(operand)
+
+    def may_round_differently(self, node: Node) -> bool:
+        """Whether a rule may regroup the float arithmetic that ends here: not where a quantiser would magnify it."""
+        output = node.output
+        return output.dtype.kind == "f" and output not in self._quantizer_inputs
+
+    def forget_operands(self) -> None:
+        """Call this after giving nodes new output operands."""
+        self.__dict__.pop("_quantizer_inputs", None)
+
+    @cached_property
+    def _quantizer_inputs(self) -> set[Operand]:
+        stack = [node.inputs[0] for node in self.graph.nodes if isinstance(node.op, ops.Quantize | ops.FakeQuant)]
+        found = set()
+        while stack:
+            operand = stack.pop()
+            if operand not in found and operand.dtype.kind in "fc":
+                found.add(operand)
+                stack.extend(operand.producer.inputs if operand.producer else ())
+        return found
+
+    def _revisit_consumers(self, operand: Operand) -> None:
+        for consumer in operand.consumers:
+            self._revisit(consumer)
+
+
+def is_dead(node: Node) -> bool:
+    for operand in node.outputs:
+        if operand.consumers or operand.output_names:
+            return False
+    return True
