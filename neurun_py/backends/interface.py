@@ -4,11 +4,12 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar
 
 import numpy as np
 
 from neurun_py.ir import HOST, Graph, Layout, Node, Operand
+from neurun_py.kernels.rule import Options
 from neurun_py.kernels.step import CompiledStep, WeightStore
 
 # It takes one value for each of its group's `inputs` and returns one for each of its `outputs`. In host memory
@@ -28,17 +29,6 @@ class Memory:
 
     def copy_out(self, handle: Any) -> np.ndarray:
         return np.asarray(handle)
-
-
-@dataclass(frozen=True)
-class Options:
-    """The settings that reach a backend."""
-
-    threads: int = 1
-    precision: Literal["f32", "bf16"] = "f32"
-    fuse_steps: bool = True
-    winograd: bool = True
-    sparse_kernels: bool = True
 
 
 class Backend(ABC):
@@ -66,7 +56,7 @@ class Backend(ABC):
         return False
 
     def partition(self, graph: Graph, nodes: Sequence[Node]) -> list[list[Node]]:
-        """Split the nodes placed here into those that each run as one step, in running order within a step."""
+        """Split the nodes placed here into those that each run as one step. A step is named for its first."""
         return [[node] for node in nodes]
 
     @abstractmethod

@@ -1,6 +1,6 @@
 """How a kernel is declared: a class whose fields are its parameters and whose `run` numba compiles."""
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from typing import Any, TypeVar, dataclass_transform
 
@@ -57,6 +57,22 @@ def parameters(cls: type[_Class]) -> type[_Class]:
     pointer, and None, tuples and nested blocks as themselves. A `static` field is its Python value.
     """
     return dataclass(kw_only=True, eq=False, repr=False)(cls)
+
+
+def unrolled(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Let compiled code call a function that runs at compile time and leaves straight-line code behind.
+
+    Its Python loops and branches vanish; they may depend on static values only. It takes and returns scalars,
+    vectors, pointers, parameter blocks and nested tuples or lists of those, by position. It may call any function.
+    """
+    function.compiled_as = "unrolled"  # type: ignore[attr-defined]
+    return function
+
+
+def routine(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Let compiled code call a function with run-time loops and branches. numba compiles it, and it is inlined."""
+    function.compiled_as = "routine"  # type: ignore[attr-defined]
+    return function
 
 
 @parameters

@@ -1,0 +1,56 @@
+"""The register tile of a float matrix product: broadcast scalars down its rows, vectors along its columns."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from neurun_py.simd import LANES, REGISTERS, Pointer, Vector, fma, load, unrolled
+
+Tile = Sequence[Sequence[Vector]]
+
+
+class TileShape(NamedTuple):
+    rows: int
+    vectors: int
+    efficiency: float  # the share of the peak that its inner loop reaches
+
+    @property
+    def columns(self) -> int:
+        return self.vectors * LANES
+
+
+# Totals, one row of the right-hand side and one broadcast must fit the registers.
+TILE_SHAPES = {
+    16: (TileShape(6, 2, 1.0), TileShape(4, 3, 1.0), TileShape(8, 1, 0.75)),
+    32: (TileShape(6, 4, 1.0), TileShape(8, 3, 1.0), TileShape(8, 2, 0.95), TileShape(8, 1, 0.75)),
+}[REGISTERS]
+
+
+def padded_work(shape: TileShape, rows: int, columns: int) -> float:
+    """The totals that tiles of this shape compute to cover a result, weighted by how slowly."""
+    return -(-rows // shape.rows) * shape.rows * -(-columns // shape.columns) * shape.columns / shape.efficiency
+
+
+def best_tile(rows: int, columns: int) -> TileShape:
+    return min(TILE_SHAPES, key=lambda shape: padded_work(shape, rows, columns))
+
+
+def pack_panels(matrix: np.ndarray, columns: int) -> np.ndarray:
+    """[..., channels, depth] as [..., panels, depth, columns], the last panel filled up with zeros."""
+    *outer, channels, depth = matrix.shape
+    panels = np.zeros((*outer, -(-channels // columns), depth, columns), matrix.dtype)
+    for number in range(panels.shape[-3]):
+        part = matrix[..., number * columns : (number + 1) * columns, :]
+        panels[..., number, :, : part.shape[-2]] = np.swapaxes(part, -1, -2)
+    return panels
+
+
+@unrolled
+def multiply_add(tile: Tile, rows: Sequence[Pointer], index: Any, panel: Pointer) -> Tile:
+    """`tile[r] += rows[r][index] * (the vectors at panel)`."""
+    vectors = [load(panel + number * LANES) for number in range(len(tile[0]))]
+    return [
+        [fma(scalar, vector, total) for vector, total in zip(vectors, totals, strict=True)]
+        for scalar, totals in ((row[index], totals) for row, totals in zip(rows, tile, strict=True))
+    ]

@@ -1,0 +1,70 @@
+"""A rule ties operations to kernels. A compiled backend is a list of rules."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from neurun_py.ir import Layout, Node, ops
+from neurun_py.ir.tensor import FLOAT32
+from neurun_py.kernels.step import CompiledStep, WeightStore
+from neurun_py.simd import LANES, TARGET
+
+# One core of a typical machine. Costs only have to rank choices, and must not change from run to run.
+MACS_PER_SECOND = (5.5e9 if TARGET.has("fma") or TARGET.tiles == "neon" else 2.8e9) * LANES
+BYTES_PER_SECOND = 40e9  # read plus written, from the outer caches
+STEP_SECONDS = 5e-8
+# Handing work to another thread costs a few hundred nanoseconds, and moves its data to another cache.
+LEAST_SECONDS_FOR_A_THREAD = 1.5e-6
+
+# Whether a node is on this backend and not yet part of another step.
+IsFree = Callable[[Node], bool]
+
+
+@dataclass(frozen=True)
+class Options:
+    """The settings that reach a backend."""
+
+    threads: int = 1
+    precision: Literal["f32", "bf16"] = "f32"
+    fuse_steps: bool = True
+    winograd: bool = True
+    sparse_kernels: bool = True
+
+
+@dataclass(frozen=True)
+class Context:
+    options: Options
+    layout: Layout  # the backend's
+    weights: WeightStore
+
+    def parts(self, seconds: float, pieces: int = 1 << 30) -> int:
+        """A kernel's `parts`, given about how long it takes on one thread and how finely it can be cut."""
+        return max(1, min(self.options.threads, pieces, int(seconds / LEAST_SECONDS_FOR_A_THREAD)))
+
+
+def memory_seconds(node: Node) -> float:
+    """The cost of a step that only streams its operands."""
+    return STEP_SECONDS + sum(operand.type.nbytes for operand in (*node.inputs, *node.outputs)) / BYTES_PER_SECOND
+
+
+def needs_float32(node: Node) -> str | None:
+    for operand in (*node.inputs, *node.outputs):
+        if operand.dtype != FLOAT32:
+            return f"it has no {node.op.name} on {operand.dtype}"
+    return None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Rule:
+    """The first of a backend's rules that lists a node's operation and does not refuse it serves that node."""
+
+    operations: tuple[type[ops.Op], ...]  # with their subclasses
+    # The node is first in the list, and those that `extend` gave follow.
+    build: Callable[[Sequence[Node], Context], CompiledStep]
+    refusal: Callable[[Node], str | None] = needs_float32
+    cost: Callable[[Node, Options], float] = lambda node, options: memory_seconds(node)
+    # More nodes for the same step. Whatever the step does not write out must be used only inside it.
+    extend: Callable[[Node, IsFree], Sequence[Node]] | None = None
+    # Rules of a higher priority choose their nodes first: 2 for convolutions and products, 0 for elementwise chains.
+    priority: int = 0
+    takes_empty: bool = False  # whether `build` copes with an operand of no elements

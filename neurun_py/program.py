@@ -1,0 +1,54 @@
+"""A graph of fixed shapes, made ready to run."""
+
+import functools
+from collections.abc import Callable, Mapping
+
+import numpy as np
+
+from neurun_py.backends import Options, WeightStore
+from neurun_py.backends.registry import BackendSet
+from neurun_py.compiler import Lowered, compile_graph
+from neurun_py.config import Config
+from neurun_py.ir import Graph
+from neurun_py.runtime.executor import Executor
+from neurun_py.runtime.plan import Plan, make_plan
+from neurun_py.runtime.threads import default_threads
+
+
+class Program:
+    def __init__(self, lowered: Lowered, plan: Plan, backends: BackendSet) -> None:
+        self.lowered = lowered
+        self.plan = plan
+        self.backends = backends
+
+    @functools.cached_property
+    def executor(self) -> Executor:
+        """Made on first use, so that looking at a plan compiles no kernel."""
+        return Executor(self.plan)
+
+    def run(self, feed: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+        """Run on inputs that are known to be right. `Session.run` is the door that checks them."""
+        return self.executor.run([feed[name] for name in self.plan.graph.inputs])
+
+    def profile(self, feed: Mapping[str, np.ndarray], repeats: int) -> list[float]:
+        """The seconds that each of the plan's steps takes."""
+        return self.executor.profile([feed[name] for name in self.plan.graph.inputs], repeats)
+
+
+def options_of(config: Config) -> Options:
+    switches = {name: config.enabled(name) for name in ("fuse_steps", "winograd", "sparse_kernels")}
+    return Options(threads=config.threads or default_threads(), precision=config.precision, **switches)
+
+
+def build_program(
+    graph: Graph,
+    config: object = None,
+    backends: BackendSet | None = None,
+    weights: WeightStore | None = None,
+    observe: Callable[[str, Graph, str], None] | None = None,
+) -> Program:
+    """Lower and plan a graph, which is changed in place. Programs that are given one `weights` share its arrays."""
+    settings = Config.of(config)
+    backends = backends or BackendSet(options_of(settings))
+    lowered = compile_graph(graph, settings, backends, observe)
+    return Program(lowered, make_plan(lowered.graph, backends, backends.options, weights or WeightStore()), backends)

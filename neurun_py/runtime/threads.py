@@ -1,0 +1,94 @@
+"""The process's one pool of helper threads, and how many threads it may use."""
+
+import contextlib
+import ctypes
+import functools
+import math
+import os
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+import numpy as np
+
+from neurun_py.runtime.linking import callable_of
+from neurun_py.runtime.loop import POOL_WORDS, Help
+from neurun_py.simd import aligned
+
+# Beyond this, layers of a few hundred microseconds lose more to traffic between caches than they gain.
+MOST_DEFAULT_THREADS = 8
+
+
+@functools.cache
+def yield_core_address() -> int:
+    function = ctypes.windll.kernel32.SwitchToThread if sys.platform == "win32" else ctypes.CDLL(None).sched_yield
+    return ctypes.cast(function, ctypes.c_void_p).value or 0
+
+
+class Pool:
+    """Helpers spin in compiled code while runs keep coming, and otherwise sleep on a lock."""
+
+    def __init__(self) -> None:
+        self.words = aligned(np.zeros(POOL_WORDS, np.int64))
+        self._reset()
+        if hasattr(os, "register_at_fork"):
+            os.register_at_fork(after_in_child=self._reset)
+
+    def _reset(self) -> None:
+        self.words[:] = 0
+        self._alarms: list[threading.Lock] = []
+        self._asleep: set[int] = set()
+        self._starting = threading.Lock()
+
+    def wake(self, threads: int) -> None:
+        """Have `threads - 1` helpers on their way. Nobody waits for them."""
+        if len(self._alarms) < threads - 1:
+            self._start(threads)
+        if self._asleep:
+            for number in range(1, threads):
+                with contextlib.suppress(KeyError):
+                    self._asleep.remove(number)
+                    self._alarms[number - 1].release()
+
+    def _start(self, threads: int) -> None:
+        with self._starting:
+            for number in range(len(self._alarms) + 1, threads):
+                serve = callable_of(Help(pool=self.words, yield_core=yield_core_address()), number)
+                alarm = threading.Lock()
+                alarm.acquire()
+                self._alarms.append(alarm)
+                name = f"neurun-helper-{number}"
+                threading.Thread(target=self._help, args=(number, serve, alarm), name=name, daemon=True).start()
+
+    def _help(self, number: int, serve: Callable[[], int], alarm: threading.Lock) -> None:
+        while True:
+            serve()
+            self._asleep.add(number)
+            alarm.acquire()
+
+
+POOL = Pool()
+
+
+def default_threads() -> int:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return max(1, min(cores, MOST_DEFAULT_THREADS, *[math.floor(quota) for quota in cpu_quotas()]))
+
+
+def cpu_quotas(root: Path = Path("/")) -> Iterator[float]:
+    """The limits, in cores, of this process's control group and those above it."""
+    try:
+        lines = (root / "proc/self/cgroup").read_text().splitlines()
+    except OSError:
+        return
+    for _, controllers, path in (line.split(":", 2) for line in lines):
+        if controllers and "cpu" not in controllers.split(","):
+            continue
+        names = ("cpu.cfs_quota_us", "cpu.cfs_period_us") if controllers else ("cpu.max",)
+        group = Path(path.lstrip("/"))
+        for folder in (root / "sys/fs/cgroup" / controllers / level for level in (group, *group.parents)):
+            with contextlib.suppress(OSError, ValueError):  # no such file, or "max"
+                quota, period = map(int, " ".join((folder / name).read_text() for name in names).split())
+                if quota > 0:
+                    yield quota / period

@@ -1,0 +1,98 @@
+"""A parameter block: its form, which a kernel is compiled for, and its words, which the kernel reads at run time."""
+
+import dataclasses
+import functools
+import struct
+import types
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from neurun_py.simd.kernel import ALIGNMENT, Buffer
+from neurun_py.simd.values import FLOAT, INDEX, RAW_POINTER, WORD, Address, Value, builder, llvm_type
+
+
+class Form(NamedTuple):
+    kind: str  # int, float, buffer, array, static, tuple or block
+    detail: Any = None  # a pointer's dtype, a static's (type, value), or a block's class
+    children: tuple["Form", ...] = ()
+
+    @property
+    def words(self) -> int:
+        return sum(child.words for child in self.children) + (self.kind in ("int", "float", "buffer", "array"))
+
+
+_INT, _FLOAT = Form("int"), Form("float")
+
+
+@functools.cache
+def _fields(cls: type) -> tuple[tuple[str, bool], ...]:
+    return tuple((field.name, "static" in field.metadata) for field in dataclasses.fields(cls))
+
+
+def _static(value: Any) -> Form:
+    return Form("static", (type(value), value))
+
+
+def flatten(value: Any, words: list[Any]) -> Form:
+    """Append a value's words: whole numbers, and the buffers and arrays whose addresses belong there."""
+    if isinstance(value, (int, np.integer, np.bool_)):
+        words.append(int(value))
+        return _INT
+    if isinstance(value, Buffer):
+        words.append(value)
+        return Form("buffer", np.dtype(value.dtype))
+    if isinstance(value, np.ndarray):
+        if value.size and (value.__array_interface__["data"][0] % ALIGNMENT or not value.flags.c_contiguous):
+            raise TypeError("a kernel takes only arrays from `aligned` or a WeightStore")
+        words.append(value)
+        return Form("array", value.dtype)
+    if isinstance(value, (float, np.floating)):
+        with np.errstate(over="ignore"):
+            words.append(struct.unpack("=q", np.float32(value).tobytes() * 2)[0])
+        return _FLOAT
+    if value is None:
+        return _static(None)
+    if isinstance(value, (tuple, list)):
+        return Form("tuple", None, tuple([flatten(item, words) for item in value]))
+    children = [
+        _static(getattr(value, name)) if static else flatten(getattr(value, name), words)
+        for name, static in _fields(type(value))
+    ]
+    return Form("block", type(value), tuple(children))
+
+
+class Block:
+    """A block as an unrolled function sees it: fields are loads, and methods are traced."""
+
+    def __init__(self, form: Form, words: Any, arena: Any) -> None:
+        self._form, self._words, self._arena = form, words, arena
+
+    def __getattr__(self, name: str) -> Any:
+        cls = self._form.detail
+        names = [field for field, _ in _fields(cls)]
+        if name in names:
+            index = names.index(name)
+            offset = sum(child.words for child in self._form.children[:index])
+            return self._read(self._form.children[index], offset)
+        member = getattr(cls, name)
+        if isinstance(member, property):
+            return member.__get__(self)
+        return types.MethodType(member, self) if isinstance(member, types.FunctionType) else member
+
+    def _read(self, form: Form, offset: int) -> Any:
+        if form.kind == "static":
+            return form.detail[1]
+        if form.kind == "tuple":
+            starts = np.cumsum([offset, *[child.words for child in form.children]])
+            return tuple(self._read(child, int(start)) for child, start in zip(form.children, starts, strict=False))
+        place = builder().gep(self._words, [WORD(8 * offset)], inbounds=True)
+        if form.kind == "block":
+            return Block(form, place, self._arena)
+        stored = {"float": llvm_type(FLOAT), "array": RAW_POINTER}.get(form.kind, WORD)
+        word = builder().load(builder().bitcast(place, stored.as_pointer()), align=8)
+        # Parameters never change, so the load may leave every loop.
+        word.set_metadata("invariant.load", builder().module.add_metadata([]))
+        if form.kind == "buffer":
+            return Address(builder().gep(self._arena, [word]), form.detail)
+        return Address(word, form.detail) if form.kind == "array" else Value(word, FLOAT if form is _FLOAT else INDEX)

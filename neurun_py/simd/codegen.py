@@ -1,0 +1,113 @@
+"""From a kernel's Python to object code. Imported only when the cache lacks a kernel.
+
+numba types and lowers the loops. Its own optimiser and JIT are passed by, so that LLVM runs once for each kernel.
+"""
+
+import functools
+import types as python_types
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from llvmlite import binding, ir
+from numba import types
+from numba.core import cgutils, compiler
+from numba.core.codegen import JITCodeLibrary
+from numba.core.compiler_lock import global_compiler_lock
+from numba.core.imputils import lower_builtin
+from numba.core.registry import cpu_target
+
+from neurun_py.simd import numba_types
+from neurun_py.simd.block import Form
+from neurun_py.simd.control import STEP
+from neurun_py.simd.machine import target_machine
+from neurun_py.simd.values import WORD
+from neurun_py.simd.vector import maximum, minimum
+
+
+class _Collector(JITCodeLibrary):
+    """A numba library that only keeps the IR which it is given."""
+
+    def __init__(self) -> None:
+        super().__init__(cpu_target.target_context.codegen(), "kernel")
+        self.texts: dict[str, None] = {}
+
+    def add_ir_module(self, module: ir.Module) -> None:
+        self.texts[str(module)] = None
+
+    def add_linking_library(self, library: Any) -> None:
+        self.texts.update(library.texts if isinstance(library, _Collector) else {library.get_llvm_str(): None})
+
+    def finalize(self) -> None:
+        pass
+
+
+@functools.cache
+def _declare(function: Callable[..., Any]) -> None:
+    if function.compiled_as == "unrolled":  # type: ignore[attr-defined]
+        numba_types.declare_unrolled(function)
+        return
+
+    def lower(context: Any, builder: ir.IRBuilder, call: Any, arguments: Sequence[ir.Value]) -> ir.Value:
+        lowered = _lower(function, tuple(call.args))
+        context.active_code_library.add_linking_library(lowered.library)
+        return _call(builder, lowered, arguments)
+
+    numba_types.declare(function, lambda kinds: types.unliteral(_lower(function, tuple(kinds)).signature.return_type))
+    lower_builtin(function, types.VarArg(types.Any))(lower)
+
+
+@functools.cache
+def _lower(function: Any, kinds: tuple[Any, ...]) -> Any:
+    scope = {**function.__globals__, "min": minimum, "max": maximum}
+    for name in function.__code__.co_names:
+        if hasattr(scope.get(name), "compiled_as"):
+            _declare(scope[name])
+    flags = compiler.Flags()
+    flags.no_compile = flags.no_cpython_wrapper = flags.no_cfunc_wrapper = flags.forceinline = True
+    flags.nrt, flags.error_model = False, "numpy"
+    rebound = python_types.FunctionType(function.__code__, scope, function.__name__)
+    contexts = cpu_target.typing_context, cpu_target.target_context
+    return compiler.compile_extra(*contexts, rebound, kinds, None, flags, {}, library=_Collector())
+
+
+def _call(builder: ir.IRBuilder, lowered: Any, arguments: Sequence[ir.Value]) -> ir.Value:
+    context, description = cpu_target.target_context, lowered.fndesc
+    callee = context.declare_function(builder.module, description)
+    return context.call_conv.call_function(builder, callee, description.restype, description.argtypes, arguments)[1]
+
+
+def _entry_module(form: Form, symbol: str, lowered: Any) -> ir.Module:
+    module = lowered.library.create_ir_module(symbol)
+    step = ir.Function(module, STEP, symbol)
+    words, arena, worker, workers = step.args
+    words.attributes.dereferenceable, words.attributes.align = 8 * form.words, 8
+    builder = ir.IRBuilder(step.append_basic_block())
+    result = _call(builder, lowered, [cgutils.make_anonymous_struct(builder, [words, arena]), worker, workers])
+    returned = lowered.signature.return_type
+    if returned != types.none and not isinstance(returned, types.Integer):
+        raise TypeError(f"{form.detail.__name__}.run must return a status on every path, or on none")
+    builder.ret(WORD(0) if returned == types.none else result)
+    return module
+
+
+def optimized_module(form: Form, symbol: str) -> binding.ModuleRef:
+    with global_compiler_lock:
+        lowered = _lower.__wrapped__(form.detail.run, (numba_types.Traced("block", form), types.int64, types.int64))
+        module = binding.parse_assembly(str(_entry_module(form, symbol, lowered)))
+        for text in lowered.library.texts:
+            module.link_in(binding.parse_assembly(text))
+        for item in (*module.functions, *module.global_variables):
+            if item.name != symbol and not item.is_declaration:
+                item.linkage = "internal"
+        module.verify()
+        # Kernels are vectorised and unrolled by hand.
+        tuning = binding.create_pipeline_tuning_options(speed_level=2)
+        tuning.loop_vectorization = tuning.slp_vectorization = tuning.loop_unrolling = False
+        tuning.loop_interleaving = False
+        passes = binding.create_pass_builder(target_machine(), tuning)
+        passes.getModulePassManager().run(module, passes)
+        return module
+
+
+def object_code(form: Form, symbol: str) -> bytes:
+    return bytes(target_machine().emit_object(optimized_module(form, symbol)))

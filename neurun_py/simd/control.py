@@ -1,0 +1,55 @@
+"""Atomics and indirect calls: what the executor's loop and the thread pool are made of."""
+
+from typing import Any
+
+import numpy as np
+from llvmlite import ir
+
+from neurun_py.simd.kernel import unrolled
+from neurun_py.simd.target import TARGET
+from neurun_py.simd.values import INDEX, RAW_POINTER, WORD, Address, Pointer, Value, as_value, builder, call_intrinsic
+
+STEP = ir.FunctionType(WORD, [RAW_POINTER, RAW_POINTER, WORD, WORD])
+
+
+@unrolled
+def acquire(word: Pointer) -> Value:
+    return Value(builder().load_atomic(word.to(WORD), "acquire", 8), INDEX)
+
+
+@unrolled
+def release(word: Pointer, value: Any) -> None:
+    builder().store_atomic(as_value(value, INDEX).llvm, word.to(WORD), "release", 8)
+
+
+@unrolled
+def raise_to(word: Pointer, value: Any) -> Value:
+    """Atomically make the word at least `value`, and tell whether it was less."""
+    return Value(builder().atomic_rmw("max", word.to(WORD), as_value(value, INDEX).llvm, "acq_rel"), INDEX) < value
+
+
+@unrolled
+def pause() -> None:
+    """Tell the processor that this is a spin loop."""
+    if TARGET.triple.startswith("x86"):
+        call_intrinsic("llvm.x86.sse2.pause", ir.VoidType())
+    elif TARGET.triple.startswith(("aarch64", "arm64")):
+        call_intrinsic("llvm.aarch64.isb", ir.VoidType(), ir.IntType(32)(15))
+
+
+@unrolled
+def words_at(address: Any) -> Pointer:
+    return Address(builder().inttoptr(address.llvm, RAW_POINTER), np.dtype(np.int64))
+
+
+@unrolled
+def call_step(function: Any, parameters: Any, arena: Any, worker: Any, workers: Any) -> Value:
+    """Call a compiled step, given the addresses of it, its parameters and the arena."""
+    pointers = [words_at(address).llvm for address in (parameters, arena)]
+    counts = [as_value(count, INDEX).llvm for count in (worker, workers)]
+    return Value(builder().call(builder().inttoptr(function.llvm, STEP.as_pointer()), pointers + counts), INDEX)
+
+
+@unrolled
+def call_procedure(function: Any) -> None:
+    builder().call(builder().inttoptr(function.llvm, ir.FunctionType(ir.VoidType(), []).as_pointer()), [])

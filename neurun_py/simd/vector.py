@@ -1,0 +1,233 @@
+"""The operations on vectors and pointers that Python has no operator for. Most take scalars too."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+from llvmlite import ir
+
+from neurun_py.simd.kernel import unrolled
+from neurun_py.simd.target import LANES, TARGET
+from neurun_py.simd.values import (
+    BOOL,
+    FLOAT,
+    INDEX,
+    LANE_INDEX,
+    RAW_POINTER,
+    Address,
+    Pointer,
+    Value,
+    Vector,
+    as_value,
+    builder,
+    call_intrinsic,
+    llvm_type,
+    type_suffix,
+    unify,
+)
+
+
+@unrolled
+def load(pointer: Pointer, lanes: int = LANES) -> Vector:
+    return pointer.read(lanes)
+
+
+@unrolled
+def store(pointer: Pointer, value: Vector) -> None:
+    pointer.write(value)
+
+
+@unrolled
+def store_partial(pointer: Pointer, value: Vector, count: Any) -> None:
+    """Store the first `count` lanes: all of them for a larger count, none for 0 or less."""
+    if isinstance(count, int):
+        if count > 0:
+            store(pointer, take(value, 0, min(count, value.lanes)))
+        return
+    with builder().if_else((count >= value.lanes).llvm, likely=True) as (whole, partial):
+        with whole:
+            store(pointer, value)
+        with partial, when(count > 0):
+            if TARGET.has("avx512bw", "avx512vl") and value.dtype != BOOL:
+                _store_masked(pointer, value, iota(value.lanes) < count)
+            else:
+                _store_in_halves(pointer, value, count)
+
+
+def _store_masked(pointer: Address, value: Value, mask: Value) -> None:
+    name = f"llvm.masked.store.{type_suffix(value)}.p0"
+    call_intrinsic(name, ir.VoidType(), value.llvm, pointer.to(value.llvm.type), LANE_INDEX(1), mask.llvm)
+
+
+def _store_in_halves(pointer: Address, value: Vector, count: Value) -> None:
+    """One store for each bit of the count, since AVX2's masked store is microcoded on some processors."""
+    spill = local(value.lanes, value.dtype)
+    store(spill, value)
+    for bit in reversed(range((value.lanes - 1).bit_length())):
+        with when((count & (1 << bit)) != 0):
+            done = count & -(2 << bit)
+            store(pointer + done, load(spill + done, 1 << bit))
+
+
+@unrolled
+def gather(pointer: Pointer, indices: Vector) -> Vector:
+    return vector_of([pointer[indices[lane]] for lane in range(indices.lanes)])
+
+
+@unrolled
+def prefetch(pointer: Pointer) -> None:
+    """Ask for a cache line. Any address is safe."""
+    read, keep_close, data = LANE_INDEX(0), LANE_INDEX(3), LANE_INDEX(1)
+    call_intrinsic("llvm.prefetch.p0", ir.VoidType(), pointer.llvm, read, keep_close, data)
+
+
+@unrolled
+def local(count: int, dtype: Any = FLOAT) -> Pointer:
+    """Room on the stack for a static, small number of elements."""
+    dtype, entry = np.dtype(dtype), builder().function.entry_basic_block
+    # At the very start of the function, so that a loop does not grow the stack.
+    space = ir.AllocaInstr(entry, ir.ArrayType(ir.IntType(8), count * dtype.itemsize), None, "")
+    space.align = 64
+    entry.instructions.insert(0, space)
+    builder().position_at_end(builder().block)
+    return Address(builder().bitcast(space, RAW_POINTER), dtype)
+
+
+@unrolled
+def splat(scalar: Any, lanes: int = LANES) -> Vector:
+    return as_value(scalar, None, lanes)
+
+
+@unrolled
+def zeros(lanes: int = LANES, dtype: Any = FLOAT) -> Vector:
+    return as_value(0, dtype, lanes)
+
+
+@unrolled
+def iota(lanes: int = LANES) -> Vector:
+    return vector_of(range(lanes), np.int32)
+
+
+def vector_of(items: Iterable[Any], dtype: Any = None) -> Vector:
+    scalars = [as_value(item, dtype) for item in items]
+    kind = llvm_type(scalars[0].dtype, len(scalars))
+    if all(isinstance(scalar.llvm, ir.Constant) for scalar in scalars):
+        result = kind([scalar.llvm for scalar in scalars])
+    else:
+        result = kind(ir.Undefined)
+        for lane, scalar in enumerate(scalars):
+            result = builder().insert_element(result, scalar.llvm, LANE_INDEX(lane))
+    return Value(result, scalars[0].dtype, len(scalars))
+
+
+@unrolled
+def convert(value: Any, dtype: Any) -> Vector:
+    """As in C: integers wrap, and a float must fit the integer that it is truncated to."""
+    return as_value(value, dtype)
+
+
+@unrolled
+def reinterpret(value: Any, dtype: Any) -> Any:
+    """The same bits, or the same address, as another type. A scalar gives a vector of narrower elements."""
+    dtype = np.dtype(dtype)
+    if isinstance(value, Address):
+        return Address(value.llvm, dtype)
+    count = (value.lanes or 1) * value.dtype.itemsize // dtype.itemsize
+    lanes = count if value.lanes or count > 1 else None
+    return Value(builder().bitcast(value.llvm, llvm_type(dtype, lanes)), dtype, lanes)
+
+
+def shuffle(first: Vector, second: Vector, lanes: Iterable[int]) -> Vector:
+    """The chosen lanes of two equal vectors laid end to end."""
+    picks = vector_of(lanes, np.int32)
+    return Value(builder().shuffle_vector(first.llvm, second.llvm, picks.llvm), first.dtype, picks.lanes)
+
+
+@unrolled
+def take(value: Vector, start: int, count: int) -> Vector:
+    return value if (start, count) == (0, value.lanes) else shuffle(value, value, range(start, start + count))
+
+
+def join(parts: Sequence[Vector]) -> Vector:
+    if len(parts) == 1:
+        return parts[0]
+    halves = join(parts[: len(parts) // 2]), join(parts[len(parts) // 2 :])
+    width = max(half.lanes for half in halves)
+    first, second = (shuffle(half, half, [min(lane, half.lanes - 1) for lane in range(width)]) for half in halves)
+    return shuffle(first, second, [*range(halves[0].lanes), *range(width, width + halves[1].lanes)])
+
+
+@unrolled
+def where(condition: Any, chosen: Any, otherwise: Any) -> Any:
+    if isinstance(condition, bool):
+        return chosen if condition else otherwise
+    if isinstance(chosen, Address):
+        return Address(builder().select(condition.llvm, chosen.llvm, otherwise.llvm), chosen.dtype)
+    a, b = (as_value(value, None, condition.lanes) for value in unify(chosen, otherwise))
+    return a.like(builder().select(condition.llvm, a.llvm, b.llvm))
+
+
+@contextmanager
+def when(condition: Any) -> Iterator[None]:
+    """A run-time `if` inside an unrolled function. For stores only: no value made inside may be used after it."""
+    with builder().if_then(as_value(condition).llvm):
+        yield
+
+
+@unrolled
+def maximum(value: Any, bound: Any) -> Any:
+    """A NaN in `value` stays; one in `bound` is ignored. Kernels may spell it `max`."""
+    return where(value < bound, bound, value)
+
+
+@unrolled
+def minimum(value: Any, bound: Any) -> Any:
+    """A NaN in `value` stays; one in `bound` is ignored. Kernels may spell it `min`."""
+    return where(value > bound, bound, value)
+
+
+def _float_function(name: str) -> Callable[..., Vector]:
+    def function(*values: Any) -> Vector:
+        unified = unify(*values)
+        first = unified[0]
+        return first.like(
+            call_intrinsic(f"llvm.{name}.{type_suffix(first)}", first.llvm.type, *[v.llvm for v in unified])
+        )
+
+    return unrolled(function)
+
+
+fma = _float_function("fmuladd")  # a * b + c, rounded once where the machine can
+sqrt = _float_function("sqrt")
+absolute = _float_function("fabs")
+copysign = _float_function("copysign")
+floor = _float_function("floor")
+ceil = _float_function("ceil")
+truncate = _float_function("trunc")
+round_even = _float_function("rint")
+
+
+def fold_lanes(value: Vector, combine: Callable[[Any, Any], Any]) -> Any:
+    """Combine all lanes, a power of two of them, into a scalar by halving."""
+    while value.lanes > 1:
+        half = value.lanes // 2
+        value = combine(take(value, 0, half), take(value, half, half))
+    return value[0]
+
+
+@unrolled
+def sum_lanes(value: Vector) -> Any:
+    return fold_lanes(value, lambda a, b: a + b)
+
+
+@unrolled
+def share(count: Any, worker: Any, workers: Any) -> tuple[Any, Any]:
+    """Where a worker's even part of `count` items starts and stops."""
+    count = as_value(count, INDEX)
+    return count * worker // workers, count * (worker + 1) // workers
+
+
+@unrolled
+def ceil_div(count: Any, size: Any) -> Any:
+    return (count + size - 1) // size
