@@ -1,0 +1,39 @@
+"""A neural-network inference runtime that runs one model across several backends."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from neurun_py.errors import BackendError, ConfigError, InputError, ModelError, NeurunError, UnsupportedError
+
+if TYPE_CHECKING:
+    from neurun_py.config import Config
+    from neurun_py.ir import Quantization, TensorSpec
+    from neurun_py.session import Session, load
+
+__version__ = "0.1.0"
+__all__ = [
+    "BackendError",
+    "Config",
+    "ConfigError",
+    "InputError",
+    "ModelError",
+    "NeurunError",
+    "Quantization",
+    "Session",
+    "TensorSpec",
+    "UnsupportedError",
+    "load",
+]
+
+# Imported on first use, so that `neurun --help` and a backend's child process start quickly.
+_HOMES = {"Config": "config", "Quantization": "ir", "TensorSpec": "ir", "Session": "session", "load": "session"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

@@ -1,0 +1,88 @@
+"""Checking what a caller hands in, shapes and arrays, against a model's inputs."""
+
+import operator
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from neurun_py.errors import InputError, printable
+from neurun_py.frontends import Model
+from neurun_py.ir import Shape, TensorSpec
+
+
+def checked_shapes(model: Model, shapes: Mapping[str, Sequence[int]]) -> dict[str, Shape]:
+    if not isinstance(shapes, Mapping):
+        raise InputError(f"{model.origin}: shapes: it takes a dict from an input's name to its shape")
+    specs = {spec.name: spec for spec in model.inputs}
+    _refuse_unknown(model.origin, model.inputs, shapes)
+    checked = {}
+    for name, given in shapes.items():
+        try:
+            shape = checked[name] = tuple(map(operator.index, given))
+        except TypeError:
+            raise _error(model.origin, specs[name], f"{printable(repr(given))} is no shape") from None
+        if min(shape, default=0) < 0:
+            raise _error(model.origin, specs[name], f"the shape {list(shape)} has a negative dimension")
+        if not (model.resizable and len(shape) == len(specs[name].shape)):
+            _check_shape(model, specs[name], shape)
+    return checked
+
+
+def checked_arrays(model: Model, accepted: Sequence[TensorSpec], unused: Sequence[str], feed: Any) -> list[np.ndarray]:
+    """An array of the right type for each of the `accepted` inputs, in their order. `unused` ones may be given."""
+    if not isinstance(feed, Mapping):
+        if len(accepted) != 1:
+            raise InputError(f"{model.origin}: give a dict with an array for each input: {_names(accepted)}")
+        feed = {accepted[0].name: feed}
+    _refuse_unknown(model.origin, accepted, feed, unused)
+    if missing := [spec for spec in accepted if spec.name not in feed]:
+        raise InputError(f"{model.origin}: no array was given for {_names(missing)}")
+    arrays = [_converted(model.origin, spec, feed[spec.name]) for spec in accepted]
+    for spec, array in zip(accepted, arrays, strict=True):
+        _check_shape(model, spec, array.shape)
+    return arrays
+
+
+def _converted(origin: str, spec: TensorSpec, value: Any) -> np.ndarray:
+    try:
+        array = np.asarray(value)
+    except (ValueError, TypeError, RuntimeError) as error:
+        raise _error(origin, spec, f"it is no array: {error}") from None
+    given, wanted = array.dtype, spec.dtype
+    if given.kind == wanted.kind and (given.kind in "fc" or given.itemsize == wanted.itemsize):
+        with np.errstate(over="ignore"):
+            return array.astype(wanted, copy=False)
+    # Narrow integers of another type are most likely quantised another way, and would give wrong numbers.
+    if given.kind in "iu" and wanted.kind in "iu" and (given.itemsize >= 4 or not spec.quantization):
+        converted = array.astype(wanted)
+        if not np.array_equal(converted, array):
+            raise _error(origin, spec, f"its values do not fit {wanted}")
+        return converted
+    advice = "; quantise it with the input's scale and zero point" if spec.quantization else ""
+    raise _error(origin, spec, f"it takes {wanted}, not {given}{advice}")
+
+
+def _check_shape(model: Model, spec: TensorSpec, shape: Shape) -> None:
+    pairs = zip(spec.shape, shape, strict=False)
+    fits = len(shape) == len(spec.shape) and all(want == got for want, got in pairs if isinstance(want, int))
+    if not fits and spec.name not in getattr(model, "any_rank", ()):
+        declared = ", ".join("?" if extent is None else printable(str(extent)) for extent in spec.shape)
+        raise _error(model.origin, spec, f"it takes the shape [{declared}], not {list(shape)}")
+
+
+def _refuse_unknown(
+    origin: str, specs: Sequence[TensorSpec], given: Mapping[str, Any], also: Sequence[str] = ()
+) -> None:
+    known = {*also, *(spec.name for spec in specs)}
+    for name in given:
+        if name not in known:
+            raise InputError(f'{origin}: it has no input "{printable(str(name))}"; its inputs are {_names(specs)}')
+
+
+def _names(specs: Sequence[TensorSpec]) -> str:
+    return ", ".join(f'"{printable(spec.name)}"' for spec in specs) or "none"
+
+
+def _error(origin: str, spec: TensorSpec, problem: str) -> InputError:
+    return InputError(f'{origin}: input "{printable(spec.name)}": {problem}')
