@@ -3,6 +3,7 @@
 # ruff: noqa: F403
 from neurun_py.ir.ops.base import *
 from neurun_py.ir.ops.binary import *
+from neurun_py.ir.ops.bitwise import *
 from neurun_py.ir.ops.conversion import *
 from neurun_py.ir.ops.convolution import *
 from neurun_py.ir.ops.gather import *

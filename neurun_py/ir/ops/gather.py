@@ -1,6 +1,8 @@
 """Indexing by data. A negative index counts from the end; one out of range is an InputError at run time."""
 
-from neurun_py.ir.ops.base import OrderSensitive, family, operation, require, require_axes
+from typing import Literal
+
+from neurun_py.ir.ops.base import OrderSensitive, family, operation, require, require_axes, require_same_dtype
 from neurun_py.ir.tensor import INT32, INT64, TensorType
 
 
@@ -50,3 +52,19 @@ class GatherElements(Indexing):
         within = all(axis == self.axis or extent <= x.shape[axis] for axis, extent in enumerate(indices.shape))
         require(within, "its indices are larger than its input")
         return x.with_shape(indices.shape)
+
+
+@operation
+class ScatterNd(OrderSensitive):
+    """A copy of the input, in which the slices that GatherNd would pick take the updates, in order."""
+
+    reduction: Literal["none", "add", "mul", "max", "min"] = "none"
+
+    roles = ("Input", "Indices", "Updates")
+
+    def infer(self, *inputs: TensorType) -> TensorType:
+        x, indices, updates = inputs
+        require_same_dtype(x, updates)
+        require(indices.rank and indices.shape[-1], "its indices address no axis")
+        require(GatherNd().infer(x, indices).shape == updates.shape, "its updates do not fit its indices")
+        return x

@@ -192,3 +192,58 @@ class Predicate(RealUnary):
 @operation
 class IsNaN(Predicate):
     pass
+
+
+@operation
+class Tan(RealUnary):
+    pass
+
+
+@operation
+class Asin(RealUnary):
+    pass
+
+
+@operation
+class Acos(RealUnary):
+    pass
+
+
+@operation
+class Atan(RealUnary):
+    pass
+
+
+@operation
+class Sinh(RealUnary):
+    pass
+
+
+@operation
+class Cosh(RealUnary):
+    pass
+
+
+@operation
+class Asinh(RealUnary):
+    pass
+
+
+@operation
+class Acosh(RealUnary):
+    pass
+
+
+@operation
+class Atanh(RealUnary):
+    pass
+
+
+@operation
+class Expm1(RealUnary):
+    pass
+
+
+@operation
+class Log1p(RealUnary):
+    pass

@@ -1,0 +1,194 @@
+"""What a converter works with: one node of the file, and the graph that it adds to."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from neurun_py.errors import printable
+from neurun_py.frontends.model import ValueNeeded
+from neurun_py.frontends.onnx.file import FileNode, Unsupported
+from neurun_py.frontends.onnx.folding import check_possible, fold
+from neurun_py.ir import Constant, Operand, Permutation, Shape, TensorType, ops
+from neurun_py.ir.layout import identity
+from neurun_py.ir.ops import InvalidOperation, require
+from neurun_py.ir.tensor import FLOAT32, FLOAT64, INT64
+
+if TYPE_CHECKING:
+    from neurun_py.frontends.onnx.importer import Importer, Scope
+
+# Every new value of a bound input costs a plan, which makes no sense for an image or a signal.
+LARGEST_BOUND_INPUT = 256
+
+
+def cut_before(node: FileNode) -> str:
+    """How a user gets past a node whose shape depends on the data."""
+    names = ", ".join(f'"{printable(name)}"' for name in node.inputs[:2] if name)
+    return f"load the model with outputs=[{names}] to cut the graph before it, and do the rest in numpy"
+
+
+class Builder:
+    """Whatever has only constant inputs is folded, so a converter need not tell the two cases apart."""
+
+    __slots__ = ("graph", "importer", "node", "scope")
+
+    def __init__(self, importer: "Importer", node: FileNode, scope: "Scope") -> None:
+        self.importer = importer
+        self.graph = importer.graph
+        self.node = node
+        self.scope = scope
+
+    def __getitem__(self, attribute: str) -> Any:
+        if attribute not in self.node.attributes:
+            raise InvalidOperation(f'it lacks the attribute "{attribute}"')
+        return self.node.attributes[attribute]
+
+    def get(self, attribute: str, default: Any = None) -> Any:
+        return self.node.attributes.get(attribute, default)
+
+    def choose(self, attribute: str, choices: dict[Any, Any], default: Any = None) -> Any:
+        """What `choices` has for an attribute's value."""
+        value = self.get(attribute, default)
+        if value not in choices:
+            raise Unsupported(f"{attribute} = {printable(str(value))} is not supported")
+        return choices[value]
+
+    def wants(self, output: int) -> bool:
+        return any(self.node.outputs[output : output + 1])
+
+    def emit_all(
+        self, op: ops.Op, inputs: Sequence[Operand], types: Sequence[TensorType] = (), implied: bool = False
+    ) -> Sequence[Operand]:
+        """Add an operation. `types` are those of its outputs, where they differ from the inferred in quantisation."""
+        inferred = op.result_types([operand.type for operand in inputs])
+        for result in (types := types or inferred):
+            check_possible(result)
+        if all([operand.constant for operand in inputs]) or not any([result.size for result in types]):
+            if constants := fold(op, inputs, types):
+                return [self.graph.new_operand(t, "", c) for t, c in zip(types, constants, strict=True)]
+        return self.graph.add(op, inputs, types, sources=self.node.sources, implied=implied).outputs
+
+    def emit(self, op: ops.Op, *inputs: Operand | float, implied: bool = False) -> Operand:
+        """Add an operation with one output. A number takes the type of the last operand."""
+        dtype = next(x.dtype for x in reversed(inputs) if isinstance(x, Operand))
+        operands = [x if isinstance(x, Operand) else self.constant(x, dtype) for x in inputs]
+        return self.emit_all(op, operands, implied=implied)[0]
+
+    def constant(self, value: Any, dtype: np.dtype = INT64) -> Operand:
+        return self.graph.add_constant(np.asarray(value, dtype))
+
+    def computed(self, recipe: str, compute: Callable[[], np.ndarray], shape: Shape, dtype: np.dtype) -> Operand:
+        """A constant that may be large. Equal recipes must compute equal values."""
+        result = check_possible(TensorType(shape, dtype))
+        constant = Constant.derive(f"{recipe} {result}", lambda: compute().astype(dtype), (), result.nbytes)
+        return self.graph.new_operand(result, "", constant)
+
+    def full(self, shape: Shape, value: float, dtype: np.dtype) -> Operand:
+        return self.computed(f"full {value}", lambda: np.full(shape, value, dtype), shape, dtype)
+
+    def positions(self, shape: Shape, axis: int, dtype: np.dtype = INT64) -> Operand:
+        """0, 1, 2 and so on along `axis`, to broadcast against `shape`."""
+        extent = shape[axis]
+        return self.along(self.computed("positions", lambda: np.arange(extent), (extent,), dtype), axis, len(shape))
+
+    def value(self, x: Operand) -> np.ndarray:
+        """A value that must be known at load. Small inputs of the model that decide it are bound by value."""
+        if x.constant:
+            return x.data
+        seen, pending = {x}, [x]
+        while pending:
+            if producer := pending.pop().producer:
+                pending += [operand for operand in producer.inputs if operand not in seen]
+                seen.update(producer.inputs)
+        deciding = {name: operand for name, operand in self.graph.inputs.items() if operand in seen}
+        if deciding and all(operand.type.size <= LARGEST_BOUND_INPUT for operand in deciding.values()):
+            raise ValueNeeded(*deciding)
+        raise Unsupported(f"a shape, a branch or a setting of it depends on the data; {cut_before(self.node)}")
+
+    def scalar(self, x: Operand) -> Any:
+        require(x.type.size == 1, f"it needs one value, but has {x.type}")
+        return self.value(x).item()
+
+    def ints(self, x: Operand | None, attribute: str = "") -> list[int] | None:
+        """A list that newer opsets give as an input, and older ones as an attribute."""
+        if x is None:
+            values = self.get(attribute)
+            return None if values is None else list(values)
+        require(x.dtype.kind in "iu", f"it needs integers, but has {x.type}")
+        return self.value(x).reshape(-1).tolist()
+
+    def required_ints(self, x: Operand | None, attribute: str = "") -> list[int]:
+        values = self.ints(x, attribute)
+        return list(self[attribute]) if values is None else values
+
+    def axis(self, axis: int, rank: int) -> int:
+        if not -rank <= axis < rank:
+            raise InvalidOperation(f"axis {axis} is outside a rank of {rank}")
+        return axis % rank
+
+    def axes(self, axes: Sequence[int], rank: int) -> list[int]:
+        result = [self.axis(axis, rank) for axis in axes]
+        require(len(set(result)) == len(result), "it names an axis twice")
+        return result
+
+    def reshape(self, x: Operand, shape: Sequence[int], implied: bool = True) -> Operand:
+        shape = tuple(shape)
+        return x if shape == x.shape else self.emit_all(ops.Reshape(shape=shape), [x], implied=implied)[0]
+
+    def along(self, vector: Operand, axis: int, rank: int) -> Operand:
+        """A vector, shaped to broadcast along one axis."""
+        return self.reshape(vector, [vector.type.size if index == axis else 1 for index in range(rank)])
+
+    def around(self, x: Operand, axis: int) -> Operand:
+        """`x` as an NHWC image of width 1, whose height is `axis`."""
+        return self.reshape(x, (math.prod(x.shape[:axis]), x.shape[axis], 1, math.prod(x.shape[axis + 1 :])))
+
+    def transpose(self, x: Operand, permutation: Permutation, implied: bool = True) -> Operand:
+        if permutation == identity(len(x.shape)):
+            return x
+        return self.emit_all(ops.Transpose(permutation=permutation), [x], implied=implied)[0]
+
+    def cast(self, x: Operand, dtype: np.dtype) -> Operand:
+        return x if x.dtype == dtype else self.emit(ops.Cast(dtype=dtype), x)
+
+    def floating(self, x: Operand) -> Operand:
+        """Integers as floats that hold them exactly, as far as any can."""
+        return x if x.dtype.kind == "f" else self.cast(x, FLOAT32 if x.dtype.itemsize < 4 else FLOAT64)
+
+    def saturated(self, x: Operand, dtype: np.dtype) -> Operand:
+        """Whole floats as integers, the nearest that the type has."""
+        require(dtype.kind in "iu", f"it cannot give {dtype}")
+        return self.cast(self.emit(ops.Clip(low=np.iinfo(dtype).min, high=np.iinfo(dtype).max), x), dtype)
+
+    def retyped(self, x: Operand, result: TensorType) -> Operand:
+        """The same stored values, under another quantisation or none."""
+        if x.type == result:
+            return x
+        if x.constant:
+            return self.graph.new_operand(result, x.name, x.constant)
+        return self.emit_all(ops.Cast(dtype=x.dtype), [x], [result], implied=True)[0]
+
+    def expand(self, x: Operand, shape: Shape) -> Operand:
+        x = self.reshape(x, (1,) * (len(shape) - len(x.shape)) + x.shape)
+        return x if x.shape == shape else self.emit(ops.Expand(shape=shape), x)
+
+    def concat(self, parts: Sequence[Operand], axis: int) -> Operand:
+        parts = [part for part in parts if part.type.size] or parts
+        return parts[0] if len(parts) == 1 else self.emit_all(ops.Concat(axis=axis), parts)[0]
+
+    def stack(self, parts: Sequence[Operand], axis: int = 0) -> Operand:
+        return self.concat([self.reshape(x, (*x.shape[:axis], 1, *x.shape[axis:])) for x in parts], axis)
+
+    def slice(self, x: Operand, ranges: dict[int, range]) -> Operand:
+        """The elements whose index along each of the given axes is in its range."""
+        kept = [ranges.get(axis, range(extent)) for axis, extent in enumerate(x.shape)]
+        if all(indices == range(extent) for indices, extent in zip(kept, x.shape, strict=True)):
+            return x
+        starts = tuple(indices.start if indices else 0 for indices in kept)
+        steps = tuple(indices.step if len(indices) > 1 else 1 for indices in kept)
+        return self.emit(ops.Slice(starts=starts, sizes=tuple(map(len, kept)), steps=steps), x)
+
+    def pick(self, x: Operand, axis: int, index: int) -> Operand:
+        """One index of an axis, without that axis."""
+        return self.reshape(self.slice(x, {axis: range(index, index + 1)}), x.shape[:axis] + x.shape[axis + 1 :])

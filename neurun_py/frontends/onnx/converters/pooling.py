@@ -1,0 +1,92 @@
+"""Pools of any rank."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+from neurun_py.frontends.onnx.builder import Builder
+from neurun_py.frontends.onnx.converters import windows
+from neurun_py.frontends.onnx.converters.registry import FIRST, converts
+from neurun_py.frontends.onnx.converters.windows import Axis
+from neurun_py.frontends.onnx.file import Unsupported
+from neurun_py.ir import Operand, ops
+from neurun_py.ir.ops import require
+
+
+@converts("MaxPool", quantized=FIRST)
+def max_pool(node: Builder, x: Operand) -> Operand:
+    if node.wants(1):
+        raise Unsupported("the indices of the maxima are not supported")
+    return _pool(node, x, ops.MaxPool2D, lambda declared, whole: None)
+
+
+@converts("AveragePool")
+def average_pool(node: Builder, x: Operand) -> Operand:
+    counts_padding = node.get("count_include_pad")
+    return _pool(node, x, ops.AveragePool2D, lambda declared, whole: declared if counts_padding else None)
+
+
+@converts("LpPool")
+def lp_pool(node: Builder, x: Operand) -> Operand:
+    means = _pool(node, _powers(node, x), ops.AveragePool2D, lambda declared, whole: whole)
+    return node.emit(ops.Pow(), node.emit(ops.Mul(), means, math.prod(node["kernel_shape"])), 1 / node["p"])
+
+
+def _image_axes(x: Operand) -> tuple[int, ...]:
+    require(len(x.shape) >= 2, "it needs an input of rank 2 or above")
+    return tuple(range(2, len(x.shape)))
+
+
+@converts("GlobalAveragePool")
+def global_average_pool(node: Builder, x: Operand) -> Operand:
+    return node.emit(ops.Mean(axes=_image_axes(x), keep_dims=True), x)
+
+
+@converts("GlobalMaxPool")
+def global_max_pool(node: Builder, x: Operand) -> Operand:
+    return node.emit(ops.ReduceMax(axes=_image_axes(x), keep_dims=True), x)
+
+
+@converts("GlobalLpPool")
+def global_lp_pool(node: Builder, x: Operand) -> Operand:
+    total = node.emit(ops.ReduceSum(axes=_image_axes(x), keep_dims=True), _powers(node, x))
+    return node.emit(ops.Pow(), total, 1 / node["p"])
+
+
+def _powers(node: Builder, x: Operand) -> Operand:
+    require(node["p"] > 0, "p is not positive")
+    return node.emit(ops.Pow(), node.emit(ops.Abs(), x), node["p"])
+
+
+def _pool(
+    node: Builder,
+    x: Operand,
+    kind: type[ops.Pooling],
+    counted: Callable[[ops.Padding, ops.Padding], ops.Padding | None],
+) -> Operand:
+    """`counted` picks the padding that an average counts: the declared, or the whole, with what `ceil_mode` adds."""
+    declared = windows.sliding_axes(node, x.shape[2:], node["kernel_shape"])
+    whole = list(map(_rounded_up, declared, x.shape[2:])) if node.get("ceil_mode") else declared
+
+    def pool(image: Operand, declared: Sequence[Axis], whole: Sequence[Axis]) -> Operand:
+        geometry = windows.geometry(whole)
+        if padding := counted(windows.geometry(declared)["padding"], geometry["padding"]):
+            geometry["counted_padding"] = padding
+        return node.emit(kind(window=(whole[0].size if len(whole) == 2 else 1, whole[-1].size), **geometry), image)
+
+    if len(x.shape) <= 4:
+        return windows.from_image(node, pool(windows.to_image(node, x), declared, whole), len(x.shape))
+    # A maximum or an average over a box is one over each of its sides in turn.
+    for axis, (side, whole_side) in enumerate(zip(declared, whole, strict=True), 2):
+        pooled = pool(node.around(x, axis), [side, Axis()], [whole_side, Axis()])
+        x = node.reshape(pooled, (*x.shape[:axis], pooled.shape[1], *x.shape[axis + 1 :]))
+    return x
+
+
+def _rounded_up(axis: Axis, extent: int) -> Axis:
+    """Add padding for one more window where pixels are left over, unless it would start beyond the image."""
+    room = extent + axis.before + axis.after - axis.span
+    last = -(-room // axis.stride) * axis.stride
+    if last >= extent + axis.before:
+        return axis
+    return replace(axis, after=axis.after + last - room)

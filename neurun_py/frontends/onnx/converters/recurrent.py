@@ -1,0 +1,144 @@
+"""LSTM, GRU and RNN: for each direction, one FullyConnected over the whole sequence and then the recurrence."""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+
+from neurun_py.errors import printable
+from neurun_py.frontends.onnx.builder import Builder
+from neurun_py.frontends.onnx.converters.registry import converts
+from neurun_py.frontends.onnx.file import Unsupported
+from neurun_py.ir import Operand, ops
+from neurun_py.ir.ops import require
+
+_REVERSED = {"forward": [False], "reverse": [True], "bidirectional": [False, True]}
+# Each activation, and the defaults of the alpha and the beta that it takes.
+_ACTIVATIONS: dict[str, tuple[Callable[..., ops.Unary], dict[str, float]]] = {
+    "sigmoid": (ops.Sigmoid, {}),
+    "tanh": (ops.Tanh, {}),
+    "relu": (ops.Relu, {}),
+    "softplus": (ops.Softplus, {}),
+    "leakyrelu": (ops.LeakyRelu, {"alpha": 0.01}),
+    "elu": (ops.Elu, {"alpha": 1.0}),
+    "hardsigmoid": (ops.HardSigmoid, {"alpha": 0.2, "beta": 0.5}),
+}
+
+# From one direction's index, its activations and its two biases: the operation, its input's bias, and its last inputs.
+Cell = Callable[[int, list[ops.Unary], Operand, Operand], tuple[Callable[..., ops.Recurrent], Operand, list[Operand]]]
+
+
+@converts("RNN")
+def rnn(node: Builder, x: Operand, w: Operand, r: Operand, *optional: Operand | None) -> list[Operand]:
+    def cell(_: int, functions: list[ops.Unary], input_bias: Operand, state_bias: Operand) -> tuple:
+        make = functools.partial(ops.RNN, candidate_activation=functions[0])
+        return make, node.emit(ops.Add(), input_bias, state_bias), []
+
+    return _layer(node, cell, ["tanh"], x, w, r, *(*optional, None, None, None)[:3])
+
+
+@converts("GRU")
+def gru(node: Builder, x: Operand, w: Operand, r: Operand, *optional: Operand | None) -> list[Operand]:
+    def cell(_: int, functions: list[ops.Unary], input_bias: Operand, state_bias: Operand) -> tuple:
+        units, after = r.shape[2], bool(node.get("linear_before_reset"))
+        make = functools.partial(
+            ops.GRU, gate_activation=functions[0], candidate_activation=functions[1], reset_after=after
+        )
+        gates, candidate = node.emit_all(ops.Split(axis=0, sizes=(2 * units, units)), [state_bias])
+        return make, node.emit(ops.Add(), input_bias, node.emit(ops.Pad(pads=((0, units),)), gates)), [candidate]
+
+    return _layer(node, cell, ["sigmoid", "tanh"], x, w, r, *(*optional, None, None, None)[:3])
+
+
+@converts("LSTM")
+def lstm(node: Builder, x: Operand, w: Operand, r: Operand, *optional: Operand | None) -> list[Operand]:
+    bias, lengths, hidden, state, peepholes = (*optional, *[None] * 5)[:5]
+
+    def reordered(gates: Operand, order: Sequence[int]) -> Operand:
+        """ONNX has input, output, forget, candidate. A coupled forget gate is the input gate, negated."""
+        require(len(gates.shape) > 1 and gates.shape[1] % len(order) == 0, f"{gates.type} does not divide into gates")
+        parts = node.emit_all(ops.Split(axis=1, sizes=(gates.shape[1] // len(order),) * len(order)), [gates])
+        chosen = [parts[index] for index in order]
+        for forget in range(1, len(order), 4) if node.get("input_forget") else ():
+            chosen[forget] = node.emit(ops.Neg(), chosen[forget - 1])
+        return node.concat(chosen, 1)
+
+    def cell(direction: int, functions: list[ops.Unary], input_bias: Operand, state_bias: Operand) -> tuple:
+        gate, candidate, output = functions
+        make = functools.partial(ops.LSTM, gate_activation=gate, candidate_activation=candidate, cell_activation=output)
+        shape = (3, r.shape[2])
+        weights = (
+            node.pick(reordered(peepholes, (0, 2, 1)), 0, direction) if peepholes else node.full(shape, 0, x.dtype)
+        )
+        return make, node.emit(ops.Add(), input_bias, state_bias), [node.reshape(weights, shape)]
+
+    w, r = reordered(w, (0, 2, 3, 1)), reordered(r, (0, 2, 3, 1))
+    bias = bias and reordered(bias, (0, 2, 3, 1, 4, 6, 7, 5))
+    return _layer(node, cell, ["sigmoid", "tanh", "tanh"], x, w, r, bias, lengths, hidden, state)
+
+
+def _layer(
+    node: Builder, cell: Cell, defaults: list[str], x: Operand, w: Operand, r: Operand, *optional: Operand | None
+) -> list[Operand]:
+    bias, lengths, *initial = optional
+    directions, batch_first = node.choose("direction", _REVERSED, "forward"), node.get("layout")
+    require(len(x.shape) == len(w.shape) == len(r.shape) == 3, "its input and its weights are not all 3-D")
+    require(w.shape[0] == r.shape[0] == len(directions), "its weights do not have one set for each direction")
+    require(node.get("hidden_size", r.shape[2]) == r.shape[2], "hidden_size is not that of its weights")
+    if batch_first:
+        x, initial = node.transpose(x, (1, 0, 2)), [state and node.transpose(state, (1, 0, 2)) for state in initial]
+    biases = node.reshape(
+        bias or node.full((len(directions), 2, w.shape[1]), 0, x.dtype), (len(directions), 2, w.shape[1])
+    )
+    states = [state or node.full((len(directions), x.shape[1], r.shape[2]), 0, x.dtype) for state in initial]
+    functions, results = _activations(node, defaults * len(directions)), []
+    for index, reverse in enumerate(directions):
+        own, both = functions[index * len(defaults) : (index + 1) * len(defaults)], node.pick(biases, 0, index)
+        make, gate_bias, last = cell(index, own, node.pick(both, 0, 0), node.pick(both, 0, 1))
+        gates = node.emit(ops.FullyConnected(), x, node.pick(w, 0, index), gate_bias)
+        op = make(reverse=reverse, clip=node.get("clip", math.inf))
+        starts = [node.pick(state, 0, index) for state in states]
+        results.append(_run(node, op, gates, node.pick(r, 0, index), starts, last, node.ints(lengths)))
+    sequence, *finals = (node.stack(parts, 0 if index else 1) for index, parts in enumerate(zip(*results, strict=True)))
+    if batch_first:
+        return [node.transpose(sequence, (2, 0, 1, 3)), *(node.transpose(final, (1, 0, 2)) for final in finals)]
+    return [sequence, *finals]
+
+
+def _run(
+    node: Builder,
+    op: ops.Recurrent,
+    gates: Operand,
+    weight: Operand,
+    states: list[Operand],
+    last: list[Operand],
+    lengths: list[int] | None,
+) -> Sequence[Operand]:
+    """Sequences that differ in length run one by one, and their outputs are padded with zeros."""
+    time, batch, _ = gates.shape
+    if lengths is None or lengths == [time] * batch:
+        return node.emit_all(op, [gates, weight, *states, *last])
+    require(len(lengths) == batch and all(0 <= n <= time for n in lengths), "its sequence lengths do not fit its input")
+    results = []
+    for index, length in enumerate(lengths):
+        row = range(index, index + 1)
+        own = [node.slice(state, {0: row}) for state in states]
+        if length:
+            sequence, *own = node.emit_all(op, [node.slice(gates, {0: range(length), 1: row}), weight, *own, *last])
+            results.append([node.emit(ops.Pad(pads=((0, time - length), (0, 0), (0, 0))), sequence), *own])
+        else:
+            shapes = [(time, *own[0].shape), *(state.shape for state in own)]
+            results.append([node.full(shape, 0, gates.dtype) for shape in shapes])
+    return [node.concat(parts, 0 if index else 1) for index, parts in enumerate(zip(*results, strict=True))]
+
+
+def _activations(node: Builder, defaults: list[str]) -> list[ops.Unary]:
+    names = node.get("activations") or defaults
+    require(len(names) >= len(defaults), f"it has {len(names)} activations, but needs {len(defaults)}")
+    given = {"alpha": iter(node.get("activation_alpha", ())), "beta": iter(node.get("activation_beta", ()))}
+    functions = []
+    for name in names:
+        if name.lower() not in _ACTIVATIONS:
+            raise Unsupported(f"the activation {printable(name)} is not supported")
+        make, parameters = _ACTIVATIONS[name.lower()]
+        functions.append(make(**{key: next(given[key], default) for key, default in parameters.items()}))
+    return functions

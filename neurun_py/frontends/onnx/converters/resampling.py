@@ -1,0 +1,97 @@
+"""Resize, and moves between depth and space."""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, get_args
+
+import numpy as np
+
+from neurun_py.frontends.onnx.builder import Builder
+from neurun_py.frontends.onnx.converters.registry import FIRST, converts
+from neurun_py.frontends.onnx.converters.windows import from_image, to_image
+from neurun_py.ir import Operand, TensorType, ops
+from neurun_py.ir.ops import require
+
+_MODES = {"nearest": "nearest", "linear": "linear", "bilinear": "linear", "cubic": "cubic"}
+_COORDINATES = {name: name for name in get_args(ops.Coordinates)}
+_ROUNDINGS = {name: name for name in get_args(ops.NearestRounding)}
+_POLICIES: dict[str, Callable[..., Any] | None] = {"stretch": None, "not_larger": min, "not_smaller": max}
+
+Target = tuple[int, float]  # the size and the scale of one axis
+
+
+@converts("Resize", "Upsample", quantized=FIRST)
+def resize(node: Builder, x: Operand, *settings: Operand | None) -> Operand:
+    modern = node.node.kind == "Resize" and node.node.opset >= 11
+    scales, sizes = (*settings[1 if modern else 0 :], None, None)[:2]
+    axes = node.axes(node.get("axes") or range(len(x.shape)), len(x.shape))
+    wanted = dict(zip(axes, _targets(node, [x.shape[axis] for axis in axes], scales, sizes), strict=True))
+    targets = [wanted.get(axis, (extent, 1.0)) for axis, extent in enumerate(x.shape)]
+    mode = node.choose("mode", _MODES)
+    resizer = functools.partial(
+        ops.Resize,
+        mode=mode,
+        coordinates=node.choose("coordinate_transformation_mode", _COORDINATES, "asymmetric"),
+        cubic_coefficient=node.get("cubic_coeff_a", -0.75),
+        exclude_outside=bool(node.get("exclude_outside")),
+        antialias=bool(node.get("antialias")),
+        arithmetic="onnx",
+    )
+
+    def resized(image: Operand, rows: Target, columns: Target) -> Operand:
+        # Before opset 11 there was no choice: ONNX Runtime rounds up where it shrinks an axis.
+        rounding = node.choose("nearest_mode", _ROUNDINGS, "ceil" if min(rows[1], columns[1]) < 1 else "floor")
+        op = resizer(size=(rows[0], columns[0]), scales=(rows[1], columns[1]), nearest_rounding=rounding)
+        return node.emit(op, image)
+
+    shape = tuple(size for size, _ in targets)
+    if not math.prod(shape):
+        return node.full(shape, 0, x.dtype)
+    if mode == "nearest" or x.dtype.kind == "f":
+        return _resize_axes(node, x, targets, resized, jointly=modern or min(scale for _, scale in targets) >= 1)
+    real = _resize_axes(node, node.floating(node.retyped(x, TensorType(x.shape, x.dtype))), targets, resized, True)
+    return node.saturated(node.emit(ops.Round(), real), x.dtype)
+
+
+def _targets(node: Builder, extents: Sequence[int], scales: Operand | None, sizes: Operand | None) -> list[Target]:
+    if sizes and sizes.type.size:
+        wanted = node.required_ints(sizes)
+        require(len(wanted) == len(extents) and min(wanted) >= 0, "it needs one size for each axis, and none negative")
+        ratios = [
+            float(np.float32(size / extent)) if extent else 1.0 for size, extent in zip(wanted, extents, strict=True)
+        ]
+        if pick := node.choose("keep_aspect_ratio_policy", _POLICIES, "stretch"):
+            return [(math.floor(pick(ratios) * extent + 0.5), pick(ratios)) for extent in extents]
+        return list(zip(wanted, ratios, strict=True))
+    factors = node.value(scales).reshape(-1).tolist() if scales else node["scales"]
+    require(len(factors) == len(extents), "it needs either sizes or one scale for each axis")
+    require(all(0 < factor < 1 << 31 for factor in factors), "its scales are not positive and finite")
+    return [(int(np.float32(factor) * np.float32(n)), factor) for factor, n in zip(factors, extents, strict=True)]
+
+
+def _resize_axes(
+    node: Builder,
+    x: Operand,
+    targets: Sequence[Target],
+    resized: Callable[[Operand, Target, Target], Operand],
+    jointly: bool,
+) -> Operand:
+    changed = {axis for axis, target in enumerate(targets) if target != (x.shape[axis], 1)}
+    rank = len(x.shape)
+    if changed and jointly and rank in (3, 4) and min(changed) >= 2:
+        return from_image(node, resized(to_image(node, x), *[(1, 1.0), *targets[2:]][-2:]), rank)
+    if changed and jointly and rank == 4 and changed <= {1, 2}:
+        return resized(x, targets[1], targets[2])
+    for axis in sorted(changed):
+        shape = (*x.shape[:axis], targets[axis][0], *x.shape[axis + 1 :])
+        x = node.reshape(resized(node.around(x, axis), targets[axis], (1, 1.0)), shape)
+    return x
+
+
+@converts("DepthToSpace", "SpaceToDepth", quantized=FIRST)
+def move_blocks(node: Builder, x: Operand) -> Operand:
+    require(len(x.shape) == 4, "it needs a 4-D input")
+    kind = ops.DepthToSpace if node.node.kind == "DepthToSpace" else ops.SpaceToDepth
+    op = kind(block=node["blocksize"], channel_major=node.choose("mode", {"DCR": False, "CRD": True}, "DCR"))
+    return from_image(node, node.emit(op, to_image(node, x)), 4)

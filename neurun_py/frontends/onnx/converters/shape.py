@@ -1,0 +1,134 @@
+"""Operators that read, make or change shapes."""
+
+import math
+
+import numpy as np
+
+from neurun_py.frontends.onnx.builder import Builder, cut_before
+from neurun_py.frontends.onnx.converters.registry import FIRST, converts
+from neurun_py.frontends.onnx.file import Unsupported
+from neurun_py.frontends.onnx.tensors import dtype_of
+from neurun_py.ir import Operand, ops
+from neurun_py.ir.ops import InvalidOperation, require
+from neurun_py.ir.tensor import FLOAT16, FLOAT32, INT64
+
+
+@converts("Constant")
+def text_constant(node: Builder) -> Operand:
+    """The parser has turned every other Constant into a tensor."""
+    raise Unsupported("the element type string is not supported")
+
+
+@converts("Shape", quantized=FIRST)
+def shape(node: Builder, x: Operand) -> Operand:
+    return node.constant(x.shape[node.get("start") : node.get("end")])
+
+
+@converts("Size", quantized=FIRST)
+def size(node: Builder, x: Operand) -> Operand:
+    return node.constant(x.type.size)
+
+
+@converts("Reshape", quantized=FIRST)
+def reshape(node: Builder, x: Operand, shape: Operand) -> Operand:
+    extents = node.required_ints(shape)
+    if 0 in extents and not node.get("allowzero"):
+        require(0 not in extents[len(x.shape) :], "its shape copies a dimension that its input lacks")
+        extents = [extent or x.shape[axis] for axis, extent in enumerate(extents)]
+    if extents.count(-1) == 1:
+        known = -math.prod(extents)
+        if known <= 0 or x.type.size % known:
+            raise InvalidOperation(f"{x.type} cannot take the shape {extents}")
+        extents[extents.index(-1)] = x.type.size // known
+    return node.reshape(x, extents, implied=False)
+
+
+@converts("Flatten", quantized=FIRST)
+def flatten(node: Builder, x: Operand) -> Operand:
+    axis = node["axis"]
+    require(abs(axis) <= len(x.shape), f"axis {axis} is outside a rank of {len(x.shape)}")
+    return node.reshape(x, (math.prod(x.shape[:axis]), math.prod(x.shape[axis:])), implied=False)
+
+
+@converts("Squeeze", quantized=FIRST)
+def squeeze(node: Builder, x: Operand, axes: Operand | None = None) -> Operand:
+    given = node.ints(axes, "axes")
+    dropped = node.axes(given, len(x.shape)) if given else [axis for axis, n in enumerate(x.shape) if n == 1]
+    require(all(x.shape[axis] == 1 for axis in dropped), "it drops a dimension that is not 1")
+    return node.reshape(x, [n for axis, n in enumerate(x.shape) if axis not in dropped], implied=False)
+
+
+@converts("Unsqueeze", quantized=FIRST)
+def unsqueeze(node: Builder, x: Operand, axes: Operand | None = None) -> Operand:
+    given, extents = node.required_ints(axes, "axes"), list(x.shape)
+    for axis in sorted(node.axes(given, len(extents) + len(given))):
+        extents.insert(axis, 1)
+    return node.reshape(x, extents, implied=False)
+
+
+@converts("Transpose", quantized=FIRST)
+def transpose(node: Builder, x: Operand) -> Operand:
+    return node.transpose(x, tuple(node.get("perm") or reversed(range(len(x.shape)))), implied=False)
+
+
+@converts("Expand", quantized=FIRST)
+def expand(node: Builder, x: Operand, shape: Operand) -> Operand:
+    return node.expand(x, ops.broadcast(x.shape, tuple(node.required_ints(shape))))
+
+
+@converts("Tile", quantized=FIRST)
+def tile(node: Builder, x: Operand, repeats: Operand) -> Operand:
+    return node.emit(ops.Tile(repeats=tuple(node.required_ints(repeats))), x)
+
+
+@converts("ConstantOfShape")
+def constant_of_shape(node: Builder, shape: Operand) -> Operand:
+    value = node.importer.operand_of(node["value"]) if node.get("value") else node.constant(0, FLOAT32)
+    return node.full(tuple(node.required_ints(shape)), node.scalar(value), value.dtype)
+
+
+@converts("Range")
+def arange(node: Builder, start: Operand, limit: Operand, delta: Operand) -> Operand:
+    first, end, step = map(node.scalar, (start, limit, delta))
+    require(step, "its step is zero")
+    count = max(math.ceil((end - first) / step) if start.dtype.kind == "f" else -((first - end) // step), 0)
+    return node.computed(f"range {first} {step}", lambda: first + step * np.arange(count), (count,), start.dtype)
+
+
+@converts("EyeLike")
+def eye_like(node: Builder, x: Operand) -> Operand:
+    dtype = dtype_of(node["dtype"]) if node.get("dtype") else x.dtype
+    require(len(x.shape) == 2, "its input is not 2-D")
+    return node.cast(node.emit(ops.Equal(), _diagonals(node, x), node["k"]), FLOAT32 if dtype == FLOAT16 else dtype)
+
+
+@converts("Trilu")
+def triangle(node: Builder, x: Operand, k: Operand | None = None) -> Operand:
+    require(len(x.shape) >= 2, "it needs an input of rank 2 or above")
+    compare = ops.GreaterEqual() if node["upper"] else ops.LessEqual()
+    return node.emit(ops.Where(), node.emit(compare, _diagonals(node, x), node.reshape(k, ()) if k else 0), x, 0)
+
+
+def _diagonals(node: Builder, x: Operand) -> Operand:
+    """Column less row, for each place of the last two axes."""
+    return node.emit(ops.Sub(), node.positions(x.shape[-2:], 1), node.positions(x.shape[-2:], 0))
+
+
+@converts("NonZero")
+def nonzero(node: Builder, x: Operand) -> Operand:
+    return node.constant(np.nonzero(np.atleast_1d(_known(node, x))), INT64)
+
+
+@converts("Compress")
+def compress(node: Builder, x: Operand, condition: Operand) -> Operand:
+    if node.get("axis") is None:
+        x = node.reshape(x, (x.type.size,))
+    axis = node.axis(node.get("axis", 0), len(x.shape))
+    return node.emit(ops.Gather(axis=axis), x, node.constant(np.flatnonzero(_known(node, condition))))
+
+
+def _known(node: Builder, mask: Operand) -> np.ndarray:
+    """Exporters apply these operators to constants, where the shape of the output does not depend on the data."""
+    if not mask.constant:
+        raise Unsupported(f"the shape of its output depends on the data; {cut_before(node.node)}")
+    return mask.data

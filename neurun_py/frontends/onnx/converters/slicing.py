@@ -1,0 +1,71 @@
+"""Operators that cut, join and pad."""
+
+from neurun_py.frontends.onnx.builder import Builder
+from neurun_py.frontends.onnx.converters.registry import ALL, FIRST, converts
+from neurun_py.ir import Operand, TensorType, ops
+from neurun_py.ir.ops import require
+
+
+@converts("Concat", quantized=ALL)
+def concat(node: Builder, first: Operand, *others: Operand) -> Operand:
+    parts = [first, *others]
+    if any(part.quantization != first.quantization for part in others):
+        parts = [node.retyped(part, TensorType(part.shape, part.dtype)) for part in parts]
+    return node.concat(parts, node.axis(node["axis"], max(len(part.shape) for part in parts)))
+
+
+@converts("Split", quantized=FIRST)
+def split(node: Builder, x: Operand, given: Operand | None = None) -> list[Operand]:
+    axis, count = node.axis(node["axis"], len(x.shape)), len(node.node.outputs)
+    sizes = node.ints(given, "split")
+    if not sizes:
+        each = -(-x.shape[axis] // count)
+        require(node.get("num_outputs", count) == count, "num_outputs is not the number of its outputs")
+        require(node.node.opset >= 18 or each * count == x.shape[axis], "its input does not split evenly")
+        sizes = [len(range(x.shape[axis])[part * each : (part + 1) * each]) for part in range(count)]
+    require(len(sizes) == count, f"it has {count} outputs, but {len(sizes)} sizes")
+    return list(node.emit_all(ops.Split(axis=axis, sizes=tuple(sizes)), [x]))
+
+
+@converts("Slice", quantized=FIRST)
+def strided_slice(
+    node: Builder,
+    x: Operand,
+    starts: Operand | None = None,
+    ends: Operand | None = None,
+    axes: Operand | None = None,
+    steps: Operand | None = None,
+) -> Operand:
+    firsts, lasts = node.required_ints(starts, "starts"), node.required_ints(ends, "ends")
+    sliced = node.axes(node.ints(axes, "axes") or range(len(firsts)), len(x.shape))
+    strides = node.ints(steps) or [1] * len(firsts)
+    require(
+        len(firsts) == len(lasts) == len(sliced) == len(strides), "its starts, ends, axes and steps differ in count"
+    )
+    require(all(strides), "a step is zero")
+    ranges = {}
+    for axis, start, end, step in zip(sliced, firsts, lasts, strides, strict=True):
+        extent = x.shape[axis]
+        # Unlike Python, ONNX moves a start that lies before the axis onto its first element.
+        ranges[axis] = range(extent)[max(start, -extent) : end : step]
+    return node.slice(x, ranges)
+
+
+@converts("Pad", quantized=FIRST)
+def pad(
+    node: Builder, x: Operand, pads: Operand | None = None, value: Operand | None = None, axes: Operand | None = None
+) -> Operand:
+    amounts, rank = node.required_ints(pads, "pads"), len(x.shape)
+    padded = node.axes(node.ints(axes) or range(rank), rank)
+    require(len(amounts) == 2 * len(padded), f"it has {len(amounts)} pads for {len(padded)} axes")
+    sides = {axis: (amounts[index], amounts[index + len(padded)]) for index, axis in enumerate(padded)}
+    pairs = [sides.get(axis, (0, 0)) for axis in range(rank)]
+    kept = {axis: range(max(-low, 0), x.shape[axis] + min(high, 0)) for axis, (low, high) in enumerate(pairs)}
+    require(all(indices.start <= indices.stop for indices in kept.values()), "it crops more than its input has")
+    x = node.slice(x, kept)
+    added = tuple((max(low, 0), max(high, 0)) for low, high in pairs)
+    if not any(map(any, added)):
+        return x
+    mode = node.choose("mode", {name: name for name in ("constant", "reflect", "edge", "wrap")})
+    fill = node.scalar(value) if value and value.type.size and mode == "constant" else node.get("value", 0)
+    return node.emit(ops.Pad(pads=added, mode=mode, value=fill), x)

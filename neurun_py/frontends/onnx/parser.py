@@ -1,0 +1,215 @@
+"""From protobuf messages to a `FileGraph`. It runs once for a model, so it does all that needs no shapes."""
+
+import itertools
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+from google.protobuf.message import DecodeError
+from onnx import AttributeProto
+
+from neurun_py import limits
+from neurun_py.errors import ModelError
+from neurun_py.frontends.onnx import converters, schemas
+from neurun_py.frontends.onnx.file import FileGraph, FileNode, FileTensor, SchemaFunction, Unsupported
+from neurun_py.frontends.onnx.ordering import ordered
+from neurun_py.frontends.onnx.tensors import read_sparse_tensor, read_tensor, tensor_of, text
+from neurun_py.frontends.onnx.wire import parse_without_weights
+from neurun_py.ir import Source, TensorType
+from neurun_py.ir.graph import describe_node
+from neurun_py.ir.ops import InvalidOperation, require
+
+DEEPEST_NESTING = 48  # of subgraphs and function calls
+
+_PLAIN_ATTRIBUTES: dict[int, Callable[[AttributeProto], Any]] = {
+    AttributeProto.FLOAT: lambda proto: proto.f,
+    AttributeProto.INT: lambda proto: proto.i,
+    AttributeProto.STRING: lambda proto: text(proto.s),
+    AttributeProto.FLOATS: lambda proto: tuple(proto.floats),
+    AttributeProto.INTS: lambda proto: tuple(proto.ints),
+    AttributeProto.STRINGS: lambda proto: tuple(map(text, proto.strings)),
+}
+_LITERAL_TYPES = {"value_float": np.float32, "value_floats": np.float32, "value_int": np.int64, "value_ints": np.int64}
+
+
+@dataclass(frozen=True)
+class ModelFile:
+    origin: str
+    data: bytes
+    graph: FileGraph
+    types: Mapping[str, onnx.TypeProto]  # of the main graph's inputs and outputs
+    metadata: Mapping[str, str]
+    header: Mapping[str, Any]  # what the file says of itself, by the names that ONNX Runtime uses
+
+
+@dataclass(frozen=True)
+class _Context:
+    """What the nodes of a graph or a function are read in."""
+
+    opsets: Mapping[str, int]
+    arguments: Mapping[str, AttributeProto] = field(default_factory=dict)  # the attributes of the calling node
+    caller: tuple[Source, ...] = ()  # a function's nodes count as the node that calls it
+    depth: int = 0
+
+
+def parse(data: bytes, origin: str, folder: Path | None) -> ModelFile:
+    try:
+        model, weights = parse_without_weights(data)
+        require(model.graph.output, "it has no graph, or the graph has no outputs")
+        require(model.opset_import, "it names no opset")
+        parser = _Parser(folder, model.functions, len(model.graph.node))
+        graph = parser.graph(model.graph, _Context(_opsets(model.opset_import)), weights)
+    except DecodeError:
+        raise ModelError(f"{origin}: it is not an ONNX model, or it is damaged or cut short") from None
+    except InvalidOperation as error:
+        raise ModelError(f"{origin}: {error}") from None
+    # A message that is part of another would keep all of that one alive.
+    types = {
+        text(info.name): onnx.TypeProto.FromString(info.type.SerializeToString())
+        for info in (*model.graph.output, *model.graph.input)
+    }
+    header = {
+        "producer_name": text(model.producer_name),
+        "graph_name": text(model.graph.name),
+        "graph_description": text(model.graph.doc_string),
+        "domain": text(model.domain),
+        "description": text(model.doc_string),
+        "version": model.model_version if model.HasField("model_version") else (1 << 63) - 1,
+    }
+    metadata = {text(entry.key): text(entry.value) for entry in model.metadata_props}
+    return ModelFile(origin, data, graph, types, metadata, header)
+
+
+def schema_body(node: FileNode, function: SchemaFunction, inputs: tuple[TensorType | None, ...]) -> FileGraph:
+    """The graph that ONNX's own definition of the node gives for these inputs."""
+    if (body := function.bodies.get(inputs)) is None:
+        proto = onnx.NodeProto.FromString(function.node)
+        definition = schemas.function_body(proto, node.opset, inputs)
+        arguments = {text(attribute.name): attribute for attribute in proto.attribute}
+        body = _Parser(None, (), 0).function(definition, _Context({"": node.opset}, arguments, node.sources))
+        function.bodies.clear()
+        function.bodies[inputs] = body
+    return body
+
+
+def _domain(name: str) -> str:
+    return "" if name == "ai.onnx" else text(name)
+
+
+def _opsets(imports: Sequence[onnx.OperatorSetIdProto]) -> dict[str, int]:
+    return {_domain(entry.domain): entry.version for entry in imports}
+
+
+def _names(names: Sequence[str]) -> tuple[str, ...]:
+    return tuple(map(text, names))
+
+
+class _Parser:
+    def __init__(self, folder: Path | None, functions: Sequence[onnx.FunctionProto], main_nodes: int) -> None:
+        self._folder = folder
+        self._functions = {(_domain(proto.domain), proto.name, proto.overload): proto for proto in functions}
+        self._inner_indices = itertools.count(main_nodes)  # the nodes of subgraphs are numbered after the others
+        self._count = 0
+
+    def graph(self, proto: onnx.GraphProto, context: _Context, weights: Mapping[int, memoryview]) -> FileGraph:
+        tensors = {
+            text(tensor.name): read_tensor(tensor, self._folder, weights.get(position))
+            for position, tensor in enumerate(proto.initializer)
+        }
+        tensors |= {text(part.values.name): read_sparse_tensor(part, self._folder) for part in proto.sparse_initializer}
+        inputs = tuple(name for info in proto.input if (name := text(info.name)) not in tensors)
+        return self._body(proto.node, context, tensors, inputs, tuple(text(info.name) for info in proto.output))
+
+    def function(self, proto: onnx.FunctionProto, call: _Context) -> FileGraph:
+        arguments = {text(default.name): default for default in proto.attribute_proto} | dict(call.arguments)
+        context = _Context({**call.opsets, **_opsets(proto.opset_import)}, arguments, call.caller, call.depth + 1)
+        return self._body(proto.node, context, {}, _names(proto.input), _names(proto.output))
+
+    def _body(
+        self,
+        protos: Sequence[onnx.NodeProto],
+        context: _Context,
+        tensors: dict[str, FileTensor],
+        inputs: tuple[str, ...],
+        outputs: tuple[str, ...],
+    ) -> FileGraph:
+        self._count += len(protos)
+        require(self._count <= limits.NODES, f"it has more nodes than the limit of {limits.NODES}")
+        require(context.depth <= DEEPEST_NESTING, f"its graphs and functions nest more than {DEEPEST_NESTING} deep")
+        nodes, folded = [], []
+        for position, proto in enumerate(protos):
+            index = next(self._inner_indices) if context.depth and not context.caller else position
+            sources = context.caller or (Source(index, text(proto.name)),)
+            try:
+                node = self._node(proto, sources, context)
+                if node.kind == "Constant" and not node.lacking and (tensor := _literal(node)):
+                    require(node.outputs[0] not in tensors, "its output is defined twice")
+                    tensors[node.outputs[0]] = tensor
+                    folded += [] if context.caller else sources
+                else:
+                    nodes.append(node)
+            except InvalidOperation as error:
+                if context.caller:
+                    raise
+                raise InvalidOperation(f"{describe_node(text(proto.op_type), sources)}: {error}") from None
+        return ordered(FileGraph(tuple(nodes), tensors, inputs, outputs, folded=tuple(folded)))
+
+    def _node(self, proto: onnx.NodeProto, sources: tuple[Source, ...], context: _Context) -> FileNode:
+        domain = _domain(proto.domain)
+        kind = f"{domain}.{text(proto.op_type)}" if domain else text(proto.op_type)
+        inputs, outputs, opset = _names(proto.input), _names(proto.output), context.opsets.get("", 0)
+        given = {}
+        for attribute in proto.attribute:
+            value = context.arguments.get(attribute.ref_attr_name) if attribute.ref_attr_name else attribute
+            if value is not None:
+                given[text(attribute.name)] = value
+
+        if function := self._functions.get((domain, proto.op_type, proto.overload)):
+            body = self.function(function, replace(context, arguments=given, caller=sources))
+            return FileNode(kind, inputs, outputs, {}, sources, opset, body)
+
+        lacking, definition = None, None
+        try:
+            schema = None if domain else schemas.find_schema(kind, opset)
+            if schema:
+                schema.check(inputs, outputs, given)
+                given = {**schema.defaults, **given}
+            if kind not in converters.CONVERTERS:
+                if not schema or not schema.has_function:
+                    raise Unsupported(converters.why_lacking(kind))
+                definition = SchemaFunction(_with_attributes(proto, given))
+        except Unsupported as error:
+            lacking = str(error)
+        attributes = {name: self._attribute(value, context) for name, value in given.items()}
+        return FileNode(kind, inputs, outputs, attributes, sources, opset, definition, lacking)
+
+    def _attribute(self, proto: AttributeProto, context: _Context) -> Any:
+        if read := _PLAIN_ATTRIBUTES.get(proto.type):
+            return read(proto)
+        if proto.type == AttributeProto.TENSOR:
+            return read_tensor(proto.t, self._folder)
+        if proto.type == AttributeProto.SPARSE_TENSOR:
+            return read_sparse_tensor(proto.sparse_tensor, self._folder)
+        if proto.type == AttributeProto.GRAPH:
+            return self.graph(proto.g, replace(context, depth=context.depth + 1), {})
+        return None
+
+
+def _literal(node: FileNode) -> FileTensor | None:
+    """A Constant node's value, unless that is text."""
+    require(len(node.attributes) == 1 and node.outputs, "it does not have exactly one value")
+    ((name, value),) = node.attributes.items()
+    if name in _LITERAL_TYPES:
+        return tensor_of(np.array(value, _LITERAL_TYPES[name]))
+    return value if isinstance(value, FileTensor) else None
+
+
+def _with_attributes(proto: onnx.NodeProto, attributes: Mapping[str, AttributeProto]) -> bytes:
+    node = onnx.NodeProto(op_type=proto.op_type, input=_names(proto.input), output=_names(proto.output))
+    for name, value in attributes.items():
+        node.attribute.append(value)
+        node.attribute[-1].name = name
+    return node.SerializeToString()

@@ -1,0 +1,116 @@
+"""Element types, and the data of a tensor: in the message, in the file's bytes, or in a file beside the model."""
+
+import math
+from pathlib import Path
+
+import numpy as np
+import onnx
+from onnx import TensorProto, numpy_helper
+
+from neurun_py.errors import printable
+from neurun_py.frontends.onnx.file import FileTensor, Unsupported
+from neurun_py.ir import Constant, TensorType
+from neurun_py.ir.ops import InvalidOperation, require
+from neurun_py.ir.tensor import FLOAT32, INT8, UINT8
+from neurun_py.ir.verifier import type_problem
+
+DTYPES: dict[int, np.dtype] = {
+    TensorProto.BOOL: np.dtype(np.bool_),
+    TensorProto.FLOAT16: np.dtype(np.float16),
+    TensorProto.FLOAT: np.dtype(np.float32),
+    TensorProto.DOUBLE: np.dtype(np.float64),
+    TensorProto.INT8: np.dtype(np.int8),
+    TensorProto.INT16: np.dtype(np.int16),
+    TensorProto.INT32: np.dtype(np.int32),
+    TensorProto.INT64: np.dtype(np.int64),
+    TensorProto.UINT8: np.dtype(np.uint8),
+    TensorProto.UINT16: np.dtype(np.uint16),
+    TensorProto.UINT32: np.dtype(np.uint32),
+    TensorProto.UINT64: np.dtype(np.uint64),
+}
+ELEMENTS = {dtype: element for element, dtype in DTYPES.items()}
+# These serve only as weights for DequantizeLinear, where a wider type means the same.
+WIDENED: dict[int, np.dtype] = {TensorProto.INT4: INT8, TensorProto.UINT4: UINT8}
+
+
+def text(value: str | bytes) -> str:
+    """Protobuf gives bytes for a string that is not UTF-8."""
+    return value if isinstance(value, str) else value.decode(errors="replace")
+
+
+def why_lacking(element: int) -> str:
+    known = element in TensorProto.DataType.values()
+    return f"the element type {TensorProto.DataType.Name(element).lower() if known else element} is not supported"
+
+
+def dtype_of(element: int) -> np.dtype:
+    if element not in DTYPES:
+        raise Unsupported(why_lacking(element))
+    return DTYPES[element]
+
+
+def tensor_of(array: np.ndarray) -> FileTensor:
+    return FileTensor(TensorType(array.shape, array.dtype), Constant.of(array), ELEMENTS[array.dtype])
+
+
+def read_tensor(proto: TensorProto, folder: Path | None, raw: memoryview | None = None) -> FileTensor:
+    """`raw` is the raw data, where the message was parsed without it."""
+    try:
+        array = _read_array(proto, folder, raw)
+    except (InvalidOperation, ValueError, OSError, RuntimeError) as error:
+        raise InvalidOperation(f'tensor "{printable(text(proto.name))}": {printable(str(error))}') from None
+    return FileTensor(TensorType(array.shape, array.dtype), Constant.of(array), proto.data_type)
+
+
+def read_sparse_tensor(proto: onnx.SparseTensorProto, folder: Path | None) -> FileTensor:
+    values, indices = (read_tensor(part, folder) for part in (proto.values, proto.indices))
+    shape, places = tuple(proto.dims), indices.constant.array()
+    _require_possible(values.type.with_shape(shape))
+    dense = np.zeros(shape, values.type.dtype)
+    try:
+        (dense if places.ndim == 2 else dense.reshape(-1))[tuple(np.atleast_2d(places.T))] = values.constant.array()
+    except (IndexError, ValueError):
+        raise InvalidOperation("the indices of a sparse tensor do not fit its shape or its values") from None
+    return FileTensor(values.type.with_shape(shape), Constant.of(dense), values.element)
+
+
+def _require_possible(tensor: TensorType) -> None:
+    if problem := type_problem(tensor):
+        raise InvalidOperation(problem)
+
+
+def _read_array(proto: TensorProto, folder: Path | None, raw: memoryview | bytes | None) -> np.ndarray:
+    shape, element = tuple(proto.dims), proto.data_type
+    dtype = DTYPES.get(element) or WIDENED.get(element)
+    if dtype is None:
+        return np.zeros(0, FLOAT32)
+    _require_possible(TensorType(shape, dtype))
+    nbytes = (math.prod(shape) + 1) // 2 if element in WIDENED else math.prod(shape) * dtype.itemsize
+    if proto.data_location == TensorProto.EXTERNAL:
+        raw = _read_external(proto, folder, nbytes)
+    elif raw is None and proto.HasField("raw_data"):
+        raw = proto.raw_data
+    if raw is None:
+        return numpy_helper.to_array(proto).astype(dtype, copy=False)
+    require(len(raw) == nbytes, f"it has {len(raw)} bytes of data, but its shape {list(shape)} needs {nbytes}")
+    if element in WIDENED:
+        return numpy_helper.to_array(TensorProto(dims=shape, data_type=element, raw_data=bytes(raw))).astype(dtype)
+    if dtype.kind == "b":
+        return np.frombuffer(raw, UINT8).reshape(shape).astype(dtype)
+    return np.frombuffer(raw, dtype).reshape(shape)
+
+
+def _read_external(proto: TensorProto, folder: Path | None, nbytes: int) -> bytes:
+    entries = {text(entry.key): text(entry.value) for entry in proto.external_data}
+    location = entries.get("location", "")
+    if folder is None:
+        raise InvalidOperation(f'its data is in the file "{location}", so the model must be loaded from its path')
+    path = (folder / location).resolve()
+    require(path.is_relative_to(folder.resolve()), f'its data file "{location}" lies outside the model\'s folder')
+    require(path.is_file(), f'its data file "{location}" is missing')
+    offset, length = int(entries.get("offset", 0)), int(entries.get("length", nbytes))
+    require(length == nbytes, f"it has {length} bytes of data, but its shape needs {nbytes}")
+    require(0 <= offset <= path.stat().st_size - nbytes, f'its data file "{location}" is too short')
+    with path.open("rb") as file:
+        file.seek(offset)
+        return file.read(nbytes)

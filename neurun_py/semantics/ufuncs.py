@@ -1,0 +1,44 @@
+"""Operations that are exactly one of numpy's: the rarer real functions, the bitwise ones, and scattering."""
+
+import numpy as np
+
+from neurun_py.ir import ops
+from neurun_py.semantics.indexing import gather_nd
+from neurun_py.semantics.registry import defines
+
+_UFUNCS: dict[type[ops.Op], np.ufunc] = {
+    ops.Tan: np.tan,
+    ops.Asin: np.arcsin,
+    ops.Acos: np.arccos,
+    ops.Atan: np.arctan,
+    ops.Sinh: np.sinh,
+    ops.Cosh: np.cosh,
+    ops.Asinh: np.arcsinh,
+    ops.Acosh: np.arccosh,
+    ops.Atanh: np.arctanh,
+    ops.Expm1: np.expm1,
+    ops.Log1p: np.log1p,
+    ops.BitwiseNot: np.invert,
+    ops.BitwiseAnd: np.bitwise_and,
+    ops.BitwiseOr: np.bitwise_or,
+    ops.BitwiseXor: np.bitwise_xor,
+    ops.ShiftLeft: np.left_shift,
+    ops.ShiftRight: np.right_shift,
+}
+_REDUCTIONS: dict[str, np.ufunc] = {"add": np.add, "mul": np.multiply, "max": np.maximum, "min": np.minimum}
+
+
+@defines(*_UFUNCS)
+def ufunc(op: ops.Op, *inputs: np.ndarray) -> np.ndarray:
+    return _UFUNCS[type(op)](*inputs)
+
+
+@defines(ops.ScatterNd)
+def scatter_nd(op: ops.ScatterNd, x: np.ndarray, indices: np.ndarray, updates: np.ndarray) -> np.ndarray:
+    places = gather_nd(ops.GatherNd(), np.arange(x.size).reshape(x.shape), indices)
+    result = x.flatten()
+    if op.reduction == "none":
+        result[places] = updates
+    else:
+        _REDUCTIONS[op.reduction].at(result, places, updates)
+    return result.reshape(x.shape)
