@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from neurun_py.errors import printable
+from neurun_py.frontends.folding import check_possible, fold
 from neurun_py.frontends.model import ValueNeeded
 from neurun_py.frontends.onnx.file import FileNode, Unsupported
-from neurun_py.frontends.onnx.folding import check_possible, fold
 from neurun_py.ir import Constant, Operand, Permutation, Shape, TensorType, ops
 from neurun_py.ir.layout import identity
 from neurun_py.ir.ops import InvalidOperation, require
@@ -64,9 +64,9 @@ class Builder:
         inferred = op.result_types([operand.type for operand in inputs])
         for result in (types := types or inferred):
             check_possible(result)
-        if all([operand.constant for operand in inputs]) or not any([result.size for result in types]):
-            if constants := fold(op, inputs, types):
-                return [self.graph.new_operand(t, "", c) for t, c in zip(types, constants, strict=True)]
+        known = all(operand.constant for operand in inputs) or all(0 in result.shape for result in types)
+        if known and (constants := fold(op, inputs, types)):
+            return [self.graph.new_operand(t, "", c) for t, c in zip(types, constants, strict=True)]
         return self.graph.add(op, inputs, types, sources=self.node.sources, implied=implied).outputs
 
     def emit(self, op: ops.Op, *inputs: Operand | float, implied: bool = False) -> Operand:

@@ -19,7 +19,7 @@ def check_possible(tensor: TensorType) -> TensorType:
 
 def fold(op: ops.Op, inputs: Sequence[Operand], results: Sequence[TensorType]) -> list[Constant] | None:
     """The outputs of an operation on constants, or with empty outputs. None where it has no definition."""
-    if not any([result.size for result in results]):
+    if all(0 in result.shape for result in results):
         return [Constant.of(np.empty(result.shape, result.dtype)) for result in results]
     input_types = [operand.type for operand in inputs]
     # Operands of its own, so that a lazy constant does not keep a whole graph alive.
