@@ -11,6 +11,7 @@ from neurun_py.config import Config
 from neurun_py.config.schema import shown, suggestion
 from neurun_py.errors import ConfigError
 from neurun_py.ir import Graph, ops, verify
+from neurun_py.lowering.costs import CostModel
 from neurun_py.lowering.lower import lower
 from neurun_py.lowering.pins import apply_pins, notes_on_folded
 from neurun_py.lowering.support import Support
@@ -47,7 +48,9 @@ class Lowered:
     permutes_after: Permutes
 
 
-def compile_graph(graph: Graph, config: Config, backends: BackendSet, observe: Observer | None = None) -> Lowered:
+def compile_graph(
+    graph: Graph, config: Config, backends: BackendSet, observe: Observer | None = None, costs: CostModel | None = None
+) -> Lowered:
     """Lower the graph in place. `observe(pass name, graph, what it did)` is called after each pass."""
     check_config(config, backends)
     verify(graph)
@@ -59,7 +62,7 @@ def compile_graph(graph: Graph, config: Config, backends: BackendSet, observe: O
         run_passes(graph, [each for each in passes if config.enabled(each.name)], support, lowered, observe)
 
     optimise(BEFORE_LOWERING, lowered=False)
-    warnings = lower(graph, support)
+    warnings = lower(graph, support, costs or CostModel())
     _warn_once(backends, warnings)
     if observe:
         counts = Counter(node.placement.backend for node in graph.nodes if node.placement)

@@ -1,7 +1,9 @@
 """Which backends may take a node, and in which layout."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from typing import TypeVar
 
+from neurun_py.backends.interface import Backend
 from neurun_py.backends.registry import BackendSet, blamed_on
 from neurun_py.config import Config
 from neurun_py.errors import UnsupportedError
@@ -10,6 +12,8 @@ from neurun_py.ir.layout import NHWC_TO_NCHW, identity
 from neurun_py.lowering.pins import type_pin
 from neurun_py.passes.constants import expanded
 from neurun_py.passes.permutation_insertion import needs_expanding
+
+Answer = TypeVar("Answer")
 
 DEFAULT_BACKENDS = ("cpu", "acl_like", "reference")
 
@@ -24,9 +28,13 @@ class Support:
         self.allowed = tuple(config.backends or DEFAULT_BACKENDS)
 
     def refusal(self, backend: str, node: Node) -> str | None:
+        return self.ask(backend, node, lambda instance: instance.refusal(node))
+
+    def ask(self, backend: str, node: Node, question: Callable[[Backend], Answer]) -> Answer:
+        """Put a question about a node to a backend, which takes the blame for whatever it raises."""
         instance = self.backends[backend]
         try:
-            return instance.refusal(node)
+            return question(instance)
         except Exception:
             with blamed_on(backend, f"failed on {node} of {self.origin}"):
                 raise

@@ -53,7 +53,7 @@ def run_passes(
         for worklist in interested[kind]:
             worklist[node] = None
 
-    rewriter = Rewriter(graph, target, lowered, revisit)
+    rewriter = Rewriter(graph, target, lowered, {each.name for each in passes}, revisit)
     for node in graph.nodes:
         revisit(node)
     for round_number in range(MOST_ROUNDS):

@@ -1,13 +1,13 @@
 """The edits that rules make. Each keeps pins and sources, and tells the engine which nodes to look at again."""
 
-from collections.abc import Callable, Iterable, Sequence
-from functools import cached_property
+from collections.abc import Callable, Container, Iterable, Sequence
 from typing import Protocol
 
 from neurun_py.ir import Graph, Node, Operand, Pin, Placement, ops
 
 # A step stands for at most this many nodes of the file, which keeps long chains of fusions linear in time.
 MOST_SOURCES = 64
+_QUANTIZERS = (ops.Quantize, ops.FakeQuant)
 
 
 class Target(Protocol):
@@ -23,11 +23,15 @@ class Target(Protocol):
 
 
 class Rewriter:
-    def __init__(self, graph: Graph, target: Target, lowered: bool, revisit: Callable[[Node], None]) -> None:
+    def __init__(
+        self, graph: Graph, target: Target, lowered: bool, enabled: Container[str], revisit: Callable[[Node], None]
+    ) -> None:
+        self.enabled = enabled  # the names of the passes that run
         self.graph = graph
         self.target = target
         self.lowered = lowered
         self._revisit = revisit
+        self._quantizer_inputs = _quantizer_inputs(graph)
 
     def add(self, op: ops.Op, inputs: Sequence[Operand], outputs: Sequence[Operand] | None, like: Node) -> Node:
         node = self.graph.add(op, inputs, outputs, like=like)
@@ -36,17 +40,20 @@ class Rewriter:
             self._revisit_consumers(operand)
         return node
 
-    def set_inputs(self, node: Node, inputs: Iterable[Operand]) -> None:
+    def set_inputs(self, node: Node, inputs: Iterable[Operand], prune: bool = True) -> None:
         previous = node.inputs
         self.graph.set_inputs(node, inputs)
         self._revisit(node)
-        self.prune(previous)
+        self.prune(previous if prune else ())
 
     def bypass(self, node: Node, operand: Operand) -> None:
         """Drop a node whose result equals `operand`."""
-        self._revisit_consumers(node.output)
-        self.graph.replace_uses(node.output, operand)
+        self.substitute(node.output, operand)
         self.prune(node.outputs)
+
+    def substitute(self, old: Operand, new: Operand) -> None:
+        self._revisit_consumers(old)
+        self.graph.replace_uses(old, new)
 
     def replace(
         self,
@@ -63,14 +70,14 @@ class Rewriter:
         principal = principal or node
         members = list(dict.fromkeys((principal, *absorbed, node)))
         pins = [member.pin for member in members if member.pin]
-        sources = dict.fromkeys(source for member in members for source in member.sources)
+        own = [member for member in members if not member.implied]
+        sources = dict.fromkeys([source for member in own or members[:1] for source in member.sources])
         if len({pin.backend for pin in pins}) > 1 or len(sources) > MOST_SOURCES:
             return False
-        implied = all(member.implied for member in members)
+        implied = not own
         pin = pins[0] if pins else None if implied else self.target.type_pin(op)
-        fused = Node(
-            op, tuple(inputs), node.outputs, (*sources,), principal.position, implied, pin, principal.placement
-        )
+        position, placement = principal.position, principal.placement
+        fused = Node(op, tuple(inputs), node.outputs, tuple(sources), position, implied, pin, placement)
         if not self.target.takes(fused, principal):
             return False
         self.graph.remove(node)
@@ -90,26 +97,18 @@ class Rewriter:
             elif operand.constant is None and len(operand.consumers) <= 2:
                 # With fewer consumers, it may have become the inside of a pattern.
                 self._revisit_consumers(operand)
+                if producer:
+                    self._revisit(producer)
 
     def may_round_differently(self, node: Node) -> bool:
         """Whether a rule may regroup the float arithmetic that ends here: not where a quantiser would magnify it."""
         output = node.output
         return output.dtype.kind == "f" and output not in self._quantizer_inputs
 
-    def forget_operands(self) -> None:
-        """Call this after giving nodes new output operands."""
-        self.__dict__.pop("_quantizer_inputs", None)
-
-    @cached_property
-    def _quantizer_inputs(self) -> set[Operand]:
-        stack = [node.inputs[0] for node in self.graph.nodes if isinstance(node.op, ops.Quantize | ops.FakeQuant)]
-        found = set()
-        while stack:
-            operand = stack.pop()
-            if operand not in found and operand.dtype.kind in "fc":
-                found.add(operand)
-                stack.extend(operand.producer.inputs if operand.producer else ())
-        return found
+    def note_new_operand(self, operand: Operand, like: Operand) -> None:
+        """Say that a new result of arithmetic flows wherever `like` does."""
+        if like in self._quantizer_inputs:
+            self._quantizer_inputs.add(operand)
 
     def _revisit_consumers(self, operand: Operand) -> None:
         for consumer in operand.consumers:
@@ -117,7 +116,16 @@ class Rewriter:
 
 
 def is_dead(node: Node) -> bool:
-    for operand in node.outputs:
-        if operand.consumers or operand.output_names:
-            return False
-    return True
+    return not any(operand.consumers or operand.output_names for operand in node.outputs)
+
+
+def _quantizer_inputs(graph: Graph) -> set[Operand]:
+    """All floats that flow into a quantiser."""
+    stack = [node.inputs[0] for node in graph.nodes if isinstance(node.op, _QUANTIZERS)]
+    found = set()
+    while stack:
+        operand = stack.pop()
+        if operand not in found and operand.dtype.kind in "fc":
+            found.add(operand)
+            stack.extend(operand.producer.inputs if operand.producer else ())
+    return found

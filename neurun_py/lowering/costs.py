@@ -1,0 +1,48 @@
+"""What `placement: auto` minimises. Subclass `CostModel` to solve with other costs, such as measured ones."""
+
+from neurun_py.backends.interface import Backend
+from neurun_py.ir import Node, TensorType
+
+_STEP_SECONDS = 1e-7
+_PERMUTED_BYTES_PER_SECOND = 10e9
+_COPIED_BYTES_PER_SECOND = 5e9
+_COPY_SECONDS = 5e-6  # a copy between memories leaves the compiled loop for Python
+
+
+class CostModel:
+    """Estimates in seconds, which need no measuring and are the same every time."""
+
+    def kernel(self, node: Node, backend: Backend) -> float:
+        """The node as a step of its own. It is as the passes before lowering left it, so its images are NHWC."""
+        return backend.cost(node)
+
+    def absorbs(self, producer: Node, consumer: Node, backend: Backend) -> bool:
+        """Whether `consumer` costs nothing when both are on this backend, in one layout."""
+        return backend.absorbs(producer, consumer)
+
+    def permute(self, tensor: TensorType) -> float:
+        """Bringing the tensor into one more order."""
+        return _STEP_SECONDS + tensor.nbytes / _PERMUTED_BYTES_PER_SECOND
+
+    def copy(self, tensor: TensorType) -> float:
+        """Bringing the tensor into one more memory."""
+        return _COPY_SECONDS + tensor.nbytes / _COPIED_BYTES_PER_SECOND
+
+
+class GreedyCosts(CostModel):
+    """Gives each operation the backend that is fastest for it alone, whatever that costs in permutes."""
+
+    def __init__(self, costs: CostModel | None = None) -> None:
+        self._costs = costs or CostModel()
+
+    def kernel(self, node: Node, backend: Backend) -> float:
+        return self._costs.kernel(node, backend)
+
+    def absorbs(self, producer: Node, consumer: Node, backend: Backend) -> bool:
+        return False
+
+    def permute(self, tensor: TensorType) -> float:
+        return 0
+
+    def copy(self, tensor: TensorType) -> float:
+        return 0

@@ -1,0 +1,113 @@
+"""Choose one label for each variable, at the least total of their own costs and of tolls that they share."""
+
+import heapq
+from collections.abc import Sequence
+from typing import NamedTuple, TypeAlias
+
+from neurun_py.passes.min_cut import Charge, cheapest_labels
+
+# The search's time budget, about a second, is counted in states so that every machine gives the same plan.
+STATE_BUDGET = 300_000
+BEAM_WIDTH = 32
+
+_Trail: TypeAlias = "tuple[int, _Trail] | None"  # the labels so far, the latest first
+_States: TypeAlias = dict[int, tuple[int, _Trail]]
+
+
+class Toll(NamedTuple):
+    """`weight` is paid once if any of the variables takes one of the labels listed for it."""
+
+    weight: int
+    triggers: dict[int, set[int]]
+
+
+class Solution(NamedTuple):
+    labels: list[int]
+    is_optimal: bool
+
+
+def solve(costs: Sequence[Sequence[int]], tolls: Sequence[Toll], budget: int = STATE_BUDGET) -> Solution:
+    """`costs[variable][label]`. A trigger lists some of its variable's labels, never none or all."""
+    charges = _as_charges(costs, tolls)
+    if charges is None:
+        return _search(costs, tolls, budget)
+    return Solution([int(label) for label in cheapest_labels(len(costs), charges)], True)
+
+
+def _as_charges(costs: Sequence[Sequence[int]], tolls: Sequence[Toll]) -> list[Charge] | None:
+    """The problem as a minimum cut, which it is with two labels and tolls that each punish just one of them."""
+    charges = []
+    for variable, own in enumerate(costs):
+        if len(own) > 2:
+            return None
+        charges.append(Charge(abs(own[-1] - own[0]), own[-1] > own[0], (variable,)))
+    for weight, triggers in tolls:
+        labels = set().union(*triggers.values())
+        if len(labels) > 1:
+            return None
+        charges.append(Charge(weight, 1 in labels, tuple(triggers)))
+    return charges
+
+
+def _search(costs: Sequence[Sequence[int]], tolls: Sequence[Toll], budget: int) -> Solution:
+    """Dynamic programming in running order. A state is the set of paid tolls that later variables could trigger."""
+    touching: list[list[int]] = [[] for _ in costs]
+    for index, toll in enumerate(tolls):
+        for variable in toll.triggers:
+            touching[variable].append(index)
+    last = [max(toll.triggers) for toll in tolls]
+    bits: dict[int, int] = {}  # of the open tolls
+    in_use, is_optimal = 0, True
+    states: _States = {0: (0, None)}
+    for variable, own in enumerate(costs):
+        closing = 0
+        triggered: list[list[tuple[int, int]]] = [[] for _ in own]
+        for index in touching[variable]:
+            if index not in bits:
+                bits[index] = ~in_use & (in_use + 1)
+                in_use |= bits[index]
+            for label in tolls[index].triggers[variable]:
+                triggered[label].append((bits[index], tolls[index].weight))
+            if last[index] == variable:
+                closing |= bits.pop(index)
+        in_use &= ~closing
+        states = _advance(states, own, triggered, closing)
+        if len(states) > BEAM_WIDTH:
+            budget -= len(states)
+            if budget > 0:
+                states = _undominated(states, [(bit, tolls[index].weight) for index, bit in bits.items()])
+            else:
+                states = dict(heapq.nsmallest(BEAM_WIDTH, states.items(), key=lambda item: item[1][0]))
+                is_optimal = False
+    ((_, trail),) = states.values()
+    labels = []
+    while trail:
+        label, trail = trail
+        labels.append(label)
+    return Solution(labels[::-1], is_optimal)
+
+
+def _advance(states: _States, own: Sequence[int], triggered: list[list[tuple[int, int]]], closing: int) -> _States:
+    following: _States = {}
+    for paid, (total, trail) in states.items():
+        for label, tolls in enumerate(triggered):
+            state, cost = paid, total + own[label]
+            for bit, weight in tolls:
+                if not state & bit:
+                    state |= bit
+                    cost += weight
+            state &= ~closing
+            if state not in following or cost < following[state][0]:
+                following[state] = (cost, (label, trail))
+    return following
+
+
+def _undominated(states: _States, open_tolls: list[tuple[int, int]]) -> _States:
+    """Without the states that trail the cheapest by more than all that they have paid ahead of it."""
+    best = min(states, key=lambda state: states[state][0])
+    unpaid = [(bit, weight) for bit, weight in open_tolls if not best & bit]
+    return {
+        state: entry
+        for state, entry in states.items()
+        if entry[0] <= states[best][0] + sum([weight for bit, weight in unpaid if state & bit])
+    }

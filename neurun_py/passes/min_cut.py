@@ -1,0 +1,100 @@
+"""The minimum cut that chooses regions for `move_permute_up` and backends for `placement: auto`."""
+
+from collections import deque
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+
+class Charge(NamedTuple):
+    """`weight` is paid once if any of the variables takes `label`."""
+
+    weight: int
+    label: bool
+    variables: Sequence[int]
+
+
+def cheapest_labels(count: int, charges: Iterable[Charge]) -> list[bool]:
+    """Labels for `count` variables with the least total charge. Among equals, it has the fewest that are True."""
+    network = _Network(count)
+    for weight, label, variables in charges:
+        # False is the source's side. The charge falls on one vertex, which the others force to take the label.
+        if len(variables) <= 2:
+            payer, *others = variables
+        else:
+            payer, others = network.add_vertex(), list(variables)
+        network.excess[payer] += weight if label else -weight
+        for other in others:
+            network.add_edge(*((payer, other) if label else (other, payer)), weight)
+    return network.sink_side()[:count]
+
+
+class _Network:
+    """Push-relabel. An edge from the source is a vertex's excess, and one to the sink a negative excess."""
+
+    def __init__(self, count: int) -> None:
+        self.excess = [0] * count
+        self._edges: list[list[int]] = [[] for _ in range(count)]
+        # Edge `e ^ 1` is the reverse of edge `e`.
+        self._heads: list[int] = []
+        self._room: list[int] = []
+
+    def add_vertex(self) -> int:
+        self.excess.append(0)
+        self._edges.append([])
+        return len(self.excess) - 1
+
+    def add_edge(self, tail: int, head: int, capacity: int) -> None:
+        self._edges[tail].append(len(self._heads))
+        self._edges[head].append(len(self._heads) + 1)
+        self._heads += (head, tail)
+        self._room += (capacity, 0)
+
+    def sink_side(self) -> list[bool]:
+        unreachable = len(self.excess)
+        while True:
+            heights = self._distances_to_sink()
+            active = deque(v for v, excess in enumerate(self.excess) if excess > 0 and heights[v] < unreachable)
+            if not active:
+                return [height < unreachable for height in heights]
+            self._push(active, heights)
+
+    def _distances_to_sink(self) -> list[int]:
+        unreachable = len(self.excess)
+        distances = [0 if excess < 0 else unreachable for excess in self.excess]
+        reached = [vertex for vertex, distance in enumerate(distances) if not distance]
+        for vertex in reached:
+            for edge in self._edges[vertex]:
+                tail = self._heads[edge]
+                if self._room[edge ^ 1] and distances[tail] == unreachable:
+                    distances[tail] = distances[vertex] + 1
+                    reached.append(tail)
+        return distances
+
+    def _push(self, active: deque[int], heights: list[int]) -> None:
+        """Push excess downhill, for about as long as it takes to measure all heights afresh."""
+        excess, heads, room = self.excess, self._heads, self._room
+        unreachable = len(excess)
+        work = 2 * len(heads) + 1
+        while active and work > 0:
+            vertex = active.popleft()
+            edges = self._edges[vertex]
+            work -= len(edges) + 1
+            lowest = unreachable
+            for edge in edges:
+                head = heads[edge]
+                if room[edge] and heights[head] < heights[vertex]:
+                    flow = min(excess[vertex], room[edge])
+                    room[edge] -= flow
+                    room[edge ^ 1] += flow
+                    excess[vertex] -= flow
+                    excess[head] += flow
+                    if 0 < excess[head] <= flow:
+                        active.append(head)
+                    if not excess[vertex]:
+                        break
+                elif room[edge]:
+                    lowest = min(lowest, heights[head])
+            else:
+                heights[vertex] = min(lowest + 1, unreachable)
+                if heights[vertex] < unreachable:
+                    active.append(vertex)
