@@ -5,6 +5,7 @@ numpy. The model takes a 28x28 grey image with values from 0 to 255, in either p
 """
 
 import argparse
+from itertools import pairwise
 from pathlib import Path
 
 import flatbuffers
@@ -98,7 +99,7 @@ def backward(weights: list[np.ndarray], kept: list, slope: np.ndarray) -> list[n
 
 
 def train(images: np.ndarray, digits: np.ndarray, epochs: int, rng: np.random.Generator) -> list[np.ndarray]:
-    shapes = [(after, 3, 3, before) for before, after in zip(CHANNELS, CHANNELS[1:], strict=False)] + [(10, FEATURES)]
+    shapes = [(after, 3, 3, before) for before, after in pairwise(CHANNELS)] + [(10, FEATURES)]
     weights = []
     for shape in shapes:
         kernel = rng.normal(0, np.sqrt(2 / np.prod(shape[1:])), shape)

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
-from neurun_py.backends.interface import Backend, Memory, Options
+from neurun_py.backends import Backend, Memory, Options
 from neurun_py.errors import BackendError, ConfigError, NeurunError, printable
 from neurun_py.ir import Layout
 

@@ -10,7 +10,7 @@ from neurun_py.errors import ConfigError, printable
 
 VERSION = 1
 
-_TRUTHS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+TRUTHS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 
 
 class Located(dict[Any, Any]):
@@ -74,7 +74,7 @@ def _threads(value: Any) -> int:
 
 
 def _switch(value: Any) -> bool:
-    truth = _TRUTHS.get(value.strip().lower()) if isinstance(value, str) else value
+    truth = TRUTHS.get(value.strip().lower()) if isinstance(value, str) else value
     if not isinstance(truth, bool):
         raise Invalid(f"it takes true or false, not {shown(value)}")
     return truth

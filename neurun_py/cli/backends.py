@@ -1,0 +1,27 @@
+"""`neurun backends`: what is installed, and whether it loads."""
+
+import argparse
+
+from neurun_py.backends.registry import BackendSet, provider
+from neurun_py.cli import console
+from neurun_py.errors import NeurunError, printable
+
+
+def declare(parser: argparse.ArgumentParser) -> None:
+    """It has no options of its own."""
+
+
+def execute(arguments: argparse.Namespace) -> int:
+    backends = BackendSet()
+    rows = [["name", "layouts", "memory", "from", "description"]]
+    for name in backends.names():
+        try:
+            backend = backends[name]
+        except NeurunError as error:
+            row = [name, "-", "-", provider(name), f"unavailable: {error}"]
+        else:
+            description = (type(backend).__doc__ or "").strip().partition("\n")[0]
+            row = [name, ", ".join(backend.layouts), backend.memory.name, provider(name), description]
+        rows.append([printable(str(cell)) for cell in row])
+    console.result(console.table(rows, "<<<<<"))
+    return 0

@@ -1,0 +1,92 @@
+"""`neurun bench`: the time of a run, and of each step."""
+
+import argparse
+import json
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from neurun_py import timing
+from neurun_py.cli import console, files, inputs, options
+from neurun_py.dump import facts
+from neurun_py.dump.description import VERSION, describe_step
+from neurun_py.dump.diagram import shortened
+from neurun_py.dump.trace import trace
+from neurun_py.errors import printable
+from neurun_py.program import Program
+
+
+def declare(parser: argparse.ArgumentParser) -> None:
+    options.declare_model(parser)
+    inputs.declare(parser)
+    length = parser.add_mutually_exclusive_group()
+    length.add_argument("--seconds", type=options.at_least(0, float), default=1.0, metavar="S", help="default: 1")
+    length.add_argument("-n", "--runs", type=options.at_least(1), metavar="N", help="time just so many runs")
+    parser.add_argument("--profile", action="store_true", help="time each step too")
+    parser.add_argument("--trace", type=files.located, metavar="FILE", help="write the profile as a Chrome trace")
+    parser.add_argument("--json", action="store_true", help="print JSON, with times in seconds")
+
+
+def execute(arguments: argparse.Namespace) -> int:
+    session = options.open_session(arguments)
+    given = inputs.Inputs(arguments, session.inputs)
+    if arguments.trace:
+        files.check_target(arguments.trace, *options.files_read(arguments), *given.paths)
+    feed = session._checked(given.only())
+    program = session._program_for(feed)
+    (times,) = timing.interleaved([lambda: session.run(feed)], arguments.seconds, arguments.runs)
+    least, median, ninetieth = np.percentile(times, (0, 50, 90)).tolist()
+    threads = program.plan.threads
+    report: dict[str, Any] = {"version": VERSION, "runs": len(times), "threads": threads}
+    report |= {"median": median, "min": least, "p90": ninetieth}
+    lines = [
+        f"{program.plan.graph.origin}: median {facts.duration(median)}, min {facts.duration(least)}, "
+        f"90% within {facts.duration(ninetieth)} ({facts.counted(len(times), 'run')}, {facts.counted(threads, 'thread')})"
+    ]
+    if arguments.profile or arguments.trace:
+        seconds = program.profile(feed, len(times))
+        if arguments.trace:
+            files.write_text(arguments.trace, json.dumps(trace(program, seconds)))
+        if arguments.profile:
+            timed = zip(program.plan.steps, seconds, strict=True)
+            report["steps"] = [describe_step(s) | {"seconds": time, "flops": facts.flops(s)} for s, time in timed]
+            lines[:0] = [_steps(program, seconds), "", _shares(program, seconds), ""]
+    console.result(json.dumps(report) if arguments.json else "\n".join(lines))
+    return 0
+
+
+def _share(part: float, seconds: Sequence[float]) -> str:
+    return f"{part / (sum(seconds) or 1):.1%}"
+
+
+def _steps(program: Program, seconds: Sequence[float]) -> str:
+    rows = [["node", "operation", "runs on", "output", "time", "share", "GFLOP/s", "method", "name"]]
+    for step, time in zip(program.plan.steps, seconds, strict=True):
+        own = facts.sources(step)[:1] if step.backend else []
+        row = [
+            str(own[0].index) if own else "",
+            shortened(facts.step_title(step), 40),
+            facts.place(step.node),
+            facts.shape(step.group.nodes[-1].outputs[0].shape),
+            facts.duration(time),
+            _share(time, seconds),
+            f"{facts.flops(step) / time / 1e9:.1f}" if time and facts.flops(step) else "",
+            step.method,
+            shortened(own[0].name, 40) if own else "",
+        ]
+        rows.append(list(map(printable, row)))
+    return console.table(rows, "><<<>>><<")
+
+
+def _shares(program: Program, seconds: Sequence[float]) -> str:
+    """The time on each backend, and in the steps that only reorder or copy data."""
+    spent: dict[str, list[float]] = {}
+    for step, time in zip(program.plan.steps, seconds, strict=True):
+        spent.setdefault("permutes" if facts.only_moves_data(step) else str(step.backend), []).append(time)
+    spent["permutes"] = spent.pop("permutes", [])
+    rows = [
+        [printable(name), facts.counted(len(times), "step"), facts.duration(sum(times)), _share(sum(times), seconds)]
+        for name, times in spent.items()
+    ]
+    return console.table(rows, "<>>>")

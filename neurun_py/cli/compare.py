@@ -1,0 +1,50 @@
+"""`neurun compare`: the first operation at which two placements part."""
+
+import argparse
+
+from neurun_py.cli import console, inputs, options
+from neurun_py.config import Config
+from neurun_py.divergence import compare
+from neurun_py.errors import ConfigError, printable
+
+# What a placement is held against where no second one is given: every operation as the file has it, in numpy.
+REFERENCE = Config(backends=["reference"], optimize=False, origin="reference")
+
+
+def declare(parser: argparse.ArgumentParser) -> None:
+    options.declare_model(parser, placement=False)
+    group = parser.add_argument_group("placements", "Give two, or one to compare with `reference`, or none.")
+    side = {"dest": "sides", "action": "extend", "nargs": "+", "default": []}
+    group.add_argument(
+        "-c", "--config", type=lambda file: (file, None), metavar="FILE", help=options.CONFIG_HELP, **side
+    )  # type: ignore[arg-type]
+    group.add_argument("-b", "--backend", type=lambda name: (None, name), metavar="NAME", help="one backend", **side)  # type: ignore[arg-type]
+    inputs.declare(parser)
+    options.declare_tolerance(parser)
+
+
+def execute(arguments: argparse.Namespace) -> int:
+    if len(arguments.sides) > 2:
+        raise ConfigError(f"compare takes two placements, not {len(arguments.sides)}")
+    sides = [(printable(file or backend), options.config_from(file, backend)) for file, backend in arguments.sides]
+    names, configs = zip(*[*(sides or [("default", Config())]), (REFERENCE.origin, REFERENCE)][:2], strict=True)
+    sessions = [options.open_session(arguments, config) for config in configs]
+    session = sessions[0]
+    feed = session._checked(inputs.Inputs(arguments, session.inputs).only())
+    found = compare(options.importer(session, feed), [s._config for s in sessions], feed, arguments.tolerance)
+    lines = [f"{names[0]} against {names[1]}"]
+    lines += [f'output "{printable(name)}": {problem or "agrees"}' for name, problem in found.outputs.items()]
+    differs = any(found.outputs.values())
+    if parting := found.parting:
+        fused = ", and only when it is fused" if parting.only_when_fused else ""
+        lines += [
+            f"They part at {parting.node}{fused}.",
+            f'  tensor "{printable(parting.tensor)}": {parting.difference}',
+        ]
+        lines += [f"  {name}: {printable(place)}" for name, place in zip(names, parting.places, strict=True)]
+    elif differs:
+        lines.append("No single operation differs, so a pass or a fused step does: switch those off under `passes`.")
+    else:
+        lines.append(f"All {found.tensors} tensors agree; the outputs within {found.largest_deviation:.2g}.")
+    console.result("\n".join(lines))
+    return 1 if differs or parting else 0

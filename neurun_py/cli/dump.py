@@ -1,0 +1,45 @@
+"""`neurun dump`: where each operation runs, and why."""
+
+import argparse
+import json
+
+from neurun_py import timing
+from neurun_py.cli import files, inputs, options
+from neurun_py.dump import dot, page
+from neurun_py.errors import ConfigError
+
+FORMATS = ("lir", "json", "dot", "html")
+PROFILE_SECONDS = 0.5
+
+
+def declare(parser: argparse.ArgumentParser) -> None:
+    options.declare_model(parser)
+    inputs.declare(parser)
+    parser.add_argument("-f", "--format", choices=FORMATS, help="default: as the output's name ends, else lir")
+    parser.add_argument("-o", "--output", type=files.located, metavar="FILE", help="default: stdout")
+    parser.add_argument("-v", "--verbose", action="store_true", help="lir: add types, reasons, offsets and each pass")
+    parser.add_argument("--profile", action="store_true", help="html: show measured times instead of estimates")
+
+
+def execute(arguments: argparse.Namespace) -> int:
+    suffix = arguments.output.suffix.lower()[1:] if arguments.output else None
+    form = arguments.format or (suffix if suffix in FORMATS else "lir")
+    for option, wanted, serves in (("--verbose", arguments.verbose, "lir"), ("--profile", arguments.profile, "html")):
+        if wanted and form != serves:
+            raise ConfigError(f"{option} is for --format {serves}, not {form}")
+    session = options.open_session(arguments)
+    given = inputs.Inputs(arguments, session.inputs)
+    if arguments.output:
+        files.check_target(arguments.output, *options.files_read(arguments), *given.paths)
+    feed = given.only()
+    program = session._program_for(feed)
+    renderers = {
+        "lir": lambda: session.lir(arguments.verbose),
+        "json": lambda: json.dumps(session.describe(), indent=1),
+        "dot": lambda: dot.render(program),
+        "html": lambda: page.render(
+            program, timing.profile(program, feed, PROFILE_SECONDS) if arguments.profile else None
+        ),
+    }
+    files.write_text(arguments.output, renderers[form]())
+    return 0

@@ -1,0 +1,25 @@
+"""`neurun export-tosa`: write a model as a TOSA 1.0 flatbuffer."""
+
+import argparse
+from pathlib import Path
+
+from neurun_py.cli import console, files, options
+from neurun_py.config import Config
+from neurun_py.errors import printable
+from neurun_py.tosa.export import export
+
+
+def declare(parser: argparse.ArgumentParser) -> None:
+    options.declare_model(parser, placement=False)
+    parser.add_argument("-o", "--output", type=Path, required=True, metavar="FILE", help="the .tosa file to write")
+
+
+def execute(arguments: argparse.Namespace) -> int:
+    files.check_target(arguments.output, arguments.model)
+    # Lowering for this backend optimises the graph, and gives the reason for each node that has no mapping.
+    session = options.open_session(arguments, Config(backends=["tosa_ref"], origin="export-tosa"))
+    data = export(session._program_for().lowered.graph)
+    with files.replacing(arguments.output) as stream:
+        stream.write(data)
+    console.result(f"{printable(str(arguments.output))}: TOSA 1.0, {len(data):,} bytes")
+    return 0

@@ -1,0 +1,67 @@
+"""Label files: a name on each line, with or without its index before it, or JSON."""
+
+import json
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+from neurun_py import textfile
+from neurun_py.errors import InputError, printable
+
+_INDEXED = re.compile(r"(\d{1,7})(?:\s*[:,;=]\s*|\s+)(\S.*)")
+_BACKGROUNDS = ("background", "__background__", "dummy", "???")
+
+
+def read(path: Path) -> list[str]:
+    origin = printable(str(path))
+    text = textfile.read(path, InputError)
+    if not text.strip() or "\0" in text:
+        raise InputError(f"{origin}: it is empty, or is not text")
+    indexed = _from_json(text, origin)
+    return parse(text.split("\n"), origin) if indexed is None else _by_index(indexed, origin)
+
+
+def parse(lines: Sequence[str], origin: str) -> list[str]:
+    """A blank line between names is a class without a name, as in COCO's lists."""
+    lines = [line.strip() for line in lines]
+    matches = [_INDEXED.fullmatch(line) for line in lines if line]
+    indices = [int(match[1]) for match in matches if match]
+    # Names may begin with numbers too ("20 km/h"), but those do not start from 0 or 1.
+    if matches and all(matches) and min(indices) <= 1:
+        return _by_index([(int(match[1]), match[2].strip("'\",")) for match in matches if match], origin)
+    return "\n".join(lines).rstrip().split("\n")
+
+
+def _from_json(text: str, origin: str) -> list[tuple[int, str]] | None:
+    """The entries of a list, of an object from index to name, or of such an object under "id2label"."""
+    try:
+        document = json.loads(text, object_pairs_hook=tuple) if text.lstrip()[0] in "[{" else None
+    except (ValueError, RecursionError):
+        document = None
+    if isinstance(document, list):
+        return [(index, str(name)) for index, name in enumerate(document)]
+    if document is None:
+        return None
+    pairs = dict(document).get("id2label", document)
+    if not isinstance(pairs, tuple) or not all(key.isdecimal() and len(key) < 8 for key, _ in pairs):
+        raise InputError(f"{origin}: JSON labels are a list of names, or an object from index to name")
+    return [(int(key), str(name[-1] if isinstance(name, list) and name else name)) for key, name in pairs]
+
+
+def _by_index(entries: Sequence[tuple[int, str]], origin: str) -> list[str]:
+    names: dict[int, str] = {}
+    for index, name in entries:
+        if index in names:
+            raise InputError(f"{origin}: it names class {index} twice")
+        names[index] = name
+    return [names.get(index, "") for index in range(max(names, default=-1) + 1)]
+
+
+def fitted(labels: Sequence[str], classes: int) -> Sequence[str] | None:
+    """The labels for so many classes, or None where they do not fit. A leading background class is optional."""
+    if len(labels) == classes + 1 and labels[0].lower() in (*_BACKGROUNDS, ""):
+        return labels[1:]
+    if len(labels) == classes:
+        return labels
+    named = [label for label in labels if label]
+    return named if len(named) == classes else None

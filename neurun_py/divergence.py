@@ -1,0 +1,82 @@
+"""The first operation at which two placements of one model give different values."""
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from neurun_py.config import Config
+from neurun_py.difference import deviations, difference
+from neurun_py.dump import facts
+from neurun_py.ir import Graph, Node, Source
+from neurun_py.program import Program, build_program
+
+
+@dataclass(frozen=True)
+class Parting:
+    node: Node  # as imported
+    tensor: str
+    difference: str
+    places: tuple[str, ...]  # where each placement runs it
+    only_when_fused: bool
+
+
+@dataclass(frozen=True)
+class Comparison:
+    outputs: Mapping[str, str | None]  # how each output differs
+    largest_deviation: float
+    tensors: int  # how many inner ones were compared
+    parting: Parting | None
+
+
+def compare(
+    imported: Callable[[], Graph], configs: Sequence[Config], feed: Mapping[str, np.ndarray], tolerance: float
+) -> Comparison:
+    """Compare the outputs of the real plans, and then every inner tensor. `imported` gives a new graph each time.
+
+    Looking at every tensor undoes all fusion, and so hides the fault of a fused step. Where it does, a second
+    look keeps to the tensors at which steps of both plans end.
+    """
+    programs = [build_program(imported(), config) for config in configs]
+    first, second = (program.run(feed) for program in programs)
+    outputs = {name: difference(first[name], second[name], tolerance) for name in first}
+    largest = max(float(deviations(first[name], second[name]).max(initial=0)) for name in first)
+
+    def look(at: Collection[Source] | None) -> tuple[int, Parting | None]:
+        graphs = [imported() for _ in configs]
+        tensors = [_expose(graph, at) for graph in graphs][0]  # noqa: RUF015 (each graph needs it done)
+        ours, theirs = (build_program(graph, config).run(feed) for graph, config in zip(graphs, configs, strict=True))
+        for key, (node, name) in tensors.items():
+            if problem := difference(ours[key], theirs[key], tolerance):
+                places = tuple(_place(program, node) for program in programs)
+                return len(tensors), Parting(node, name, problem, places, at is not None)
+        return len(tensors), None
+
+    count, parting = look(None)
+    if parting is None and any(outputs.values()):
+        parting = look(set.intersection(*map(_step_ends, programs)))[1]
+    return Comparison(outputs, largest, count, parting)
+
+
+def _expose(graph: Graph, at: Collection[Source] | None) -> dict[str, tuple[Node, str]]:
+    """Make outputs of these nodes' results. Returns each one's node, as it is now, and name, in running order."""
+    tensors = {}
+    for node in graph.nodes:
+        if node.sources and not node.implied and (at is None or node.sources[0] in at):
+            for operand in node.outputs:
+                key = f"\0{len(tensors)}"
+                tensors[key] = Node(node.op, (), (), node.sources), operand.name
+                graph.set_output(key, operand)
+    return tensors
+
+
+def _step_ends(program: Program) -> set[Source]:
+    fused = (facts.sources(step) for step in program.plan.steps if step.backend)
+    return {max(sources, key=lambda source: source.index) for sources in fused if sources}
+
+
+def _place(program: Program, node: Node) -> str:
+    for step in program.plan.steps:
+        if step.backend and not step.node.implied and node.sources[0] in facts.sources(step):
+            return ", ".join(filter(None, [facts.place(step.node), facts.step_title(step), step.method]))
+    return "folded away"

@@ -1,0 +1,44 @@
+"""Timing that is fair on a machine whose speed drifts."""
+
+import time
+from collections.abc import Callable, Mapping, Sequence
+
+import numpy as np
+
+from neurun_py.program import Program
+
+FEWEST_RUNS = 5
+MOST_RUNS = 200_000
+TURN_SECONDS = 0.02
+
+
+def interleaved(calls: Sequence[Callable[[], object]], seconds: float, runs: int | None = None) -> list[list[float]]:
+    """The times of each call, over about `seconds` each or over just `runs` runs.
+
+    The calls take short turns. Each turn begins with a run that does not count, since it refills the caches.
+    """
+    samples: list[list[float]] = [[] for _ in calls]
+    for call in calls:
+        call()
+    deadline = time.perf_counter() + seconds * len(calls)
+    while min(map(len, samples)) < (runs or (FEWEST_RUNS if time.perf_counter() > deadline else MOST_RUNS)):
+        for call, times in zip(calls, samples, strict=True):
+            if len(calls) > 1:
+                call()
+            turn_ends = time.perf_counter() + TURN_SECONDS
+            while len(times) != runs:
+                started = time.perf_counter()
+                call()
+                times.append((now := time.perf_counter()) - started)
+                if now > turn_ends:
+                    break
+    return samples
+
+
+def profile(program: Program, feed: Mapping[str, np.ndarray], seconds: float) -> list[float]:
+    """Each step's time, over as many runs as fit in about `seconds`."""
+    program.run(feed)
+    started = time.perf_counter()
+    program.profile(feed, 1)
+    repeats = round(2 * seconds / (time.perf_counter() - started))
+    return program.profile(feed, max(repeats, FEWEST_RUNS))

@@ -1,0 +1,120 @@
+"""Find the fastest placement by measuring: profile each backend, solve, then race the plans end to end."""
+
+import logging
+import statistics
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from functools import partial
+
+import numpy as np
+
+from neurun_py import timing
+from neurun_py.backends import WeightStore
+from neurun_py.backends.registry import BackendSet
+from neurun_py.compiler import compile_graph
+from neurun_py.config import Config
+from neurun_py.dump import facts
+from neurun_py.ir import Graph, Node
+from neurun_py.lowering.costs import CostModel, GreedyCosts
+from neurun_py.lowering.support import DEFAULT_BACKENDS
+from neurun_py.passes.values import only_reorders
+from neurun_py.program import Program, build_program, options_of
+from neurun_py.tuning.measured import MeasuredCosts
+
+logger = logging.getLogger("neurun_py")
+
+PROFILE_ROUNDS = 3
+# A mixed plan must beat the best single backend by more than the noise of measuring.
+MARGIN = 0.02
+
+
+@dataclass
+class Contender:
+    title: str
+    config: Config
+    program: Program
+    is_single: bool = False
+    seconds: float = 0.0
+
+
+@dataclass(frozen=True)
+class Tuned:
+    contenders: list[Contender]
+    winner: Contender
+    remarks: Mapping[int, str]  # by node index: what it is, and its time on each backend
+
+
+def tune(imported: Callable[[], Graph], config: Config, feed: Mapping[str, np.ndarray], seconds: float) -> Tuned:
+    """`imported` gives a new graph each time. The config's pins stay. Each measurement takes about `seconds`."""
+    backends, weights = BackendSet(options_of(config)), WeightStore()
+    allowed = tuple(config.backends or DEFAULT_BACKENDS)
+    fast = [name for name in allowed if not backends[name].last_resort] or allowed[:1]
+
+    def contender(title: str, placed: Config, is_single: bool = False) -> Contender:
+        return Contender(title, placed, build_program(imported(), placed, backends, weights), is_single)
+
+    contenders = []
+    for name in fast:
+        first = replace(config, backends=list(dict.fromkeys([name, *allowed])), placement="first")
+        contenders.append(single := contender(f"{name} alone", first, is_single=True))
+        if any(step.backend not in (name, None) for step in single.program.plan.steps):
+            single.title = f"{name} where it can"
+
+    costs = MeasuredCosts(config)
+    for turn in range(1, PROFILE_ROUNDS + 1):
+        for single in contenders:
+            logger.info(f"measuring each operation, round {turn} of {PROFILE_ROUNDS}: {single.title}")
+            costs.record(single.program, timing.profile(single.program, feed, seconds / PROFILE_ROUNDS))
+
+    logger.info("measuring permutes, and solving")
+    auto = replace(config, backends=allowed, placement="auto")
+    greedy, solved = (_solve(imported(), auto, backends, model) for model in (GreedyCosts(costs), costs))
+    contenders.append(contender("greedy for each operation", _pinned(auto, greedy)))
+    contenders.append(contender("auto, from estimates", auto))
+    contenders.append(contender("solved from measurements", _pinned(auto, solved)))
+
+    logger.info("confirming end to end")
+    _race(contenders, feed, seconds)
+    winner = min(contenders, key=lambda each: each.seconds * (1 if each.is_single else 1 + MARGIN))
+    return Tuned(contenders, winner, {node.sources[0].index: _remark(node, allowed, costs) for node in solved})
+
+
+def _solve(graph: Graph, config: Config, backends: BackendSet, costs: CostModel) -> dict[Node, str]:
+    """The backend of each node that a pin can reach. A transpose stays free, so that it may still cancel."""
+    placed: dict[Node, str] = {}
+
+    def observe(stage: str, lowered: Graph, _: str) -> None:
+        if stage == "lower":
+            for node in lowered.nodes:
+                if node.sources and node.placement and not node.implied and not only_reorders(node):
+                    placed[Node(node.op, node.inputs, node.outputs, node.sources)] = node.placement.backend
+
+    compile_graph(graph, config, backends, observe, costs)
+    return placed
+
+
+def _pinned(config: Config, placed: Mapping[Node, str]) -> Config:
+    """One node of the file may have become several. Where those differ in backend, no pin can say so."""
+    choices: dict[int, set[str]] = {}
+    for node, backend in placed.items():
+        choices.setdefault(node.sources[0].index, set()).add(backend)
+    pins = {index: names.pop() for index, names in sorted(choices.items()) if len(names) == 1}
+    return replace(config, nodes={**pins, **config.nodes})  # type: ignore[dict-item]
+
+
+def _race(contenders: list[Contender], feed: Mapping[str, np.ndarray], seconds: float) -> None:
+    """Contenders with one and the same plan get one and the same time."""
+    by_plan: dict[tuple[object, ...], list[Contender]] = {}
+    for each in contenders:
+        plan = tuple((facts.step_title(s), s.node.sources, facts.place(s.node)) for s in each.program.plan.steps)
+        by_plan.setdefault(plan, []).append(each)
+    samples = timing.interleaved([partial(same[0].program.run, feed) for same in by_plan.values()], seconds)
+    for same, times in zip(by_plan.values(), samples, strict=True):
+        for each in same:
+            each.seconds = statistics.median(times)
+
+
+def _remark(node: Node, backends: tuple[str, ...], costs: MeasuredCosts) -> str:
+    times = [f"{facts.duration(t)} on {name}" for name in backends if (t := costs.measured(node, name)) is not None]
+    name = f' "{node.sources[0].name}"' if node.sources[0].name else ""
+    return f"{node.op.name}{name}: {', '.join(times) or 'fused'}"
