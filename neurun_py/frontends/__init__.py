@@ -38,6 +38,13 @@ def read(source: str | os.PathLike[str] | bytes | bytearray | memoryview) -> Mod
 def read_bytes(data: bytes, origin: str, folder: Path | None = None) -> Model:
     """Read one model file. `origin` names it in errors, and `folder` is where its external data may lie."""
     _check_size(len(data), origin)
+    folder = folder and folder.absolute()
+    model = _parse(data, origin, folder)
+    model.source = (data, origin, folder)
+    return model
+
+
+def _parse(data: bytes, origin: str, folder: Path | None) -> Model:
     if reader := FLATBUFFER_READERS.get(data[4:8]):
         return importlib.import_module(f"{__name__}.{reader}").read(data, origin)
     if not data:

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 
 import numpy as np
 
@@ -35,6 +36,9 @@ class Model(ABC):
     resizable: bool = False
     metadata: Mapping[str, str] = {}
     labels: tuple[str, ...] = ()
+    any_rank: frozenset[str] = frozenset()  # inputs for which the file declares no shape at all
+    settings: Mapping[str, str] = {}  # from an nnpackage's config file
+    source: tuple[bytes, str, Path | None]  # the arguments of the `read_bytes` that gave it
 
     @abstractmethod
     def select(self, outputs: Sequence[str]) -> "Model":

@@ -9,21 +9,28 @@ from neurun_py.ir import Node, ops
 from neurun_py.ir.layout import NCHW_TO_NHWC, NHWC_TO_NCHW, Layout
 
 Definition = Callable[..., Any]
+Objection = Callable[[Node], str | None]
 Function = TypeVar("Function", bound=Definition)
 
 _PLAIN: dict[type[ops.Op], Definition] = {}
 _QUANTIZED: dict[type[ops.Op], Definition] = {}
+_OBJECTIONS: dict[Definition, Objection] = {}
 
 
-def defines(*operations: type[ops.Op], quantized: bool = False) -> Callable[[Function], Function]:
+def defines(
+    *operations: type[ops.Op], quantized: bool = False, unless: Objection | None = None
+) -> Callable[[Function], Function]:
     """Register a definition, which also serves subclasses that have none of their own.
 
     A plain one is `function(op, *arrays)`. A quantised one is `function(node, *arrays)`, since it needs its
     operands' scales, and takes over where any operand is quantised. Images arrive and leave as NHWC.
+    `unless` says why a node lies outside the definition, if it does.
     """
 
     def register(function: Function) -> Function:
         (_QUANTIZED if quantized else _PLAIN).update(dict.fromkeys(operations, function))
+        if unless:
+            _OBJECTIONS[function] = unless
         return function
 
     return register
@@ -31,8 +38,8 @@ def defines(*operations: type[ops.Op], quantized: bool = False) -> Callable[[Fun
 
 def refusal(node: Node) -> str | None:
     """Why the node has no definition, if it has none."""
-    if _lookup(node):
-        return None
+    if definition := _lookup(node):
+        return _OBJECTIONS[definition](node) if definition in _OBJECTIONS else None
     return f"it has no {'quantised ' if _is_quantized(node) else ''}definition of {node.op.name}"
 
 
@@ -48,6 +55,10 @@ def evaluate(node: Node, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
         results = results if isinstance(results, list | tuple) else [results]
         arrays = [np.asarray(r).astype(out.dtype, copy=False) for r, out in zip(results, node.outputs, strict=True)]
     return [array.transpose(NHWC_TO_NCHW) for array in arrays] if planar else arrays
+
+
+def plain_definition(op: ops.Op) -> Definition:
+    return next(_PLAIN[kind] for kind in type(op).__mro__ if kind in _PLAIN)
 
 
 def _is_quantized(node: Node) -> bool:

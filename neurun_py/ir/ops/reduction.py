@@ -1,5 +1,6 @@
 """Operations along axes: reductions, softmax, running sums and ranking."""
 
+import math
 from dataclasses import replace
 from typing import Self
 
@@ -16,8 +17,11 @@ class Reduction(AxisBearing):
     axes: tuple[int, ...]  # ascending
     keep_dims: bool = False
 
+    kinds = "bfiu"  # numpy's letters for the types that it takes
+
     def infer(self, *inputs: TensorType) -> TensorType:
         (x,) = inputs
+        require(x.dtype.kind in self.kinds, f"it does not take {x.dtype}")
         require_axes(self.axes, x)
         if self.keep_dims:
             return x.with_shape(tuple(1 if axis in self.axes else n for axis, n in enumerate(x.shape)))
@@ -38,6 +42,8 @@ class Summation(Reduction):
     """On quantised inputs, `rescale` takes the sum of the inputs less their zero point to the output."""
 
     rescale: Rescale | None = None
+
+    kinds = "fiu"
 
 
 @operation
@@ -67,12 +73,12 @@ class ReduceProd(Reduction):
 
 @operation
 class ReduceAny(Reduction):
-    pass
+    kinds = "b"
 
 
 @operation
 class ReduceAll(Reduction):
-    pass
+    kinds = "b"
 
 
 @family
@@ -111,20 +117,41 @@ class AlongAxis(AxisBearing):
         return replace(self, axis=permutation.index(self.axis))
 
 
+def _require_real(x: TensorType, axis: int) -> None:
+    require_axes([axis], x)
+    require(x.dtype.kind == "f" or x.quantization, "it needs floats or quantised integers")
+
+
 @operation
 class Softmax(AlongAxis):
     beta: float = 1.0
+    dtype: np.dtype | None = None  # of a quantised output, where that is not the input's
+
+    def infer(self, *inputs: TensorType) -> TensorType:
+        (x,) = inputs
+        _require_real(x, self.axis)
+        require(math.isfinite(self.beta), "its beta is not finite")
+        if self.dtype is None:
+            return x
+        require(x.quantization and self.dtype.kind in "iu", "only a quantised softmax changes its type")
+        return TensorType(x.shape, self.dtype)
 
 
 @operation
 class LogSoftmax(AlongAxis):
-    pass
+    def infer(self, *inputs: TensorType) -> TensorType:
+        _require_real(inputs[0], self.axis)
+        return inputs[0]
 
 
 @operation
 class CumSum(AlongAxis):
     exclusive: bool = False
     reverse: bool = False
+
+    def infer(self, *inputs: TensorType) -> TensorType | list[TensorType]:
+        require(inputs[0].dtype.kind in "fiu", "it needs numbers")
+        return super().infer(*inputs)
 
 
 @operation
@@ -138,6 +165,7 @@ class TopK(AlongAxis):
     def infer(self, *inputs: TensorType) -> list[TensorType]:
         (x,) = inputs
         require_axes([self.axis], x)
+        require(x.dtype.kind in "fiu" and self.index_dtype.kind == "i", "it needs numbers, and gives integer indices")
         require(0 <= self.k <= x.shape[self.axis], f"it cannot take {self.k} of {x.shape[self.axis]} values")
         shape = (*x.shape[: self.axis], self.k, *x.shape[self.axis + 1 :])
         return [x.with_shape(shape), TensorType(shape, self.index_dtype)]

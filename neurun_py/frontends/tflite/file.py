@@ -1,0 +1,249 @@
+"""A .tflite or .circle flatbuffer, read into plain records.
+
+The generated readers check no bounds. Everything is therefore read here, under one guard and one budget, and every
+index is checked before a record holds it.
+"""
+
+import struct
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from circle_schema import circle
+from flatbuffers.table import Table
+
+from neurun_py import limits
+from neurun_py.errors import ModelError, printable
+from neurun_py.frontends.tflite.sparse import Level, Sparsity
+from neurun_py.frontends.tflite.tensor import FileTensor, type_name
+from neurun_py.ir import Quantization
+
+ABSENT = -1  # the index of an optional input that is left out
+_OPERATOR_NAMES = {code: name for name, code in vars(circle.BuiltinOperator.BuiltinOperator).items() if name.isupper()}
+_SPARSE_INDEX_VECTORS = {
+    1: circle.Int32Vector.Int32Vector,
+    2: circle.Uint16Vector.Uint16Vector,
+    3: circle.Uint8Vector.Uint8Vector,
+}
+_DAMAGE = (struct.error, TypeError, ValueError, IndexError, OverflowError, AssertionError)
+
+
+@dataclass(frozen=True)
+class FileOperator:
+    index: int
+    kind: str  # the schema's name for a builtin, or a custom operator's own
+    is_custom: bool
+    inputs: tuple[int, ...]
+    outputs: tuple[int, ...]
+    options: Mapping[str, Any]  # by the field names of the schema's object API
+    custom_options: bytes
+
+    @property
+    def key(self) -> str:
+        """Its name in the table of converters. A custom operator may bear a builtin's name and mean something else."""
+        return f"custom {self.kind}" if self.is_custom else self.kind
+
+
+@dataclass(frozen=True)
+class Subgraph:
+    tensors: tuple[FileTensor, ...]
+    operators: tuple[FileOperator, ...]
+    inputs: tuple[int, ...]
+    outputs: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Signature:
+    """An entry point, with its own names for a subgraph's inputs and outputs."""
+
+    subgraph: int
+    inputs: Mapping[str, int]
+    outputs: Mapping[str, int]
+
+
+class File:
+    def __init__(self, data: bytes, origin: str) -> None:
+        self.data = data
+        self.origin = origin
+        self._is_circle = data[4:8] == b"CIR0"
+        # Tables may share a vector, so a small file could otherwise make us read a long one without end.
+        self._budget = 4 * len(data) + (1 << 16)
+        with self._guard():
+            self._root = root = circle.Model.Model.GetRootAs(data)
+            self._kinds = [self._kind(code) for code in self._tables(root.OperatorCodes, root.OperatorCodesLength())]
+            self.subgraphs = [self._subgraph(table) for table in self._tables(root.Subgraphs, root.SubgraphsLength())]
+            self._check(self.subgraphs, "it has no subgraph")
+            self.signatures = {
+                self._text(table.SignatureKey()): self._signature(table)
+                for table in self._tables(root.SignatureDefs, root.SignatureDefsLength())
+            }
+            self.metadata = {
+                self._text(table.Name()): self._buffer(table.Buffer())
+                for table in self._tables(root.Metadata, root.MetadataLength())
+            }
+
+    @contextmanager
+    def _guard(self) -> Iterator[None]:
+        try:
+            yield
+        except _DAMAGE:
+            raise ModelError(f"{self.origin}: the file is truncated or damaged: it points outside itself") from None
+
+    def _check(self, condition: object, problem: str) -> None:
+        if not condition:
+            raise ModelError(f"{self.origin}: {problem}")
+
+    def _spend(self, amount: int) -> None:
+        self._budget -= amount
+        self._check(self._budget >= 0, "the file is damaged: it describes far more than it holds")
+
+    def _tables(self, element: Callable[[int], Any], count: int) -> Iterator[Any]:
+        self._spend(16 * count)
+        return map(element, range(count))
+
+    def _array(self, vector: np.ndarray | int) -> np.ndarray:
+        """The generated readers give 0 for a vector that is absent."""
+        if not isinstance(vector, np.ndarray):
+            return np.empty(0, np.int32)
+        self._spend(vector.size)
+        return vector
+
+    def _numbers(self, vector: np.ndarray | int) -> tuple[Any, ...]:
+        return tuple(self._array(vector).tolist())
+
+    def _text(self, string: bytes | None) -> str:
+        self._spend(len(string or b""))
+        return (string or b"").decode(errors="replace")
+
+    def _span(self, offset: int, size: int) -> np.ndarray:
+        return np.frombuffer(self.data, np.uint8, size, offset)
+
+    def _buffer(self, index: int) -> np.ndarray:
+        """A view of a buffer's bytes. Files above 2 GB keep them behind the flatbuffer."""
+        if index == 0:
+            return self._span(0, 0)
+        self._check(index < self._root.BuffersLength(), f"it refers to buffer {index}, which it does not have")
+        table = self._root.Buffers(index)
+        if isinstance(inline := table.DataAsNumpy(), np.ndarray) and inline.size:
+            return inline
+        return self._span(table.Offset(), table.Size()) if table.Offset() > 1 else self._span(0, 0)
+
+    def _kind(self, table: Any) -> tuple[str, bool]:
+        code, short_code = table.BuiltinCode(), table.DeprecatedBuiltinCode()
+        # Old files have only the short code, where circle's own operators are negative too.
+        code = (code or short_code) if self._is_circle and min(code, short_code) < 0 else max(code, short_code)
+        name = _OPERATOR_NAMES.get(code) if code >= 0 or self._is_circle else None
+        if name == "CUSTOM":
+            return self._text(table.CustomCode()), True
+        return name or f"builtin {code}", False
+
+    def _subgraph(self, table: Any) -> Subgraph:
+        count = table.OperatorsLength()
+        self._check(count <= limits.NODES, f"its {count} nodes are more than the limit of {limits.NODES}")
+        taken: set[str] = set()
+        tensors = tuple(
+            self._tensor(index, tensor, taken)
+            for index, tensor in enumerate(self._tables(table.Tensors, table.TensorsLength()))
+        )
+        operators = tuple(
+            self._operator(index, operator, len(tensors))
+            for index, operator in enumerate(self._tables(table.Operators, count))
+        )
+        inputs = self._tensor_indices(table.InputsAsNumpy(), 0, len(tensors), "an input")
+        outputs = self._tensor_indices(table.OutputsAsNumpy(), 0, len(tensors), "an output")
+        return Subgraph(tensors, operators, inputs, outputs)
+
+    def _tensor_indices(self, vector: np.ndarray | int, least: int, count: int, user: str) -> tuple[int, ...]:
+        indices = self._numbers(vector)
+        for index in indices:
+            if not least <= index < count:
+                raise ModelError(f"{self.origin}: {user} refers to tensor {index}, but there are only {count}")
+        return indices
+
+    def _tensor(self, index: int, table: Any, taken: set[str]) -> FileTensor:
+        written_name = name = self._text(table.Name())
+        if not name or name in taken:
+            name = f"{name or 'tensor'}#{index}"
+            self._check(name not in taken, f'two tensors are called "{printable(name)}"')
+        taken.add(name)
+        quantization = table.Quantization()
+        feature = ""
+        if quantization and quantization.DetailsType():
+            feature = "block or custom quantisation"
+        elif table.CompressionType():  # the same field names an external buffer in a .tflite
+            feature = "compressed weights" if self._is_circle else "weights in another file"
+        return FileTensor(
+            origin=self.origin,
+            index=index,
+            name=name,
+            written_name=written_name,
+            shape=self._numbers(table.ShapeAsNumpy()),
+            shape_signature=self._numbers(table.ShapeSignatureAsNumpy()),
+            type_name=type_name(table.Type(), self._is_circle),
+            stated_quantization=self._quantization(quantization) if quantization else None,
+            stored=self._buffer(table.Buffer()),
+            sparsity=self._sparsity(sparsity) if (sparsity := table.Sparsity()) else None,
+            is_variable=table.IsVariable(),
+            unknown_feature=feature,
+        )
+
+    def _quantization(self, table: Any) -> Quantization | None:
+        scales = self._numbers(table.ScaleAsNumpy())
+        if not scales:
+            return None
+        return Quantization(scales, self._numbers(table.ZeroPointAsNumpy()), table.QuantizedDimension())
+
+    def _sparsity(self, table: Any) -> Sparsity:
+        levels = tuple(
+            Level(
+                dense_size=None if level.Format() else level.DenseSize(),
+                segments=self._sparse_indices(level.ArraySegmentsType(), level.ArraySegments()),
+                indices=self._sparse_indices(level.ArrayIndicesType(), level.ArrayIndices()),
+            )
+            for level in self._tables(table.DimMetadata, table.DimMetadataLength())
+        )
+        return Sparsity(self._numbers(table.TraversalOrderAsNumpy()), self._numbers(table.BlockMapAsNumpy()), levels)
+
+    def _sparse_indices(self, kind: int, union: Table | None) -> np.ndarray:
+        if union is None or kind not in _SPARSE_INDEX_VECTORS:
+            return self._array(0)
+        vector = _SPARSE_INDEX_VECTORS[kind]()
+        vector.Init(union.Bytes, union.Pos)
+        return self._array(vector.ValuesAsNumpy())
+
+    def _operator(self, index: int, table: Any, tensor_count: int) -> FileOperator:
+        code = table.OpcodeIndex()
+        self._check(code < len(self._kinds), f"node {index} has the operator code {code}, which the file does not list")
+        if table.BuiltinOptions2Type():
+            record = circle.BuiltinOptions2.BuiltinOptions2Creator(table.BuiltinOptions2Type(), table.BuiltinOptions2())
+        else:
+            record = circle.BuiltinOptions.BuiltinOptionsCreator(table.BuiltinOptionsType(), table.BuiltinOptions())
+        fields = vars(record) if record else {}
+        self._spend(sum(len(value) for value in fields.values() if isinstance(value, bytes)))
+        return FileOperator(
+            index,
+            *self._kinds[code],
+            inputs=self._tensor_indices(table.InputsAsNumpy(), ABSENT, tensor_count, f"node {index}"),
+            outputs=self._tensor_indices(table.OutputsAsNumpy(), 0, tensor_count, f"node {index}"),
+            options={
+                key: self._numbers(value) if isinstance(value, np.ndarray) else value
+                for key, value in fields.items()
+                if value is not None
+            },
+            custom_options=self._array(table.CustomOptionsAsNumpy()).tobytes(),
+        )
+
+    def _signature(self, table: Any) -> Signature:
+        subgraph = table.SubgraphIndex()
+        self._check(subgraph < len(self.subgraphs), f"a signature refers to subgraph {subgraph}, which is missing")
+        inputs, outputs = (
+            {self._text(entry.Name()): entry.TensorIndex() for entry in self._tables(element, count)}
+            for element, count in ((table.Inputs, table.InputsLength()), (table.Outputs, table.OutputsLength()))
+        )
+        highest = max([*inputs.values(), *outputs.values()], default=-1)
+        self._check(
+            highest < len(self.subgraphs[subgraph].tensors), f"a signature refers to a missing tensor {highest}"
+        )
+        return Signature(subgraph, inputs, outputs)

@@ -1,0 +1,15 @@
+"""A converter for each operator: it takes a `Site` and returns the operands of the operator's outputs."""
+
+from neurun_py.frontends.tflite.operators import (
+    control,
+    conversion,
+    elementwise,
+    images,
+    products,
+    reduction,
+    shapes,
+    slicing,
+)
+from neurun_py.frontends.tflite.operators.table import CONVERTERS
+
+__all__ = ["CONVERTERS", "control", "conversion", "elementwise", "images", "products", "reduction", "shapes", "slicing"]

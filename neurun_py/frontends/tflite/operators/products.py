@@ -1,0 +1,122 @@
+"""Convolutions and matrix products."""
+
+import struct
+from dataclasses import replace
+
+import numpy as np
+
+from neurun_py.frontends.tflite import scaling
+from neurun_py.frontends.tflite.importer import Site, Unsupported
+from neurun_py.frontends.tflite.operators.table import converts
+from neurun_py.frontends.tflite.operators.windows import is_same_padded, padding, require_image, stride_of
+from neurun_py.ir import Operand, Shape, ops
+from neurun_py.ir.ops import require
+from neurun_py.ir.tensor import INT8, INT32, INT64, UINT8
+
+
+def _weights(site: Site, position: int, x: Operand) -> Operand:
+    weights = site.input(position)
+    if x.dtype.kind == "f" and weights.dtype.kind == "f" and weights.dtype != x.dtype:
+        return site.add(ops.Cast(dtype=x.dtype), weights, implied=True)
+    if x.dtype.kind == "f" and weights.dtype == UINT8 and weights.quantization:
+        if not any(weights.quantization.zero_points):  # early hybrid models declare their int8 weights uint8
+            return site.add(ops.Cast(dtype=INT8), weights, like=replace(weights.type, dtype=INT8), implied=True)
+    return weights
+
+
+def _bias(site: Site, position: int, x: Operand, channels: int) -> Operand:
+    if not site.has_input(position):
+        require(channels <= 1 << 28, "it has too many channels")
+        dtype = x.dtype if x.dtype.kind == "f" else INT32 if x.dtype.itemsize == 1 else INT64
+        return site.constant(np.zeros(channels, dtype))
+    bias = site.input(position)
+    if x.dtype.kind == bias.dtype.kind == "f" and bias.dtype != x.dtype:
+        bias = site.add(ops.Cast(dtype=x.dtype), bias, implied=True)
+    return site.reshape(bias, (bias.type.size,))
+
+
+@converts("CONV_2D", "DEPTHWISE_CONV_2D")
+def convolution(site: Site) -> Operand:
+    x = site.input()
+    weights = _weights(site, 1, x)
+    require_image(x)
+    require(weights.type.rank == 4 and weights.type.size, "its weights are not 4-D, or are empty")
+    stride, dilation = stride_of(site), (site.option("dilationHFactor", 1), site.option("dilationWFactor", 1))
+    op: ops.Convolution
+    op = ops.Conv2D(groups=x.shape[3] // weights.shape[3]) if site.operator.kind == "CONV_2D" else ops.DepthwiseConv2D()
+    op = replace(
+        op,
+        stride=stride,
+        dilation=dilation,
+        padding=padding(is_same_padded(site), x.shape[1:3], weights.shape[1:3], stride, dilation),
+        clamp=scaling.fused_clamp(site),
+        rescale=scaling.convolution_rescale(site, x, weights),
+    )
+    return site.result(op, x, weights, _bias(site, 2, x, weights.shape[op.channel_axis]))
+
+
+@converts("TRANSPOSE_CONV")
+def transpose_convolution(site: Site) -> Operand:
+    x = site.input(2)
+    size = site.integers(0, 4)[1:3]
+    return _transposed(site, x, _weights(site, 1, x), 3, is_same_padded(site), stride_of(site), size)
+
+
+@converts("custom Convolution2DTransposeBias")
+def mediapipe_transpose_convolution(site: Site) -> Operand:
+    """Its options are a C struct: the padding (1 is SAME, 2 is VALID), and the strides across and down."""
+    require(len(site.operator.custom_options) >= 12, "its options are cut short")
+    mode, across, down = struct.unpack_from("<3i", site.operator.custom_options)
+    require(mode in (1, 2), f"its padding {mode} is neither SAME nor VALID")
+    x = site.input()
+    weights, declared = _weights(site, 1, x), site.output_tensor().shape
+    if x.shape[1:3] == site.input_tensor(0).shape[1:3] and len(declared) == 4:
+        size = declared[1:3]
+    else:
+        axes = zip(x.shape[1:3], weights.shape[1:3], (down, across), strict=False)
+        size = tuple(n * step if mode == 1 else (n - 1) * step + window for n, window, step in axes)
+    return _transposed(site, x, weights, 2, mode == 1, (down, across), size)
+
+
+def _transposed(
+    site: Site, x: Operand, weights: Operand, bias: int, same: bool, stride: ops.Pair, size: Shape
+) -> Operand:
+    """It starts where the convolution from `size` to the input would, and is cut or extended to `size`."""
+    require_image(x)
+    require(weights.type.rank == 4, "its weights are not 4-D")
+    top, _, left, _ = padding(same, size, weights.shape[1:3], stride)
+    height, width = ((x.shape[1 + axis] - 1) * stride[axis] + weights.shape[1 + axis] for axis in (0, 1))
+    op = ops.TransposeConv2D(
+        stride=stride,
+        padding=(top, height - top - size[0], left, width - left - size[1]),
+        clamp=scaling.fused_clamp(site),
+        rescale=scaling.convolution_rescale(site, x, weights),
+    )
+    return site.result(op, x, weights, _bias(site, bias, x, weights.shape[0]))
+
+
+@converts("FULLY_CONNECTED")
+def fully_connected(site: Site) -> Operand:
+    if site.option("weightsFormat"):
+        raise Unsupported("FULLY_CONNECTED with shuffled weights")
+    x = site.input()
+    weights = _weights(site, 1, x)
+    require(weights.type.rank == 2 and weights.shape[1], "its weights are not a matrix")
+    channels, depth = weights.shape
+    if not site.option("keepNumDims"):
+        require(x.type.size % depth == 0, f"its input {x.type} does not divide into rows of {depth}")
+        x = site.reshape(x, (x.type.size // depth, depth))
+    op = ops.FullyConnected(clamp=scaling.fused_clamp(site), rescale=scaling.fully_connected_rescale(site, x, weights))
+    return site.result(op, x, weights, _bias(site, 2, x, channels))
+
+
+@converts("BATCH_MATMUL")
+def batch_matmul(site: Site) -> Operand:
+    lhs = site.input()
+    rhs = _weights(site, 1, lhs)
+    op = ops.BatchMatMul(
+        transpose_lhs=bool(site.option("adjointLhs")),
+        transpose_rhs=bool(site.option("adjointRhs")),
+        rescale=scaling.matmul_rescale(lhs, rhs, site.output_tensor().type),
+    )
+    return site.result(op, lhs, rhs)

@@ -1,0 +1,28 @@
+"""The geometry of a sliding window, as the file's options give it."""
+
+from neurun_py.frontends.tflite.importer import Site
+from neurun_py.ir import Operand, Shape, ops
+from neurun_py.ir.ops import InvalidOperation, require, require_extents
+
+
+def require_image(x: Operand) -> None:
+    if x.type.rank != 4:
+        raise InvalidOperation(f"it needs a 4-D input, but has {x.type}")
+
+
+def stride_of(site: Site) -> ops.Pair:
+    return site.option("strideH"), site.option("strideW")
+
+
+def is_same_padded(site: Site) -> bool:
+    require(site.option("padding") in (0, 1), "its padding is neither SAME nor VALID")
+    return bool(site.option("padding") == 0)
+
+
+def padding(same: bool, image: Shape, window: Shape, stride: ops.Pair, dilation: ops.Pair = (1, 1)) -> ops.Padding:
+    """SAME gives `ceil(image / stride)` places, and puts an odd row or column at the end."""
+    require_extents("stride", stride, 1)
+    if not same:
+        return ops.NO_PADDING
+    rows, columns = (max(0, (window[axis] - 1) * dilation[axis] - (image[axis] - 1) % stride[axis]) for axis in (0, 1))
+    return rows // 2, rows - rows // 2, columns // 2, columns - columns // 2

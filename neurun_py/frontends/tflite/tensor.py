@@ -1,0 +1,136 @@
+"""A tensor of the file: its type in the IR, and its value if it is a weight."""
+
+import os
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+from circle_schema import circle
+
+from neurun_py.errors import ModelError, printable
+from neurun_py.frontends.tflite.sparse import Sparsity
+from neurun_py.ir import Constant, Quantization, Shape, TensorSpec, TensorType
+from neurun_py.ir.ops import InvalidOperation, require
+from neurun_py.ir.verifier import type_problem
+
+_CIRCLE_TYPES = {code: name.lower() for name, code in vars(circle.TensorType.TensorType).items() if name.isupper()}
+_TFLITE_TYPES = {code: name for code, name in _CIRCLE_TYPES.items() if code >= 0} | {
+    18: "bfloat16",
+    19: "int2",
+    20: "uint4",
+    21: "float8_e4m3fn",
+    22: "float8_e5m2",
+}
+_WHOLE_TYPES = {"bool", "complex64", "float16", "float32", "float64"} | {
+    f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)
+}
+# Weights of a few bits, lowest bits first, and the type that holds them once unpacked.
+_PACKED_TYPES = {"int4": (4, "int8"), "uint4": (4, "uint8"), "int2": (2, "int8")}
+
+
+def type_name(code: int, is_circle: bool) -> str:
+    return (_CIRCLE_TYPES if is_circle else _TFLITE_TYPES).get(code, f"type {code}")
+
+
+@dataclass(frozen=True, eq=False)
+class FileTensor:
+    origin: str
+    index: int
+    name: str  # unique in its subgraph
+    written_name: str
+    shape: Shape
+    shape_signature: Shape
+    type_name: str
+    stated_quantization: Quantization | None
+    stored: np.ndarray  # a view of the file's bytes
+    sparsity: Sparsity | None
+    is_variable: bool
+    unknown_feature: str
+
+    def __str__(self) -> str:
+        return f'tensor {self.index} ("{printable(self.name)}")'
+
+    @property
+    def lack(self) -> str:
+        """What we would need in order to hold this tensor, if anything."""
+        if self.type_name in _WHOLE_TYPES or (self.type_name in _PACKED_TYPES and self.stored.size):
+            return self.unknown_feature
+        return f"tensors of {self.type_name}"
+
+    @cached_property
+    def dtype(self) -> np.dtype:
+        if self.type_name in _PACKED_TYPES:
+            return np.dtype(_PACKED_TYPES[self.type_name][1])
+        return np.dtype(self.type_name if self.type_name in _WHOLE_TYPES else object)
+
+    @cached_property
+    def quantization(self) -> Quantization | None:
+        """The file's parameters, checked. Converters leave meaningless ones on floats and on plain wide integers."""
+        stated = self.stated_quantization
+        if not stated or self.dtype.kind not in "iu" or (self.dtype.itemsize >= 4 and stated.scales == (0,)):
+            return None
+        scales, zero_points = stated.scales, stated.zero_points
+        # A depthwise convolution's bias often carries the axis of its weights.
+        axis = None if len(scales) == 1 else 0 if len(self.shape) == 1 else stated.axis
+        quantization = Quantization(scales, zero_points * len(scales) if len(zero_points) == 1 else zero_points, axis)
+        self._check(TensorType(self.shape, self.dtype, quantization))
+        return quantization
+
+    @cached_property
+    def type(self) -> TensorType:
+        """TFLite computes on 32 and 64 bits as on plain integers, so those carry no scale in the IR."""
+        quantization = self.quantization
+        return self._check(TensorType(self.shape, self.dtype, quantization if self.dtype.itemsize < 4 else None))
+
+    @property
+    def spec(self) -> TensorSpec:
+        return TensorSpec(self.name, self.shape, self.dtype, self.type.quantization)
+
+    @cached_property
+    def constant(self) -> Constant | None:
+        """A weight's value. A variable, such as an LSTM's state, starts every run at zero."""
+        tensor = self.type
+        if not self.stored.size and not self.sparsity:
+            if self.is_variable or not tensor.size:
+                zero = tensor.quantization.zero_points[0] if tensor.quantization else 0
+                return Constant.of(np.broadcast_to(np.array(zero, tensor.dtype), tensor.shape))
+            return None
+        try:
+            return self._densified(self.sparsity) if self.sparsity else self._dense()
+        except InvalidOperation as error:
+            raise ModelError(f"{self.origin}: {self}: {error}") from None
+
+    def _check(self, tensor: TensorType) -> TensorType:
+        if problem := type_problem(tensor):
+            raise ModelError(f"{self.origin}: {self}: {problem}")
+        return tensor
+
+    def _dense(self) -> Constant:
+        tensor = self.type
+        bits = _PACKED_TYPES[self.type_name][0] if self.type_name in _PACKED_TYPES else 8 * tensor.dtype.itemsize
+        nbytes = -(-tensor.size * bits // 8)
+        require(self.stored.size >= nbytes, f"its data has {self.stored.size} bytes, but {tensor} needs {nbytes}")
+        stored = self.stored[:nbytes]
+        if bits < 8:
+            return Constant(os.urandom(16), lambda: _unpacked(stored, bits, tensor))
+        values = stored != 0 if tensor.dtype.kind == "b" else stored.view(tensor.dtype)
+        return Constant.of(values.reshape(tensor.shape))
+
+    def _densified(self, sparsity: Sparsity) -> Constant:
+        tensor = self.type
+        whole = self.type_name in _WHOLE_TYPES and self.stored.size % tensor.dtype.itemsize == 0
+        require(whole, "its sparse data is not a whole number of values")
+        values = self.stored.view(tensor.dtype)
+        positions = sparsity.positions(tensor.shape, values.size)
+
+        def dense() -> np.ndarray:
+            result = np.zeros(tensor.size, tensor.dtype)
+            result[positions] = values
+            return result.reshape(tensor.shape)
+
+        return Constant(os.urandom(16), dense)
+
+
+def _unpacked(stored: np.ndarray, bits: int, tensor: TensorType) -> np.ndarray:
+    at_top = stored[:, None] << np.arange(8 - bits, -1, -bits, dtype=np.uint8)
+    return (at_top.view(tensor.dtype) >> (8 - bits)).ravel()[: tensor.size].reshape(tensor.shape)

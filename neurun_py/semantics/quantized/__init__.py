@@ -1,0 +1,1 @@
+"""The quantised definitions. They equal LiteRT's reference kernels in every bit."""
