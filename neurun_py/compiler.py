@@ -16,7 +16,7 @@ from neurun_py.lowering.lower import lower
 from neurun_py.lowering.pins import apply_pins, notes_on_folded
 from neurun_py.lowering.support import Support
 from neurun_py.passes.engine import Observer, Pass, run_passes
-from neurun_py.passes.permutation_insertion import PermutationInsertionPass, check_permutes
+from neurun_py.passes.permutation_insertion import PermutationInsertionPass
 from neurun_py.passes.pipeline import AFTER_LOWERING, BEFORE_LOWERING, PASS_NAMES
 
 # Switches under `passes:` that reach the backends through their `Options`.
@@ -69,7 +69,6 @@ def compile_graph(
         observe("lower", graph, ", ".join(f"{count} on {backend}" for backend, count in counts.items()))
 
     inserted = PermutationInsertionPass(graph, support.memory_of).run()
-    check_permutes(graph)
     if observe:
         observe(PermutationInsertionPass.name, graph, f"PermuteNodes inserted: {inserted}")
     before = Permutes.of(graph)

@@ -6,11 +6,11 @@ a value pays for each order in which it is needed, so a permute that cancels aga
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from functools import partial
 
 from neurun_py.backends.interface import Backend
-from neurun_py.ir import HOST, Graph, Layout, Node, Operand, Placement, ops
+from neurun_py.ir import HOST, Graph, Layout, Node, Operand, Placement, TensorType, ops
 from neurun_py.ir.layout import NHWC_TO_NCHW
 from neurun_py.lowering.candidates import Candidates
 from neurun_py.lowering.costs import CostModel
@@ -22,9 +22,8 @@ from neurun_py.passes.permutation_insertion import CALLER, Side
 from neurun_py.passes.values import Order, Value, Values, only_reorders, order_of
 from neurun_py.passes.views import backend_of
 
-# Costs are whole numbers. Their lowest digits only break ties: first for fewer changes of backend, then by preference.
-_UNITS_PER_PICOSECOND = 1 << 32
-_CHANGE_OF_BACKEND = 1 << 8
+# Costs are whole numbers. Their lowest digits only break ties, in favour of the backend that is listed first.
+_UNITS_PER_PICOSECOND = 1 << 24
 
 
 def place_optimally(graph: Graph, candidates: dict[Node, Candidates], support: Support, costs: CostModel) -> bool:
@@ -62,6 +61,7 @@ class _Problem:
         names = dict.fromkeys([backend for found in candidates.values() for backend in found.backends])
         self._memories = {CALLER.backend: HOST, **{backend: support.memory_of(backend) for backend in names}}
         self._permutes_move = support.config.enabled(move_permute_up.name)
+        self._folds_permutes = self._permutes_move and support.config.enabled(fold_permute_into_weights.name)
         self.views = {node for node, found in candidates.items() if self._may_cancel(node, found)}
         self._values = Values(self.views)
         self.sides = {node: self._sides(node, found) for node, found in candidates.items() if node not in self.views}
@@ -97,7 +97,7 @@ class _Problem:
         return {backend: self._support.ask(backend, node, estimate) for backend in found.backends}
 
     def tolls(self) -> list[Toll]:
-        return [*self._absorptions(), *self._crossings()]
+        return [*self._absorptions(), *self._permutes(), *self._copies()]
 
     def _toll(self, weight: int, triggers: dict[Node, set[int]]) -> list[Toll]:
         """The toll, unless it is paid always or never."""
@@ -127,42 +127,52 @@ class _Problem:
                 return producer
         return None
 
-    def _crossings(self) -> list[Toll]:
-        """A value pays for each order and each memory in which it is made or needed."""
-        triggers: defaultdict[tuple[Value, int, Hashable], defaultdict[Node, set[int]]]
-        triggers = defaultdict(lambda: defaultdict(set))
-        paid_anyway = set()
-        for operand in (*self._graph.inputs.values(), *self._graph.outputs.values()):
-            value = self._values[operand]
-            paid_anyway |= {(value, *need) for need in self._needs(value.orders[operand], CALLER.backend)}
-        folds = self._permutes_move and self._support.config.enabled(fold_permute_into_weights.name)
-        for node, sides in self.sides.items():
-            takes_any_order = folds and flattens_into_weights(node)
-            for index, operand in enumerate((*node.inputs, *node.outputs)):
-                if operand.constant:
-                    continue
-                value, is_input = self._values[operand], index < len(node.inputs)
-                stays = isinstance(node.op, ops.Spatial) and is_input and index > 0
-                for label, (backend, layout) in enumerate(sides):
-                    order = self._order(node, operand, Layout.NHWC if stays else layout)
-                    for need in self._needs(None if takes_any_order and is_input else order, backend):
-                        triggers[value, *need][node].add(label)
-        prices: tuple[Callable[[Operand], int], ...] = (
-            lambda _: _CHANGE_OF_BACKEND,
-            lambda root: _units(self._costs.copy(root.type)),
-            lambda root: _units(self._costs.permute(root.type)),
-        )
-        tolls = []
-        for key, nodes in triggers.items():
-            if key not in paid_anyway and (toll := self._toll(1, nodes)):
-                tolls.append(Toll(prices[key[1]](key[0].root), toll[0].triggers))
-        return tolls
+    def _permutes(self) -> list[Toll]:
+        """A value pays for each order in which it is made or needed."""
+        turning = [node for node, sides in self.sides.items() if any(layout is Layout.NCHW for _, layout in sides)]
+        values = dict.fromkeys([self._values[x] for n in turning for x in (*n.inputs, *n.outputs) if not x.constant])
+        price = self._costs.permute
+        return [toll for v in values for toll in self._tolls_on(v, self._orders, v.orders.__getitem__, price)]
 
-    def _needs(self, order: Order | None, backend: str) -> list[tuple[int, Hashable]]:
-        needs: list[tuple[int, Hashable]] = [(0, backend), (1, self._memories[backend])]
-        return needs if order is None else [*needs, (2, order)]
+    def _copies(self) -> list[Toll]:
+        """A value pays for each memory in which it is made or needed."""
+        if set(self._memories.values()) == {HOST}:
+            return []
+        values = dict.fromkeys([self._values[x] for node in self.sides for x in (*node.inputs, *node.outputs)])
+        return [
+            toll
+            for value in values
+            if not value.root.constant
+            for toll in self._tolls_on(
+                value, lambda node, _, side: [self._memories[side.backend]], lambda _: HOST, self._costs.copy
+            )
+        ]
 
-    def _order(self, node: Node, operand: Operand, layout: Layout) -> Order:
-        if layout is Layout.NHWC:
-            return self._values[operand].orders[operand]
-        return order_of(self._values.port(node, operand, 4).axes, NHWC_TO_NCHW)
+    def _tolls_on(
+        self,
+        value: Value,
+        needs: Callable[[Node, Operand, Side], Sequence[Hashable]],
+        caller_needs: Callable[[Operand], Hashable],
+        price: Callable[[TensorType], float],
+    ) -> list[Toll]:
+        root = value.root
+        paid_anyway = {caller_needs(x) for x in value.orders if x.output_names or not x.producer}
+        triggers: defaultdict[Hashable, dict[Node, set[int]]] = defaultdict(dict)
+        for node, operand in [(root.producer, root), *value.uses] if root.producer else value.uses:
+            for label, side in enumerate(self.sides[node]):
+                for need in needs(node, operand, side):
+                    triggers[need].setdefault(node, set()).add(label)
+        weight = _units(price(root.type))
+        return [toll for need in triggers if need not in paid_anyway for toll in self._toll(weight, triggers[need])]
+
+    def _orders(self, node: Node, operand: Operand, side: Side) -> list[Order]:
+        is_input = operand.producer is not node
+        if is_input and self._folds_permutes and flattens_into_weights(node):
+            return []
+        written = self._values[operand].orders[operand]
+        if side.layout is Layout.NHWC:
+            return [written]
+        planar = order_of(self._values.port(node, operand, 4).axes, NHWC_TO_NCHW)
+        if not (is_input and isinstance(node.op, ops.Spatial)):
+            return [planar]
+        return [written if index else planar for index, each in enumerate(node.inputs) if each is operand]

@@ -12,7 +12,7 @@ def derived(
 ) -> Operand:
     """A constant of `compute(*arrays of sources)`. `recipe` spells out all else that it depends on."""
     constants = [source.constant for source in sources if source.constant]
-    constant = Constant.derive(f"{recipe} {type}", compute, constants, type.nbytes)
+    constant = Constant.derive(f"{recipe} {type.shape} {type.dtype.char}", compute, constants, type.nbytes)
     return graph.new_operand(type, sources[0].name, constant)
 
 

@@ -3,6 +3,7 @@
 x * sigmoid(x)                                          Swish
 relu6(x + 3) / 6, and x times that                      HardSigmoid, HardSwish
 x / 2 * (1 + erf(x / sqrt 2)), or its form with tanh    Gelu
+exp(x) / sum(exp(x)), x - log(sum(exp(x)))              Softmax, LogSoftmax; x may be less its maximum
 """
 
 import math
@@ -46,6 +47,25 @@ def fuse_gelu(node: Node, rewriter: Rewriter) -> bool:
         if _is_cubic(match, match.argument(curve, ops.Tanh), x):
             return match.fuse(rewriter, node, ops.Gelu(approximate=True), [x])
     return False
+
+
+@rule(ops.Div, ops.Sub, outcome="softmaxes fused: {}")
+def fuse_softmax(node: Node, rewriter: Rewriter) -> bool:
+    match, (lhs, rhs), is_log = Match(), node.inputs, isinstance(node.op, ops.Sub)
+    denominator = match.argument(rhs, ops.Log) if is_log else rhs
+    total = match.producer(denominator, ops.ReduceSum) if denominator else None
+    if not total or not match.producer(node.output, ops.Arithmetic):
+        return False
+    assert isinstance(total.op, ops.ReduceSum)
+    axes, x = total.op.axes, match.argument(total.inputs[0], ops.Exp)
+    if not x or not total.op.keep_dims or len(axes) != 1 or lhs is not (x if is_log else total.inputs[0]):
+        return False
+    shift = Match()
+    less = shift.producer(x, ops.Sub)
+    peak = shift.producer(less.inputs[1], ops.ReduceMax) if less else None
+    if less and peak and peak.inputs[0] is less.inputs[0] and peak.op == ops.ReduceMax(axes=axes, keep_dims=True):
+        x, match = less.inputs[0], Match(*match.nodes, *shift.nodes)
+    return match.fuse(rewriter, node, (ops.LogSoftmax if is_log else ops.Softmax)(axis=axes[0]), [x])
 
 
 def _gated(node: Node) -> Iterator[tuple[Match, float, Operand, Operand]]:

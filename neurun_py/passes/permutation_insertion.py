@@ -34,6 +34,8 @@ class PermutationInsertionPass:
     def run(self) -> int:
         """Returns the number of PermuteNodes inserted."""
         graph = self._graph
+        if all(node.placement and (node.placement.backend, node.placement.layout) == CALLER for node in graph.nodes):
+            return 0
         for node in graph.nodes:
             assert node.placement
             inputs = tuple([self._input(node, index) for index in range(len(node.inputs))])
@@ -47,6 +49,7 @@ class PermutationInsertionPass:
         for name, operand in list(graph.outputs.items()):
             if operand.producer:
                 graph.set_output(name, self._carry(operand, CALLER, HOST, operand.producer.position))
+        check_permutes(graph)
         return len(self._permuted)
 
     def _input(self, node: Node, index: int) -> Operand:

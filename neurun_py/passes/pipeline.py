@@ -5,7 +5,7 @@ from neurun_py.passes.engine import Pass
 from neurun_py.passes.fold_batch_norm import fold_batch_norm
 from neurun_py.passes.fold_permutes import fold_permute_into_weights, fold_transpose_into_matmul
 from neurun_py.passes.fuse_activation import fuse_activation
-from neurun_py.passes.fuse_formulas import fuse_gelu, fuse_hard_swish, fuse_swish
+from neurun_py.passes.fuse_formulas import fuse_gelu, fuse_hard_swish, fuse_softmax, fuse_swish
 from neurun_py.passes.fuse_layer_norm import fuse_layer_norm
 from neurun_py.passes.lift_elementwise import lift_elementwise
 from neurun_py.passes.move_permute_up import move_permute_up
@@ -34,6 +34,7 @@ BEFORE_LOWERING: tuple[Pass, ...] = (
     fuse_gelu,
     fuse_hard_swish,
     fuse_swish,
+    fuse_softmax,
     pool_as_mean,
     *_LAYOUT,
     fold_batch_norm,
