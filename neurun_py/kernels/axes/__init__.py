@@ -1,0 +1,1 @@
+"""Operations along axes: reductions, softmax, normalisations, running sums and ranking."""

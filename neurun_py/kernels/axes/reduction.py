@@ -1,0 +1,209 @@
+"""Reductions, in one pass for each run of neighbouring axes, and the index of an extreme."""
+
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from neurun_py.ir import Node, Shape, ops
+from neurun_py.ir.tensor import BOOL, FLOAT32, INT64
+from neurun_py.kernels.axes.lines import Fold, Group, Lines, fold_lines, group_at, lines_of
+from neurun_py.kernels.functions import greater_of, lesser_of, quotient
+from neurun_py.kernels.rule import BYTES_PER_SECOND, Context, Rule
+from neurun_py.kernels.step import CompiledStep, buffer
+from neurun_py.semantics.reduction import highest, lowest
+from neurun_py.simd import (
+    LANES,
+    Kernel,
+    Pointer,
+    Vector,
+    convert,
+    maximum,
+    minimum,
+    parameters,
+    scratch,
+    share,
+    splat,
+    unrolled,
+    where,
+)
+
+SECONDS_PER_GROUP = 4e-9
+# A long axis with few lines is first reduced in up to this many pieces, which threads and lanes can share.
+MOST_PIECES = 16
+LEAST_ELEMENTS_TO_CUT = 1 << 14
+
+
+@unrolled
+def _finish(kernel: "Reduce", group: Group, total: Vector) -> None:
+    if kernel.divisor is not None:
+        total = quotient(total, splat(convert(kernel.divisor, total.dtype), total.lanes))
+    kernel.lines.write_result(kernel.y, group, total)
+
+
+@parameters
+class Reduce(Kernel):
+    x: Pointer
+    y: Pointer
+    lines: Lines
+    fold: Fold
+    divisor: int | None
+
+    def run(self, worker: int, workers: int) -> None:
+        first, last = share(self.lines.groups, worker, workers)
+        for number in range(first, last):
+            group = group_at(self.lines, number)
+            _finish(self, group, fold_lines(self.fold, self.lines, self.x, group, None))
+
+
+def parts_for(lines: Lines, nbytes: float, context: Context) -> int:
+    """For a kernel that takes as long as it would to read `nbytes` for each element."""
+    seconds = lines.groups * SECONDS_PER_GROUP + lines.count * lines.extent * nbytes / BYTES_PER_SECOND
+    return context.parts(seconds, lines.groups)
+
+
+def _passes(shape: Shape, axes: Sequence[int]) -> list[Shape]:
+    """For each pass, the tensor as (outer, reduced, inner)."""
+    marked = [(axis in axes, extent) for axis, extent in enumerate(shape) if extent != 1]
+    runs = [(mark, math.prod(n for _, n in run)) for mark, run in itertools.groupby(marked, lambda item: item[0])]
+    extents, passes = [extent for _, extent in runs], []
+    for run in sorted((run for run, (mark, _) in enumerate(runs) if mark), key=lambda run: -extents[run]):
+        passes += _in_pieces(math.prod(extents[:run]), extents[run], math.prod(extents[run + 1 :]))
+        extents[run] = 1
+    return passes or [(1, 1, math.prod(shape))]
+
+
+def _in_pieces(outer: int, extent: int, inner: int) -> list[Shape]:
+    pieces = max(count for count in range(1, MOST_PIECES + 1) if extent % count == 0)
+    if pieces == 1 or extent < 8 * pieces or extent * inner < LEAST_ELEMENTS_TO_CUT:
+        return [(outer, extent, inner)]
+    if 1 < inner < 2 * LANES:
+        return [(outer, extent // pieces, pieces * inner), (outer, pieces, inner)]
+    if outer < MOST_PIECES:
+        return [(outer * pieces, extent // pieces, inner), (outer, pieces, inner)]
+    return [(outer, extent, inner)]
+
+
+def reduce_kernels(
+    x: Pointer, y: Pointer, shape: Shape, axes: Sequence[int], fold: Fold, context: Context, mean: bool = False
+) -> list[Kernel]:
+    """`fold.term` applies in the first pass only."""
+    passes, count = _passes(shape, axes), math.prod(shape[axis] for axis in axes)
+    kernels: list[Kernel] = []
+    for number, view in enumerate(passes, 1):
+        last = number == len(passes)
+        lines = lines_of(view, 1, max(x.dtype.itemsize, fold.dtype.itemsize))
+        target = y if last else scratch(lines.count, fold.dtype)
+        divisor = (count if last else 1) if mean else None
+        parts = parts_for(lines, x.dtype.itemsize, context)
+        kernels.append(Reduce(x=x, y=target, lines=lines, fold=fold, divisor=divisor, parts=parts))
+        x, fold = target, Fold(combine=fold.combine, neutral=fold.neutral, dtype=fold.dtype)
+    return kernels
+
+
+def extreme(dtype: np.dtype, largest: bool) -> Fold:
+    """A NaN is the extreme at both ends."""
+    if largest:
+        return Fold(combine=greater_of, neutral=lowest(dtype), dtype=dtype)
+    return Fold(combine=lesser_of, neutral=highest(dtype), dtype=dtype)
+
+
+_FOLDS: dict[type[ops.Op], Callable[[np.dtype], Fold]] = {
+    ops.ReduceSum: lambda dtype: Fold(dtype=INT64 if dtype == BOOL else dtype),
+    ops.Mean: lambda dtype: Fold(dtype=dtype if dtype.kind == "f" else np.promote_types(dtype, f"{dtype.kind}8")),
+    ops.ReduceProd: lambda dtype: Fold(combine=_multiply, neutral=1, dtype=dtype),
+    ops.ReduceMax: lambda dtype: extreme(dtype, largest=True),
+    ops.ReduceMin: lambda dtype: extreme(dtype, largest=False),
+    ops.ReduceAny: lambda dtype: extreme(BOOL, largest=True),
+    ops.ReduceAll: lambda dtype: extreme(BOOL, largest=False),
+}
+
+
+def _multiply(a: Vector, b: Vector) -> Vector:
+    return a * b
+
+
+def working_type(dtype: np.dtype) -> np.dtype:
+    return np.promote_types(dtype, FLOAT32) if dtype.kind == "f" else dtype
+
+
+def _build(nodes: Sequence[Node], context: Context) -> CompiledStep:
+    (node,) = nodes
+    op, (x,) = node.op, node.inputs
+    assert isinstance(op, ops.Reduction)
+    fold, source = _FOLDS[type(op)](working_type(x.dtype)), context.weights.address(x)
+    mean = isinstance(op, ops.Mean)
+    return CompiledStep(reduce_kernels(source, buffer(node.output), x.shape, op.axes, fold, context, mean))
+
+
+def _refusal(node: Node) -> str | None:
+    op, (x,) = node.op, node.inputs
+    if x.dtype.kind == "c" or (x.dtype == BOOL and isinstance(op, ops.Mean)):
+        return f"it has no {op.name} on {x.dtype}"
+    # Picking a value needs no arithmetic, so stored values serve as well as real ones.
+    picks = isinstance(op, ops.ArgReduction) or (
+        isinstance(op, ops.ReduceMax | ops.ReduceMin) and x.quantization == node.output.quantization
+    )
+    if getattr(op, "rescale", None) or (x.quantization and not (picks and x.quantization.axis is None)):
+        return f"it has no {op.name} on these quantised operands"
+    return None
+
+
+@unrolled
+def _write_index(kernel: "FindExtreme", group: Group, index: Vector) -> None:
+    kernel.lines.write_result(kernel.y, group, index)
+
+
+@parameters
+class FindExtreme(Kernel):
+    x: Pointer
+    y: Pointer
+    lines: Lines
+    value: Fold
+    index: Fold
+
+    def run(self, worker: int, workers: int) -> None:
+        first, last = share(self.lines.groups, worker, workers)
+        for number in range(first, last):
+            group = group_at(self.lines, number)
+            value = fold_lines(self.value, self.lines, self.x, group, None)
+            _write_index(self, group, fold_lines(self.index, self.lines, self.x, group, value))
+
+
+def _first_match(x: Vector, wanted: Vector, position: Any) -> Vector:
+    return where((x == wanted) | (x != x), position(), -1)
+
+
+def _last_match(x: Vector, wanted: Vector, position: Any) -> Vector:
+    return where((x == wanted) | (x != x), position(), 0)
+
+
+def _build_index(nodes: Sequence[Node], context: Context) -> CompiledStep:
+    (node,) = nodes
+    op, (x,) = node.op, node.inputs
+    assert isinstance(op, ops.ArgReduction)
+    dtype = working_type(x.dtype)
+    lines = lines_of(x.shape, op.axes[0], dtype.itemsize)
+    # Indices as narrow as the values fill the same registers.
+    position = np.promote_types(np.min_scalar_type(lines.extent), f"u{min(dtype.itemsize, 4)}")
+    if op.last:
+        index = Fold(combine=maximum, neutral=0, dtype=position, term=_last_match)
+    else:
+        index = Fold(combine=minimum, neutral=-1, dtype=position, term=_first_match)
+    kernel = FindExtreme(
+        x=context.weights.address(x),
+        y=buffer(node.output),
+        lines=lines,
+        value=extreme(dtype, largest=isinstance(op, ops.ArgMax)),
+        index=index,
+        parts=parts_for(lines, 2 * dtype.itemsize, context),
+    )
+    return CompiledStep([kernel])
+
+
+RULES = (
+    Rule(operations=tuple(_FOLDS), build=_build, refusal=_refusal, takes_empty=True),
+    Rule(operations=(ops.ArgMax, ops.ArgMin), build=_build_index, refusal=_refusal),
+)

@@ -1,0 +1,167 @@
+"""The kernel that evaluates a formula over inputs which broadcast."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from neurun_py.ir import Operand, Shape
+from neurun_py.kernels.elementwise.conversions import cast, widened
+from neurun_py.kernels.nest import Axis, Nest, dense_strides, merged_axes, nest_of, offsets_at
+from neurun_py.kernels.rule import BYTES_PER_SECOND, MACS_PER_SECOND, Context
+from neurun_py.simd import (
+    LANES,
+    SLACK,
+    Kernel,
+    Pointer,
+    Vector,
+    aligned,
+    ceil_div,
+    load,
+    parameters,
+    share,
+    splat,
+    static,
+    store_partial,
+    unrolled,
+)
+
+GRAIN = 64  # shares are cut at multiples of this many elements
+LONG_ROW = 256
+
+
+class Stage(NamedTuple):
+    """`function(op, *values)`, as `dtype`. The values are numbered: the inputs first, and then the stages."""
+
+    function: Callable[..., Vector]
+    op: Any
+    arguments: tuple[int, ...]
+    dtype: np.dtype
+
+
+class Input(NamedTuple):
+    data: Pointer
+    shape: Shape
+    constant: Operand | np.ndarray | None = None  # where its values are known
+
+
+def input_of(source: Operand | np.ndarray, context: Context) -> Input:
+    if isinstance(source, np.ndarray):
+        return Input(aligned(source), source.shape, source)
+    return Input(context.weights.address(source), source.shape, source if source.constant else None)
+
+
+@parameters
+class Source:
+    data: Pointer
+    row_stride: int
+    varies: bool = static()  # along a row
+
+
+@unrolled
+def _rows_at(kernel: "Elementwise", offsets: Sequence[Any], row: Any) -> list[Pointer]:
+    return [s.data + offset + row * s.row_stride for s, offset in zip(kernel.sources, offsets, strict=True)]
+
+
+@unrolled
+def _evaluate(kernel: "Elementwise", rows: Sequence[Pointer], column: Any) -> Vector:
+    values = [
+        load(row + column, kernel.lanes) if source.varies else splat(row[0], kernel.lanes)
+        for source, row in zip(kernel.sources, rows, strict=True)
+    ]
+    for function, op, arguments, dtype in kernel.stages:
+        values.append(cast(function(op, *[widened(values[number]) for number in arguments]), dtype))
+    return values[-1]
+
+
+@parameters
+class Elementwise(Kernel):
+    """The result is planes of rows. A row's last vector runs on into the next row, which then overwrites that."""
+
+    sources: tuple[Source, ...]
+    y: Pointer
+    planes: Nest
+    rows: int
+    columns: int
+    stages: tuple[Stage, ...] = static()
+    lanes: int = static()
+
+    def run(self, worker: int, workers: int) -> None:
+        size = self.planes.count * self.rows * self.columns
+        first, last = share(ceil_div(size, GRAIN), worker, workers)
+        position, stop = first * GRAIN, min(last * GRAIN, size)
+        line, column = position // self.columns, position % self.columns
+        plane, row = line // self.rows, line % self.rows
+        while position < stop:
+            offsets = offsets_at(self.planes, plane)
+            while row < self.rows and position < stop:
+                rows, y = _rows_at(self, offsets, row), self.y + (position - column)
+                room = stop - position + column
+                end = min(self.columns, room)
+                position += end - column
+                while column < end:
+                    store_partial(y + column, _evaluate(self, rows, column), room - column)
+                    column += self.lanes
+                row, column = row + 1, 0
+            plane, row = plane + 1, 0
+
+
+def may_overwrite(kernel: Elementwise) -> bool:
+    """Whether the result may take the place of an input of its own size."""
+    return kernel.columns % kernel.lanes == 0 or kernel.rows * kernel.planes.count == 1
+
+
+def elementwise_seconds(size: int, nbytes: int, instructions: int) -> float:
+    return max(nbytes / BYTES_PER_SECOND, 0.8 * size * instructions / MACS_PER_SECOND)
+
+
+def elementwise_kernel(
+    stages: Sequence[Stage], inputs: Sequence[Input], y: Pointer, shape: Shape, context: Context, instructions: int = 1
+) -> Elementwise:
+    strides = [dense_strides(source.shape, len(shape)) for source in inputs]
+    still = Axis(1, (0,) * len(inputs))
+    *planes, rows, columns = [still, still, *merged_axes(shape, strides)]
+    planes = [axis for axis in planes if axis is not still]
+    pointers = [source.data for source in inputs]
+    lanes = min(2 * LANES, SLACK // max(pointer.dtype.itemsize for pointer in (*pointers, y)))
+    if not planes and (count := _rows_to_join(inputs, rows, columns, lanes)) > 1:
+        repeats = [bool(along and not across) for across, along in zip(rows.strides, columns.strides, strict=True)]
+        pointers = [_repeated(s, count, context) if r else s.data for s, r in zip(inputs, repeats, strict=True)]
+        rows = Axis(rows.extent // count, tuple(stride * count for stride in rows.strides))
+        columns = Axis(columns.extent * count, columns.strides)
+    if rows.extent > 1 and columns.extent < 4 * lanes and 0 < columns.extent % lanes <= lanes // 2:
+        lanes //= 2
+    size = math.prod(shape)
+    nbytes = size * y.dtype.itemsize + sum(math.prod(s.shape) * s.data.dtype.itemsize for s in inputs)
+    return Elementwise(
+        sources=tuple(
+            Source(data=pointer, row_stride=across, varies=bool(along) or size == 1)
+            for pointer, across, along in zip(pointers, rows.strides, columns.strides, strict=True)
+        ),
+        y=y,
+        planes=nest_of(planes, len(inputs)),
+        rows=rows.extent,
+        columns=columns.extent,
+        stages=tuple(stages),
+        lanes=lanes,
+        parts=context.parts(elementwise_seconds(size, nbytes, instructions), -(-size // GRAIN)),
+    )
+
+
+def _rows_to_join(inputs: Sequence[Input], rows: Axis, columns: Axis, lanes: int) -> int:
+    """Short rows can be joined into long ones, where all that repeats from row to row is constant."""
+    for source, across, along in zip(inputs, rows.strides, columns.strides, strict=True):
+        if across != along * columns.extent and (across or source.constant is None):
+            return 1
+    counts = [count for count in range(1, min(LONG_ROW // columns.extent, rows.extent) + 1) if rows.extent % count == 0]
+    return max(counts, key=lambda count: (count * columns.extent % lanes == 0, count), default=1)
+
+
+def _repeated(source: Input, count: int, context: Context) -> np.ndarray:
+    def repeat(values: np.ndarray) -> np.ndarray:
+        return np.tile(values.reshape(-1), count)
+
+    if isinstance(source.constant, Operand):
+        return context.weights.packed(("repeated", count), repeat, source.constant)
+    return aligned(repeat(source.data))

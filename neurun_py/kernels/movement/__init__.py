@@ -1,0 +1,1 @@
+"""Operations that move stored values of any type."""

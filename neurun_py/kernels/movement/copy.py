@@ -1,0 +1,132 @@
+"""The kernel that copies one strided box of bytes to another."""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from neurun_py.ir import Operand, Shape
+from neurun_py.kernels.nest import Axis, Nest, dense_strides, merged_axes, nest_of, offsets_at
+from neurun_py.kernels.rule import BYTES_PER_SECOND, Context
+from neurun_py.simd import (
+    LANES,
+    Buffer,
+    Kernel,
+    Pointer,
+    aligned,
+    ceil_div,
+    load,
+    parameters,
+    routine,
+    share,
+    static,
+    store,
+)
+
+WIDEST = 4 * LANES
+SECONDS_PER_ROW = 6e-10
+_BYTE = np.dtype(np.uint8)
+
+
+class Box(NamedTuple):
+    """Part of a tensor. The start and the strides count elements."""
+
+    data: Pointer
+    start: int
+    strides: Sequence[int]
+
+
+def box_of(operand: Operand, context: Context, corner: Sequence[int] = ()) -> Box:
+    strides = dense_strides(operand.shape)
+    start = sum(index * stride for index, stride in zip(corner, strides, strict=False))
+    return Box(context.weights.address(operand), start, strides)
+
+
+def as_bytes(pointer: Pointer) -> Pointer:
+    """The same address as a pointer to bytes, so that one kernel serves all types."""
+    return dataclasses.replace(pointer, dtype=_BYTE) if isinstance(pointer, Buffer) else pointer.reshape(-1).view(_BYTE)
+
+
+def width_for(nbytes: int) -> int:
+    """The widest move that fits in a run of bytes."""
+    return min(WIDEST, 1 << (nbytes.bit_length() - 1))
+
+
+@routine
+def copy_run(x: Pointer, y: Pointer, nbytes: int, width: int, advance: int) -> None:
+    """Copy at least `width` bytes, which is static. With an `advance` of 0, the first `width` of them repeat."""
+    last, done = nbytes - width, 0
+    while done < last:
+        store(y + done, load(x + done * advance, width))
+        done += width
+    store(y + last, load(x + last * advance, width))
+
+
+@parameters
+class Copy(Kernel):
+    x: Pointer
+    y: Pointer
+    x_start: int
+    y_start: int
+    planes: Nest
+    rows: int
+    x_stride: int
+    y_stride: int
+    nbytes: int  # of a row
+    advance: int
+    width: int = static()
+
+    def run(self, worker: int, workers: int) -> None:
+        line, stop = share(self.planes.count * self.rows, worker, workers)
+        begin, end = 0, self.nbytes
+        if self.planes.count * self.rows < workers:
+            first, last = share(self.nbytes // self.width, worker, workers)
+            line, stop, begin = 0, self.planes.count * self.rows if first < last else 0, first * self.width
+            end = last * self.width if worker < workers - 1 else end
+        for plane in range(line // self.rows, ceil_div(stop, self.rows)):
+            x_offset, y_offset = offsets_at(self.planes, plane)
+            row = line - plane * self.rows
+            x = self.x + (self.x_start + x_offset + row * self.x_stride + begin * self.advance)
+            y = self.y + (self.y_start + y_offset + row * self.y_stride + begin)
+            count = min(self.rows - row, stop - line)
+            for _ in range(count):
+                copy_run(x, y, end - begin, self.width, self.advance)
+                x, y = x + self.x_stride, y + self.y_stride
+            line += count
+
+
+def copy_kernel(source: Box, target: Box, shape: Shape, context: Context) -> Copy:
+    """`shape` is not empty."""
+    return _kernel(source, target, merged_axes(shape, [source.strides, target.strides]), 1, context)
+
+
+def fill_kernel(value: np.ndarray, target: Box, shape: Shape, context: Context) -> Copy:
+    pattern = Box(aligned(np.full(WIDEST, value)), 0, (0,) * len(shape))
+    return _kernel(pattern, target, merged_axes(shape, [pattern.strides, target.strides]), 0, context)
+
+
+def _kernel(source: Box, target: Box, axes: list[Axis], advance: int, context: Context) -> Copy:
+    size = target.data.dtype.itemsize
+    nbytes = size * (axes.pop().extent if axes and axes[-1].strides == (advance, 1) else 1)
+    axes = [Axis(extent, (x * size, y * size)) for extent, (x, y) in axes]
+    # Finding a plane is slow, so a short axis gives its place as the rows to a longer one.
+    if len(axes) > 1 and axes[-1].extent * nbytes < 4 * WIDEST and axes[-1].extent < min(8, axes[-2].extent):
+        axes[-2:] = axes[-1], axes[-2]
+    rows = axes.pop() if axes else Axis(1, (0, 0))
+    lines = math.prod(axis.extent for axis in axes) * rows.extent
+    return Copy(
+        x=as_bytes(source.data),
+        y=as_bytes(target.data),
+        x_start=source.start * size,
+        y_start=target.start * size,
+        planes=nest_of(axes, 2),
+        rows=rows.extent,
+        x_stride=rows.strides[0],
+        y_stride=rows.strides[1],
+        nbytes=nbytes,
+        advance=advance,
+        width=width_for(nbytes),
+        parts=context.parts(lines * (SECONDS_PER_ROW + 2 * nbytes / BYTES_PER_SECOND)),
+    )

@@ -1,0 +1,107 @@
+"""Indexing by data. Every index is checked as it is used."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from neurun_py.ir import Node, ops
+from neurun_py.kernels.movement.copy import SECONDS_PER_ROW, as_bytes, copy_run, width_for
+from neurun_py.kernels.movement.slicing import takes_any_type
+from neurun_py.kernels.nest import Axis, Nest, dense_strides, merged_axes, nest_of, offsets_at
+from neurun_py.kernels.rule import BYTES_PER_SECOND, STEP_SECONDS, Context, Options, Rule
+from neurun_py.kernels.step import CompiledStep, buffer
+from neurun_py.simd import Kernel, Pointer, aligned, ceil_div, parameters, share, static
+
+
+@parameters
+class Gather(Kernel):
+    """The result is planes of rows. A row is the run of bytes that `depth` indices pick."""
+
+    x: Pointer
+    indices: Pointer
+    y: Pointer
+    planes: Nest  # over the bytes of `x`, and the indices
+    rows: int
+    x_stride: int
+    index_stride: int
+    extents: Pointer  # of the axes that are indexed
+    pitches: Pointer
+    nbytes: int
+    depth: int = static()
+    width: int = static()
+
+    def run(self, worker: int, workers: int) -> int:
+        line, stop = share(self.planes.count * self.rows, worker, workers)
+        for plane in range(line // self.rows, ceil_div(stop, self.rows)):
+            x_offset, index_offset = offsets_at(self.planes, plane)
+            for row in range(line - plane * self.rows, min(self.rows, stop - plane * self.rows)):
+                x = self.x + (x_offset + row * self.x_stride)
+                for axis in range(self.depth):
+                    index, extent = self.indices[index_offset + row * self.index_stride + axis], self.extents[axis]
+                    if index < -extent or index >= extent:
+                        return 1
+                    x = x + (index + extent if index < 0 else index) * self.pitches[axis]
+                copy_run(x, self.y + line * self.nbytes, self.nbytes, self.width, 1)
+                line += 1
+        return 0
+
+
+def _walk(node: Node) -> tuple[list[Axis], range, int]:
+    """The axes over the input and the indices, the input's axes that are indexed, and the elements in a row."""
+    op, (x, indices) = node.op, node.inputs
+    if isinstance(op, ops.GatherElements):
+        strides = [0 if axis == op.axis else stride for axis, stride in enumerate(dense_strides(x.shape))]
+        return merged_axes(indices.shape, [strides, dense_strides(indices.shape)]), range(op.axis, op.axis + 1), 1
+    assert isinstance(op, ops.Gather | ops.GatherNd)
+    batch = op.batch_dims
+    if isinstance(op, ops.Gather):
+        indexed, count = range(op.axis, op.axis + 1), math.prod(indices.shape[batch:])
+    else:
+        indexed, count = range(batch, batch + indices.shape[-1]), math.prod(indices.shape[batch:-1])
+    shape = math.prod(x.shape[:batch]), math.prod(x.shape[batch : indexed.start]), count
+    x_strides = math.prod(x.shape[batch:]), math.prod(x.shape[indexed.start :]), 0
+    index_strides = count * len(indexed), 0, len(indexed)
+    return merged_axes(shape, [x_strides, index_strides]), indexed, math.prod(x.shape[indexed.stop :])
+
+
+def _cost(node: Node, options: Options) -> float:
+    rows = node.output.type.size // _walk(node)[2]
+    return STEP_SECONDS + 2 * rows * SECONDS_PER_ROW + 2 * node.output.type.nbytes / BYTES_PER_SECOND
+
+
+def _build(nodes: Sequence[Node], context: Context) -> CompiledStep:
+    (node,) = nodes
+    x, indices = node.inputs
+    size = x.dtype.itemsize
+    axes, indexed, run = _walk(node)
+    *planes, rows = [Axis(extent, (along * size, index)) for extent, (along, index) in axes] or [Axis(1, (0, 0))]
+    extents = [x.shape[axis] for axis in indexed]
+    kernel = Gather(
+        x=as_bytes(context.weights.address(x)),
+        indices=context.weights.address(indices),
+        y=as_bytes(buffer(node.output)),
+        planes=nest_of(planes, 2),
+        rows=rows.extent,
+        x_stride=rows.strides[0],
+        index_stride=rows.strides[1],
+        extents=aligned(np.array(extents, np.int64)),
+        pitches=aligned(np.array([size * math.prod(x.shape[axis + 1 :]) for axis in indexed], np.int64)),
+        nbytes=run * size,
+        depth=len(indexed),
+        width=width_for(run * size),
+        parts=context.parts(_cost(node, context.options), node.output.type.size // run),
+    )
+    where = f"an axis of {extents[0]}" if len(extents) == 1 else f"axes of {extents}"
+    return CompiledStep([kernel], failure=f"an index is out of range for {where}")
+
+
+RULES = (
+    Rule(
+        operations=(ops.Gather, ops.GatherNd, ops.GatherElements),
+        build=_build,
+        refusal=takes_any_type,
+        cost=_cost,
+        takes_empty=True,
+    ),
+)

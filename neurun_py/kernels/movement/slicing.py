@@ -1,0 +1,128 @@
+"""Cutting, joining and repeating tensors: views where the bytes are already in order, and copies elsewhere."""
+
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from neurun_py.ir import Layout, Node, Operand, Permutation, Shape, ops
+from neurun_py.kernels.movement.copy import Box, copy_kernel
+from neurun_py.kernels.nest import dense_strides, merged_axes
+from neurun_py.kernels.rule import Context, Options, Rule, memory_seconds
+from neurun_py.kernels.step import CompiledStep, View, buffer
+from neurun_py.kernels.transpose import transpose_kernel
+
+# An output, and where its elements lie in the input: (start, shape, strides).
+Piece = tuple[Operand, int, Shape, Sequence[int]]
+
+
+def _whole(op: ops.Op, x: Operand, y: Operand) -> list[Piece]:
+    return [(y, 0, (y.type.size,), (1,))]
+
+
+def _slice(op: ops.Slice, x: Operand, y: Operand) -> list[Piece]:
+    strides = dense_strides(x.shape)
+    start = sum(start * stride for start, stride in zip(op.starts, strides, strict=True))
+    return [(y, start, y.shape, [step * stride for step, stride in zip(op.steps, strides, strict=True)])]
+
+
+def _tile(op: ops.Tile, x: Operand, y: Operand) -> list[Piece]:
+    shape = tuple(itertools.chain(*zip(op.repeats, x.shape, strict=True)))
+    return [(y, 0, shape, [step for stride in dense_strides(x.shape) for step in (0, stride)])]
+
+
+def _side_by_side(op: Any, whole: Operand, *parts: Operand) -> list[Piece]:
+    outer = math.prod(whole.shape[: op.axis])
+    lengths = [part.type.size // outer for part in parts]
+    starts = itertools.accumulate(lengths, initial=0)
+    return [
+        (part, start, (outer, length), (whole.type.size // outer, 1))
+        for part, start, length in zip(parts, starts, lengths, strict=False)
+    ]
+
+
+_PIECES: dict[type[ops.Op], Callable[..., list[Piece]]] = {
+    ops.Reshape: _whole,
+    ops.Identity: _whole,
+    ops.Slice: _slice,
+    ops.StridedSlice: _slice,
+    ops.Tile: _tile,
+    ops.Expand: lambda op, x, y: [(y, 0, y.shape, dense_strides(x.shape))],
+    ops.Split: _side_by_side,
+    ops.Unpack: _side_by_side,
+}
+
+
+def _is_dense(shape: Shape, strides: Sequence[int]) -> bool:
+    return [axis.strides for axis in merged_axes(shape, [strides])] in ([], [(1,)])
+
+
+def _pieces(node: Node) -> list[Piece]:
+    return [piece for piece in _PIECES[type(node.op)](node.op, node.inputs[0], *node.outputs) if piece[0].type.size]
+
+
+def _build_cut(nodes: Sequence[Node], context: Context) -> CompiledStep:
+    (node,), views, copies = nodes, [], []
+    (x,) = node.inputs
+    for y, start, shape, strides in _pieces(node):
+        if _is_dense(shape, strides) and not x.constant:
+            views.append(View(y, x, start * x.dtype.itemsize))
+        else:
+            source = Box(context.weights.address(x), start, strides)
+            copies.append(copy_kernel(source, Box(buffer(y), 0, dense_strides(shape)), shape, context))
+    return CompiledStep(copies, views=views, method="" if copies else "view")
+
+
+def _cut_cost(node: Node, options: Options) -> float:
+    return 0.0 if all(_is_dense(shape, strides) for _, _, shape, strides in _pieces(node)) else memory_seconds(node)
+
+
+def _build_join(nodes: Sequence[Node], context: Context) -> CompiledStep:
+    (node,), placements, copies = nodes, [], []
+    y = node.output
+    for x, start, shape, strides in _side_by_side(node.op, y, *node.inputs):
+        if x.type.size:
+            source = Box(context.weights.address(x), 0, dense_strides(shape))
+            copy = copy_kernel(source, Box(buffer(y), start, strides), shape, context)
+            if _is_dense(shape, strides):
+                placements.append((View(x, y, start * y.dtype.itemsize), copy))
+            else:
+                copies.append(copy)
+    return CompiledStep(copies, placements=placements)
+
+
+def _join_cost(node: Node, options: Options) -> float:
+    assert isinstance(node.op, ops.Concat | ops.Pack)
+    return 0.0 if math.prod(node.output.shape[: node.op.axis]) == 1 else memory_seconds(node)
+
+
+def _block_transpose(node: Node) -> tuple[Shape, Permutation]:
+    """DepthToSpace or SpaceToDepth as a transpose of six axes: batch, height, width, a block's two, channels."""
+    op = node.op
+    assert isinstance(op, ops.DepthToSpace | ops.SpaceToDepth)
+    to_space = isinstance(op, ops.DepthToSpace)
+    batch, height, width, depth = op.nhwc((node.inputs[0] if to_space else node.output).shape)
+    extents = {"n": batch, "h": height, "w": width, "i": op.block, "j": op.block, "c": depth // op.block**2}
+    channels = "cij" if op.channel_major else "ijc"
+    deep, wide = (f"nhw{channels}", "nhiwjc") if op.layout is Layout.NHWC else (f"n{channels}hw", "nchiwj")
+    source, target = (deep, wide) if to_space else (wide, deep)
+    return tuple(extents[axis] for axis in source), tuple(source.index(axis) for axis in target)
+
+
+def _build_blocks(nodes: Sequence[Node], context: Context) -> CompiledStep:
+    (node,) = nodes
+    x, y = context.weights.address(node.inputs[0]), buffer(node.output)
+    return CompiledStep([transpose_kernel(x, y, *_block_transpose(node), context)])
+
+
+def takes_any_type(node: Node) -> str | None:
+    return None
+
+
+RULES = (
+    Rule(operations=tuple(_PIECES), build=_build_cut, refusal=takes_any_type, cost=_cut_cost, takes_empty=True),
+    Rule(
+        operations=(ops.Concat, ops.Pack), build=_build_join, refusal=takes_any_type, cost=_join_cost, takes_empty=True
+    ),
+    Rule(operations=(ops.DepthToSpace, ops.SpaceToDepth), build=_build_blocks, refusal=takes_any_type),
+)

@@ -1,0 +1,187 @@
+"""Elementary functions of float32 vectors, within a few ulp and right on NaN and infinity.
+
+Each reduces its argument to a short interval and evaluates a polynomial, which is fitted when the kernel is compiled.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from neurun_py.simd.values import Vector
+from neurun_py.simd.vector import (
+    absolute,
+    convert,
+    copysign,
+    fma,
+    maximum,
+    minimum,
+    reinterpret,
+    round_even,
+    where,
+)
+
+Real = Callable[[float], float]
+
+_LN2 = math.log(2)
+_LN2_HIGH = round(_LN2 * 512) / 512  # so few bits that its product with any exponent is exact
+_MANTISSA_BITS, _EXPONENT_BIAS = 23, 127
+_ROUNDER = 1.5 * 2**_MANTISSA_BITS  # adding it leaves the nearest integer in the low bits
+_ERF_SATURATES = 4.0
+# 1 / (2 pi) in pieces of 28 bits, each of which float64 multiplies by any float32 exactly.
+_TURN_DIGITS = (0x28BE60D, 0xB939105, 0x4A7F09D, 0x5F47D4D, 0x377036D, 0x8A5664F, 0x10E4107)
+
+
+def _fit(function: Real, low: float, high: float, degree: int, weight: Real = lambda x: 1.0) -> list[float]:
+    """The coefficients, lowest first, of a polynomial that is close to the minimax one."""
+    nodes = (low + high) / 2 + (high - low) / 2 * np.polynomial.chebyshev.chebpts1(64)
+    fitted = np.polynomial.Polynomial.fit(nodes, [function(x) for x in nodes], degree, w=[weight(x) for x in nodes])
+    return fitted.convert().coef.tolist()
+
+
+def _polynomial(x: Vector, coefficients: Sequence[float]) -> Vector:
+    total = coefficients[-1]
+    for coefficient in coefficients[-2::-1]:
+        total = fma(x, total, coefficient)
+    return total
+
+
+def _expm1_ratio(r: Vector) -> Vector:
+    """`(exp(r) - 1) / r` within half of ln 2 from zero."""
+    return _polynomial(r, [1.0, *_fit(lambda r: (math.expm1(r) - r) / r**2, -_LN2 / 2, _LN2 / 2, 4, lambda r: r * r)])
+
+
+def _split_exponent(x: Vector) -> tuple[Vector, Vector]:
+    """`x = n * ln 2 + r`: bits that end in `n` plus the exponent bias, and `r`."""
+    shifted = fma(x, 1 / _LN2, _ROUNDER + _EXPONENT_BIAS)
+    n = shifted - (_ROUNDER + _EXPONENT_BIAS)
+    return reinterpret(shifted, np.int32), fma(n, _LN2_HIGH - _LN2, fma(n, -_LN2_HIGH, x))
+
+
+def _power_of_two(biased: Vector) -> Vector:
+    return reinterpret(biased << _MANTISSA_BITS, np.float32)
+
+
+def _scaled_exp(r: Vector, n: Vector) -> Vector:
+    """`exp(r) * 2 ** n`. Two factors reach infinity and the subnormal numbers."""
+    half = n >> 1
+    return (
+        fma(r, _expm1_ratio(r), 1.0) * _power_of_two(half + _EXPONENT_BIAS) * _power_of_two(n - half + _EXPONENT_BIAS)
+    )
+
+
+def exp(x: Vector) -> Vector:
+    bits, r = _split_exponent(minimum(maximum(x, -105.0), 89.0))
+    return _scaled_exp(r, bits - int(np.float32(_ROUNDER + _EXPONENT_BIAS).view(np.int32)))
+
+
+def exp_of_negative(x: Vector) -> Vector:
+    """A shorter `exp` for `x <= 0`, which gives 0 for most subnormal results."""
+    bits, r = _split_exponent(maximum(x, -88.0))
+    return fma(r, _expm1_ratio(r), 1.0) * _power_of_two(bits)
+
+
+def expm1_of_negative(x: Vector) -> Vector:
+    """`exp(x) - 1` for `x <= 0`."""
+    bits, r = _split_exponent(maximum(x, -88.0))
+    scale = _power_of_two(bits)
+    return fma(r * _expm1_ratio(r), scale, scale - 1.0)
+
+
+def sigmoid(x: Vector) -> Vector:
+    decay = exp_of_negative(-absolute(x))
+    return where(x < 0, decay, 1.0) / (decay + 1.0)
+
+
+def tanh(x: Vector) -> Vector:
+    decay = expm1_of_negative(absolute(x) * -2.0)
+    return copysign(decay / (decay + 2.0), x)
+
+
+def softplus(x: Vector) -> Vector:
+    decay = exp_of_negative(-absolute(x))
+    return fma(decay, _polynomial(decay, _fit(lambda u: math.log1p(u) / u, 0, 1, 8)), maximum(x, 0.0))
+
+
+def _log_erfc(size: Vector, unit: float) -> Vector:
+    """`log(erfc(size * unit))`, as exact as `erf` needs it."""
+    top = _ERF_SATURATES / unit
+
+    def effect_on_erf(x: float) -> float:
+        return x * math.erfc(x * unit) / math.erf(x * unit) + 1e-5
+
+    slope = _fit(lambda x: math.log(math.erfc(x * unit)) / x, 0, top, 8, effect_on_erf)
+    return size * _polynomial(minimum(size, top), slope)
+
+
+def erf(x: Vector) -> Vector:
+    return copysign(expm1_of_negative(_log_erfc(absolute(x), 1.0)), x)
+
+
+def normal_distribution(x: Vector) -> Vector:
+    """The share of the standard normal distribution below `x`, within 1e-7."""
+    tail = exp_of_negative(_log_erfc(absolute(x), math.sqrt(0.5))) * 0.5
+    return where(x < 0, tail, 1.0 - tail)
+
+
+def _split_mantissa(x: Vector) -> tuple[Vector, Vector]:
+    """A positive `x` as `m * 2 ** n`, with `m` between the roots of a half and of two: `m` and `n`."""
+    subnormal = x < 2.0 ** (1 - _EXPONENT_BIAS)
+    bits = reinterpret(where(subnormal, x * 2.0**_MANTISSA_BITS, x), np.int32)
+    n = (bits - int(np.float32(math.sqrt(0.5)).view(np.int32))) >> _MANTISSA_BITS
+    return reinterpret(bits - (n << _MANTISSA_BITS), np.float32), where(subnormal, n - _MANTISSA_BITS, n)
+
+
+def _with_log_limits(x: Vector, logarithm: Vector) -> Vector:
+    limit = where(x == 0, -math.inf, where(x < 0, math.nan, x))
+    return where((x > 0) & (x < math.inf), logarithm, convert(limit, logarithm.dtype))
+
+
+def log(x: Vector) -> Vector:
+    m, n = _split_mantissa(x)
+    f, n = m - 1.0, convert(n, np.float32)
+    bend = _polynomial(f, _fit(lambda f: (math.log1p(f) - f) / f**2, math.sqrt(0.5) - 1, math.sqrt(2) - 1, 8))
+    return _with_log_limits(x, fma(n, _LN2_HIGH, fma(n, _LN2 - _LN2_HIGH, fma(f * f, bend, f))))
+
+
+def _wide_log2(x: Vector) -> Vector:
+    m, n = (convert(part, np.float64) for part in _split_mantissa(x))
+    s = (m - 1.0) / (m + 1.0)
+    return _with_log_limits(x, fma(s, _polynomial(s * s, [2 / _LN2 / odd for odd in range(1, 14, 2)]), n))
+
+
+def power(base: Vector, exponent: Vector) -> Vector:
+    """C's `powf`. The logarithm is taken in float64, since the exponent magnifies its error."""
+    size = absolute(base)
+    wide = minimum(maximum(_wide_log2(size) * convert(exponent, np.float64), -152.0), 129.0)
+    n = round_even(where(wide == wide, wide, 0.0))
+    result = _scaled_exp(convert((wide - n) * _LN2, np.float32), convert(n, np.int32))
+    result = where((exponent == 0) | (base == 1) | ((size == 1) & (exponent == exponent)), 1.0, result)
+    whole, half = round_even(exponent) == exponent, exponent * 0.5
+    result = where(whole & (round_even(half) != half), copysign(result, base), result)
+    return where((base < 0) & (base > -math.inf) & ~whole, math.nan, result)
+
+
+def _turns(x: Vector) -> Vector:
+    """`x / (2 pi)` less the nearest whole number, in float64, however large `x` is."""
+    wide, total = convert(x, np.float64), 0.0
+    for place, digits in enumerate(_TURN_DIGITS, 1):
+        part = wide * math.ldexp(digits, -28 * place)
+        total = total + (part - round_even(part))
+        total = total - round_even(total)
+    return total
+
+
+def _sine_of_turns(turns: Vector) -> Vector:
+    """Within a quarter turn from zero."""
+    t = convert(turns, np.float32)
+    return t * _polynomial(t * t, _fit(lambda u: math.sin(math.tau * math.sqrt(u)) / math.sqrt(u), 0, 1 / 16, 5))
+
+
+def sin(x: Vector) -> Vector:
+    turns = _turns(x)
+    return _sine_of_turns(where(absolute(turns) > 0.25, copysign(0.5, turns) - turns, turns))
+
+
+def cos(x: Vector) -> Vector:
+    return _sine_of_turns(0.25 - absolute(_turns(x)))
