@@ -12,7 +12,7 @@ from neurun_py.ir.ops import InvalidOperation
 
 def ordered(graph: FileGraph) -> FileGraph:
     """The graph with its captures found, and its nodes sorted where the file did not sort them."""
-    given = {*graph.inputs, *graph.tensors}
+    given = {"", *graph.inputs, *graph.tensors}
     producers: dict[str, FileNode] = {}
     outside: dict[str, None] = {}
     for node in graph.nodes:
@@ -34,7 +34,7 @@ def ordered(graph: FileGraph) -> FileGraph:
 
 def pruned(graph: FileGraph, outputs: Sequence[str]) -> FileGraph:
     """The graph with these outputs, and only the nodes that they need."""
-    needed = set(outputs)
+    needed = set(outputs) - {""}
     kept, dropped = [], []
     for node in reversed(graph.nodes):
         if needed.isdisjoint(node.outputs):

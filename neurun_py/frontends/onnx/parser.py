@@ -15,7 +15,7 @@ from neurun_py import limits
 from neurun_py.errors import ModelError
 from neurun_py.frontends.onnx import converters, schemas
 from neurun_py.frontends.onnx.file import FileGraph, FileNode, FileTensor, SchemaFunction, Unsupported
-from neurun_py.frontends.onnx.ordering import ordered
+from neurun_py.frontends.onnx.ordering import ordered, pruned
 from neurun_py.frontends.onnx.tensors import read_sparse_tensor, read_tensor, tensor_of, text
 from neurun_py.frontends.onnx.wire import parse_without_weights
 from neurun_py.ir import Source, TensorType
@@ -89,7 +89,9 @@ def schema_body(node: FileNode, function: SchemaFunction, inputs: tuple[TensorTy
         proto = onnx.NodeProto.FromString(function.node)
         definition = schemas.function_body(proto, node.opset, inputs)
         arguments = {text(attribute.name): attribute for attribute in proto.attribute}
-        body = _Parser(None, (), 0).function(definition, _Context({"": node.opset}, arguments, node.sources))
+        body = _Parser(None, (), 0).function(
+            definition, _Context({"": node.opset}, arguments, node.sources), node.outputs
+        )
         function.bodies.clear()
         function.bodies[inputs] = body
     return body
@@ -123,10 +125,12 @@ class _Parser:
         inputs = tuple(name for info in proto.input if (name := text(info.name)) not in tensors)
         return self._body(proto.node, context, tensors, inputs, tuple(text(info.name) for info in proto.output))
 
-    def function(self, proto: onnx.FunctionProto, call: _Context) -> FileGraph:
+    def function(self, proto: onnx.FunctionProto, call: _Context, results: Sequence[str]) -> FileGraph:
+        """The body, cut down to the outputs for which the call has `results`."""
         arguments = {text(default.name): default for default in proto.attribute_proto} | dict(call.arguments)
         context = _Context({**call.opsets, **_opsets(proto.opset_import)}, arguments, call.caller, call.depth + 1)
-        return self._body(proto.node, context, {}, _names(proto.input), _names(proto.output))
+        outputs = tuple(result and text(name) for name, result in zip(proto.output, results, strict=False))
+        return pruned(self._body(proto.node, context, {}, _names(proto.input), outputs), outputs)
 
     def _body(
         self,
@@ -168,7 +172,7 @@ class _Parser:
                 given[text(attribute.name)] = value
 
         if function := self._functions.get((domain, proto.op_type, proto.overload)):
-            body = self.function(function, replace(context, arguments=given, caller=sources))
+            body = self.function(function, replace(context, arguments=given, caller=sources), outputs)
             return FileNode(kind, inputs, outputs, {}, sources, opset, body)
 
         lacking, definition = None, None

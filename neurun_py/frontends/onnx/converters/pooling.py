@@ -76,6 +76,10 @@ def _pool(
 
     if len(x.shape) <= 4:
         return windows.from_image(node, pool(windows.to_image(node, x), declared, whole), len(x.shape))
+    if node.get("count_include_pad") and whole != declared:
+        raise Unsupported(
+            "ONNX's own tests and ONNX Runtime differ on whether a 3-D average counts what ceil_mode adds"
+        )
     # A maximum or an average over a box is one over each of its sides in turn.
     for axis, (side, whole_side) in enumerate(zip(declared, whole, strict=True), 2):
         pooled = pool(node.around(x, axis), [side, Axis()], [whole_side, Axis()])

@@ -61,11 +61,12 @@ def pad(
     sides = {axis: (amounts[index], amounts[index + len(padded)]) for index, axis in enumerate(padded)}
     pairs = [sides.get(axis, (0, 0)) for axis in range(rank)]
     kept = {axis: range(max(-low, 0), x.shape[axis] + min(high, 0)) for axis, (low, high) in enumerate(pairs)}
-    require(all(indices.start <= indices.stop for indices in kept.values()), "it crops more than its input has")
-    x = node.slice(x, kept)
-    added = tuple((max(low, 0), max(high, 0)) for low, high in pairs)
-    if not any(map(any, added)):
-        return x
     mode = node.choose("mode", {name: name for name in ("constant", "reflect", "edge", "wrap")})
     fill = node.scalar(value) if value and value.type.size and mode == "constant" else node.get("value", 0)
-    return node.emit(ops.Pad(pads=added, mode=mode, value=fill), x)
+    if not all(kept.values()):
+        shape = tuple(extent + sum(pair) for extent, pair in zip(x.shape, pairs, strict=True))
+        require(mode == "constant" or 0 in shape, "it has nothing to pad from")
+        return node.full(shape, fill, x.dtype)
+    x = node.slice(x, kept)
+    added = tuple((max(low, 0), max(high, 0)) for low, high in pairs)
+    return node.emit(ops.Pad(pads=added, mode=mode, value=fill), x) if any(map(any, added)) else x

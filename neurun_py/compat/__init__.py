@@ -1,0 +1,21 @@
+"""Stand-ins for LiteRT's `Interpreter` and ONNX Runtime's `InferenceSession`."""
+
+from neurun_py.compat.inference_session import InferenceSession
+from neurun_py.compat.session_options import (
+    ExecutionMode,
+    GraphOptimizationLevel,
+    RunOptions,
+    SessionOptions,
+    get_available_providers,
+    get_device,
+)
+
+__all__ = [
+    "ExecutionMode",
+    "GraphOptimizationLevel",
+    "InferenceSession",
+    "RunOptions",
+    "SessionOptions",
+    "get_available_providers",
+    "get_device",
+]
