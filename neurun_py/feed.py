@@ -66,7 +66,7 @@ def _converted(origin: str, spec: TensorSpec, value: Any) -> np.ndarray:
 def _check_shape(model: Model, spec: TensorSpec, shape: Shape) -> None:
     pairs = zip(spec.shape, shape, strict=False)
     fits = len(shape) == len(spec.shape) and all(want == got for want, got in pairs if isinstance(want, int))
-    if not fits and spec.name not in getattr(model, "any_rank", ()):
+    if not fits and spec.name not in model.any_rank:
         declared = ", ".join("?" if extent is None else printable(str(extent)) for extent in spec.shape)
         raise _error(model.origin, spec, f"it takes the shape [{declared}], not {list(shape)}")
 

@@ -150,7 +150,7 @@ class Session:
         return self._latest
 
     def _is_bound(self, spec: TensorSpec) -> bool:
-        ranked = spec.name in self._shapes or spec.name not in getattr(self._model, "any_rank", ())
+        ranked = spec.name in self._shapes or spec.name not in self._model.any_rank
         return ranked and all(isinstance(extent, int) for extent in spec.shape)
 
     def _plan_declared_shapes(self) -> None:

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from neurun_py.simd import LANES, REGISTERS, Pointer, Vector, fma, load, unrolled
+from neurun_py.simd import LANES, REGISTERS, Pointer, Vector, convert, fma, load, unrolled
 
 Tile = Sequence[Sequence[Vector]]
 
@@ -49,7 +49,7 @@ def pack_panels(matrix: np.ndarray, columns: int) -> np.ndarray:
 @unrolled
 def multiply_add(tile: Tile, rows: Sequence[Pointer], index: Any, panel: Pointer) -> Tile:
     """`tile[r] += rows[r][index] * (the vectors at panel)`."""
-    vectors = [load(panel + number * LANES) for number in range(len(tile[0]))]
+    vectors = [convert(load(panel + number * LANES), np.float32) for number in range(len(tile[0]))]
     return [
         [fma(scalar, vector, total) for vector, total in zip(vectors, totals, strict=True)]
         for scalar, totals in ((row[index], totals) for row, totals in zip(rows, tile, strict=True))

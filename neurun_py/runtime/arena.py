@@ -9,7 +9,7 @@ from typing import Any
 from neurun_py.backends.interface import Group, Step
 from neurun_py.ir import HOST, Graph, Operand
 from neurun_py.kernels.step import CompiledStep, View
-from neurun_py.simd.block import Form, flatten
+from neurun_py.simd.block import Form, flatten, walk
 from neurun_py.simd.kernel import ALIGNMENT, SLACK, Buffer, Kernel, Scratch
 
 
@@ -51,10 +51,10 @@ def plan_arena(graph: Graph, steps: Sequence[tuple[Group, Step]]) -> Arena:
     lifetimes = _lifetimes(graph, steps)
     sharing = _Sharing(lifetimes)
     calls = []
-    for number, (_, step) in enumerate(steps):
-        kernels = sharing.resolve(number, step) if isinstance(step, CompiledStep) else []
+    for number, (group, step) in enumerate(steps):
+        kernels = sharing.resolve(number, group, step) if isinstance(step, CompiledStep) else []
         calls.append([_call(kernel) for kernel in kernels])
-        for word in (word for call in calls[-1] for word in call.words):
+        for word in (word for call in calls[-1] for word in walk(call.words)):
             if isinstance(word, Buffer) and isinstance(word.owner, Scratch):
                 sharing.blocks[word.owner] = Block(None, word.owner.nbytes, number, number)
     blocks = list(sharing.blocks.values())
@@ -112,13 +112,16 @@ class _Sharing:
             self.homes[inner] = operand, offset - passed
         return operand, offset
 
-    def resolve(self, number: int, step: CompiledStep) -> list[Kernel]:
+    def resolve(self, number: int, group: Group, step: CompiledStep) -> list[Kernel]:
         """Take up what the step offers, and return the kernels that it then has to run."""
         for view in step.views:
             self._move_into(view)
         for output, source in step.overwrites:
             root = self._whole_block(source)
-            if root and self.blocks[root].last == number and output in self.blocks:
+            if not root or self.blocks[root].last != number or output not in self.blocks:
+                continue
+            # A part of the block that is read beside the whole would be overwritten too early.
+            if all(self._whole_block(other) for other in group.inputs if self.root(other)[0] is root):
                 self._move_into(View(output, source))
                 self.blocks[root].last = max(self.blocks[root].last, number + 1)  # so that it is overwritten once
         copies = []

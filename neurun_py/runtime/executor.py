@@ -13,11 +13,11 @@ from neurun_py.errors import BackendError, InputError, ModelError
 from neurun_py.ir import HOST, Operand, ops
 from neurun_py.kernels.step import CompiledStep
 from neurun_py.runtime.guard import Guard
-from neurun_py.runtime.linking import address_of, callable_of, resolve
+from neurun_py.runtime.linking import Linker, address_of, callable_of
 from neurun_py.runtime.loop import ROW_WORDS, RunCalls
 from neurun_py.runtime.plan import Plan, PlannedStep
 from neurun_py.runtime.threads import POOL, yield_core_address
-from neurun_py.simd import aligned, cache
+from neurun_py.simd import aligned
 from neurun_py.simd.kernel import ALIGNMENT
 
 # It returns None or 0, or the failed call's number plus one.
@@ -30,15 +30,9 @@ class Executor:
     def __init__(self, plan: Plan) -> None:
         self.plan = plan
         calls = [call for step in plan.arena.calls for call in step]
-        functions = iter(cache.addresses([call.form for call in calls]))
-        self._blocks = [[resolve(call.words, plan.arena.offsets) for call in step] for step in plan.arena.calls]
-        self.rows = [
-            [
-                (next(functions), address_of(block), min(call.parts, plan.threads))
-                for call, block in zip(*pair, strict=True)
-            ]
-            for pair in zip(plan.arena.calls, self._blocks, strict=True)
-        ]
+        self._linker = Linker([(call.form, call.words) for call in calls], plan.arena.offsets)
+        entries = iter(self._linker.entries)
+        self.rows = [[(*next(entries), min(call.parts, plan.threads)) for call in step] for step in plan.arena.calls]
         self.threads = min(plan.threads, max((call.parts for call in calls), default=1))
         self._idle = [Workspace(self)]
 

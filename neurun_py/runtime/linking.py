@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from neurun_py.simd import Buffer, Kernel, cache
-from neurun_py.simd.block import flatten
+from neurun_py.simd.block import Form, Nested, flatten, walk
 
 # Calls through this type release the GIL.
 _STEP = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int64, ctypes.c_int64)
@@ -18,21 +18,34 @@ def address_of(array: np.ndarray) -> int:
     return int(array.__array_interface__["data"][0])
 
 
-def resolve(words: Sequence[Any], offsets: Mapping[Hashable, int]) -> np.ndarray:
-    """The block that compiled code reads. It holds addresses of the arrays in `words`, which must outlive it."""
-    numbers = [
-        word if type(word) is int else offsets[word.owner] + word.offset if type(word) is Buffer else address_of(word)
-        for word in words
-    ]
-    return np.array(numbers, np.int64)
+class Linker:
+    """It keeps alive all that its addresses point to."""
+
+    def __init__(self, calls: Sequence[tuple[Form, list[Any]]], offsets: Mapping[Hashable, int]) -> None:
+        forms = [form for form, _ in calls]
+        forms += [word.form for _, words in calls for word in walk(words) if type(word) is Nested]
+        self._functions = dict(zip(forms, cache.addresses(forms), strict=True))
+        self._offsets = offsets
+        self._kept: list[Any] = [calls]
+        # The addresses of each call's function and parameters.
+        self.entries = [(self._functions[form], self._block(words)) for form, words in calls]
+
+    def _block(self, words: Sequence[Any]) -> int:
+        block = np.array([word if type(word) is int else self._address(word) for word in words], np.int64)
+        self._kept.append(block)
+        return address_of(block)
+
+    def _address(self, word: Buffer | Nested | np.ndarray) -> int:
+        if isinstance(word, Nested):
+            return self._block([self._functions[word.form], *word.words])
+        return self._offsets[word.owner] + word.offset if isinstance(word, Buffer) else address_of(word)
 
 
 def callable_of(kernel: Kernel, worker: int = 0) -> Callable[[], int]:
     """A kernel that uses no arena, as a Python function."""
     words: list[Any] = []
-    (address,) = cache.addresses([flatten(kernel, words)])
-    block = resolve(words, {})
-    arguments = ctypes.c_void_p(address_of(block)), None, ctypes.c_int64(worker), ctypes.c_int64(1)
-    call = functools.partial(_STEP(address), *arguments)
-    call.keeps_alive = words, block  # type: ignore[attr-defined]
+    linker = Linker([(flatten(kernel, words), words)], {})
+    ((function, block),) = linker.entries
+    call = functools.partial(_STEP(function), ctypes.c_void_p(block), None, ctypes.c_int64(worker), ctypes.c_int64(1))
+    call.keeps_alive = linker  # type: ignore[attr-defined]
     return call

@@ -1,6 +1,18 @@
 """Kernels in Python over a vector type: their declaration, instruction sets, compilation and cache."""
 
-from neurun_py.simd.kernel import SLACK, Buffer, Kernel, aligned, parameters, routine, scratch, static, unrolled
+from neurun_py.simd.control import call
+from neurun_py.simd.kernel import (
+    SLACK,
+    Buffer,
+    Kernel,
+    Subkernel,
+    aligned,
+    parameters,
+    routine,
+    scratch,
+    static,
+    unrolled,
+)
 from neurun_py.simd.target import LANES, REGISTERS, TARGET
 from neurun_py.simd.values import Pointer, Vector
 from neurun_py.simd.vector import (
@@ -45,9 +57,11 @@ __all__ = [
     "Buffer",
     "Kernel",
     "Pointer",
+    "Subkernel",
     "Vector",
     "absolute",
     "aligned",
+    "call",
     "ceil",
     "ceil_div",
     "convert",

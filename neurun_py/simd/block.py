@@ -4,25 +4,33 @@ import dataclasses
 import functools
 import struct
 import types
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from neurun_py.simd.kernel import ALIGNMENT, Buffer
+from neurun_py.simd.kernel import ALIGNMENT, Buffer, Subkernel
 from neurun_py.simd.values import FLOAT, INDEX, RAW_POINTER, WORD, Address, Value, builder, llvm_type
 
 
 class Form(NamedTuple):
-    kind: str  # int, float, buffer, array, static, tuple or block
+    kind: str  # int, float, buffer, array, subkernel, static, tuple or block
     detail: Any = None  # a pointer's dtype, a static's (type, value), or a block's class
     children: tuple["Form", ...] = ()
 
     @property
     def words(self) -> int:
-        return sum(child.words for child in self.children) + (self.kind in ("int", "float", "buffer", "array"))
+        return sum(child.words for child in self.children) + (self.kind not in ("static", "tuple", "block"))
 
 
-_INT, _FLOAT = Form("int"), Form("float")
+class Nested(NamedTuple):
+    """A subkernel among a block's words. It stands for the address of its function's address, then its own words."""
+
+    form: Form
+    words: list[Any]
+
+
+_INT, _FLOAT, _SUBKERNEL = Form("int"), Form("float"), Form("subkernel")
 
 
 @functools.cache
@@ -55,6 +63,22 @@ def flatten(value: Any, words: list[Any]) -> Form:
         return _static(None)
     if isinstance(value, (tuple, list)):
         return Form("tuple", None, tuple([flatten(item, words) for item in value]))
+    if isinstance(value, Subkernel):
+        own: list[Any] = []
+        words.append(Nested(_flatten_fields(value, own), own))
+        return _SUBKERNEL
+    return _flatten_fields(value, words)
+
+
+def walk(words: list[Any]) -> Iterator[Any]:
+    """The words of a block and of its subkernels."""
+    for word in words:
+        yield word
+        if type(word) is Nested:
+            yield from walk(word.words)
+
+
+def _flatten_fields(value: Any, words: list[Any]) -> Form:
     children = [
         _static(getattr(value, name)) if static else flatten(getattr(value, name), words)
         for name, static in _fields(type(value))
@@ -89,10 +113,12 @@ class Block:
         place = builder().gep(self._words, [WORD(8 * offset)], inbounds=True)
         if form.kind == "block":
             return Block(form, place, self._arena)
-        stored = {"float": llvm_type(FLOAT), "array": RAW_POINTER}.get(form.kind, WORD)
+        stored = {"float": llvm_type(FLOAT), "array": RAW_POINTER, "subkernel": RAW_POINTER}.get(form.kind, WORD)
         word = builder().load(builder().bitcast(place, stored.as_pointer()), align=8)
         # Parameters never change, so the load may leave every loop.
         word.set_metadata("invariant.load", builder().module.add_metadata([]))
+        if form.kind == "subkernel":
+            return Address(word, INDEX), Address(self._arena, INDEX)
         if form.kind == "buffer":
             return Address(builder().gep(self._arena, [word]), form.detail)
         return Address(word, form.detail) if form.kind == "array" else Value(word, FLOAT if form is _FLOAT else INDEX)

@@ -18,9 +18,8 @@ from numba.core.registry import cpu_target
 
 from neurun_py.simd import numba_types
 from neurun_py.simd.block import Form
-from neurun_py.simd.control import STEP
 from neurun_py.simd.machine import target_machine
-from neurun_py.simd.values import WORD
+from neurun_py.simd.values import FLOAT, RAW_POINTER, WORD, Pointer
 from neurun_py.simd.vector import maximum, minimum
 
 
@@ -78,11 +77,12 @@ def _call(builder: ir.IRBuilder, lowered: Any, arguments: Sequence[ir.Value]) ->
 
 def _entry_module(form: Form, symbol: str, lowered: Any) -> ir.Module:
     module = lowered.library.create_ir_module(symbol)
-    step = ir.Function(module, STEP, symbol)
-    words, arena, worker, workers = step.args
+    passed = [WORD if kind == types.int64 else RAW_POINTER for kind in lowered.signature.args[1:]]
+    step = ir.Function(module, ir.FunctionType(WORD, [RAW_POINTER, RAW_POINTER, *passed]), symbol)
+    words, arena, *arguments = step.args
     words.attributes.dereferenceable, words.attributes.align = 8 * form.words, 8
     builder = ir.IRBuilder(step.append_basic_block())
-    result = _call(builder, lowered, [cgutils.make_anonymous_struct(builder, [words, arena]), worker, workers])
+    result = _call(builder, lowered, [cgutils.make_anonymous_struct(builder, [words, arena]), *arguments])
     returned = lowered.signature.return_type
     if returned != types.none and not isinstance(returned, types.Integer):
         raise TypeError(f"{form.detail.__name__}.run must return a status on every path, or on none")
@@ -92,7 +92,10 @@ def _entry_module(form: Form, symbol: str, lowered: Any) -> ir.Module:
 
 def optimized_module(form: Form, symbol: str) -> binding.ModuleRef:
     with global_compiler_lock:
-        lowered = _lower.__wrapped__(form.detail.run, (numba_types.Traced("block", form), types.int64, types.int64))
+        run, pointer = form.detail.run, numba_types.Traced("pointer", FLOAT)
+        names = run.__code__.co_varnames[1 : run.__code__.co_argcount]
+        kinds = [pointer if run.__annotations__.get(name) is Pointer else types.int64 for name in names]
+        lowered = _lower.__wrapped__(run, (numba_types.Traced("block", form), *kinds))
         module = binding.parse_assembly(str(_entry_module(form, symbol, lowered)))
         for text in lowered.library.texts:
             module.link_in(binding.parse_assembly(text))

@@ -1,4 +1,4 @@
-"""Atomics and indirect calls: what the executor's loop and the thread pool are made of."""
+"""Atomics and indirect calls: for subkernels, the executor's loop and the thread pool."""
 
 from typing import Any
 
@@ -48,6 +48,16 @@ def call_step(function: Any, parameters: Any, arena: Any, worker: Any, workers: 
     pointers = [words_at(address).llvm for address in (parameters, arena)]
     counts = [as_value(count, INDEX).llvm for count in (worker, workers)]
     return Value(builder().call(builder().inttoptr(function.llvm, STEP.as_pointer()), pointers + counts), INDEX)
+
+
+@unrolled
+def call(subkernel: Any, *arguments: Any) -> None:
+    """Run a `Subkernel` that is a field of the calling kernel."""
+    words, arena = subkernel
+    values = [(item if isinstance(item, Address) else as_value(item, INDEX)).llvm for item in arguments]
+    values = [(words + 1).llvm, arena.llvm, *values]
+    signature = ir.FunctionType(WORD, [value.type for value in values])
+    builder().call(builder().inttoptr(words[0].llvm, signature.as_pointer()), values)
 
 
 @unrolled

@@ -85,3 +85,11 @@ class Kernel:
     def run(self, worker: int, workers: int) -> int | None:
         """Do share `worker` of `workers`. Shares may run in any order or at once, and never wait for each other."""
         raise NotImplementedError
+
+
+@parameters
+class Subkernel:
+    """Compiled on its own, and run by a kernel that holds it in a field, through `call`.
+
+    So kernels combine without a compilation for each combination. Its `run` takes float32 pointers and `int`s.
+    """

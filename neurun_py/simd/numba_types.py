@@ -3,6 +3,7 @@
 import operator
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
+from types import FunctionType
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,7 @@ from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 from numba.core.imputils import lower_builtin, lower_getattr_generic
+from numba.core.registry import cpu_target
 from numba.core.typing.templates import AbstractTemplate, AttributeTemplate, infer_getattr, infer_global, signature
 from numba.extending import models, register_model
 from numba.np.numpy_support import as_dtype, from_dtype
@@ -24,7 +26,7 @@ _serials: dict[Hashable, int] = {}
 class Traced(types.Type):
     """A vector of (dtype, lanes), a pointer to a dtype, a block of a form, or a static (type, value)."""
 
-    def __init__(self, kind: str, detail: Hashable) -> None:
+    def __init__(self, kind: str, detail: Any) -> None:
         self.kind, self.detail = kind, detail
         serial = _serials.setdefault((kind, detail), len(_serials))
         super().__init__(f"{kind}{serial}" + (f"<{detail}>" if kind in ("vector", "pointer") else ""))
@@ -36,9 +38,7 @@ class Traced(types.Type):
 
 def _llvm_type_of(kind: Any) -> ir.Type:
     if isinstance(kind, Traced):
-        return llvm_type(*kind.detail) if kind.kind == "vector" else BLOCK if kind.kind == "block" else RAW_POINTER  # type: ignore[misc]
-    from numba.core.registry import cpu_target
-
+        return llvm_type(*kind.detail) if kind.kind == "vector" else BLOCK if kind.kind == "block" else RAW_POINTER
     return cpu_target.target_context.get_value_type(kind)
 
 
@@ -60,12 +60,14 @@ def _wrap(kind: Any, llvm: ir.Value) -> Any:
         return None
     if not isinstance(kind, Traced):
         return Value(llvm, as_dtype(kind))
-    detail: Any = kind.detail
-    if kind.kind == "block":
-        return Block(detail, builder().extract_value(llvm, 0), builder().extract_value(llvm, 1))
-    return {"vector": lambda: Value(llvm, *detail), "pointer": lambda: Address(llvm, detail)}.get(
-        kind.kind, lambda: detail[1]
-    )()
+    match kind.kind:
+        case "block":
+            return Block(kind.detail, builder().extract_value(llvm, 0), builder().extract_value(llvm, 1))
+        case "vector":
+            return Value(llvm, *kind.detail)
+        case "pointer":
+            return Address(llvm, kind.detail)
+    return kind.detail[1]
 
 
 def _type_of(value: Any, literal: bool) -> Any:
@@ -140,7 +142,8 @@ def declare(key: Any, result_type: Callable[[Sequence[Any]], Any]) -> None:
             result = result_type(kinds)
             return None if result is None else signature(result, *kinds)
 
-    infer_global(key)(Template)
+    Template.key = staticmethod(key) if isinstance(key, FunctionType) else key
+    infer_global(key, types.Function(Template))
 
 
 def declare_unrolled(function: Callable[..., Any]) -> None:

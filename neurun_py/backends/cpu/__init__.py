@@ -1,7 +1,7 @@
 """The `cpu` backend: NHWC kernels, with the vector along the channels."""
 
 from neurun_py.backends.compiled import CompiledBackend
-from neurun_py.backends.cpu import quantized
+from neurun_py.backends.cpu import convolution, pooling, quantized, resize, separable, transposed
 from neurun_py.ir import Layout
 from neurun_py.kernels import rules
 
@@ -9,4 +9,12 @@ from neurun_py.kernels import rules
 class CpuBackend(CompiledBackend):
     name = "cpu"
     layouts = (Layout.NHWC,)
-    rules = (*quantized.RULES, *rules.RULES)
+    rules = (
+        *separable.RULES,
+        *convolution.RULES,
+        *transposed.RULES,
+        *pooling.RULES,
+        *resize.RULES,
+        *quantized.RULES,
+        *rules.RULES,
+    )

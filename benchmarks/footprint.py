@@ -1,0 +1,48 @@
+"""Start to first result, and peak memory, of one runtime in a process of its own."""
+
+import pickle
+import statistics
+import subprocess
+import sys
+import time
+from collections.abc import Mapping
+from pathlib import Path
+
+import numpy as np
+
+REPEATS = 3
+
+
+def _spawn(arguments: list[str], given: bytes = b"") -> tuple[float, bytes]:
+    started = time.perf_counter()
+    with subprocess.Popen([sys.executable, *arguments], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as child:
+        assert child.stdin and child.stdout
+        child.stdin.write(given)
+        child.stdin.close()
+        return_line = child.stdout.readline()
+        return time.perf_counter() - started, return_line
+
+
+def import_numba_seconds() -> float:
+    return statistics.median(_spawn(["-c", "import numba; print(flush=True)"])[0] for _ in range(5))
+
+
+def footprint(runtime: str, path: Path, threads: int, feed: Mapping[str, np.ndarray]) -> tuple[float, float]:
+    """Seconds and bytes, with the kernel cache warm. `runtime` names a function of runtimes.py."""
+    samples = [_spawn([__file__, runtime, str(path), str(threads)], pickle.dumps(feed)) for _ in range(REPEATS)]
+    return statistics.median(seconds for seconds, _ in samples), max(float(line) for _, line in samples)
+
+
+def _peak_bytes() -> float:
+    """Linux's own count for this program. `ru_maxrss` would carry over the parent's."""
+    status = Path("/proc/self/status")
+    lines = status.read_text().splitlines() if status.exists() else []
+    return next((1024.0 * int(line.split()[1]) for line in lines if line.startswith("VmHWM")), float("nan"))
+
+
+if __name__ == "__main__":
+    import runtimes
+
+    inputs = pickle.load(sys.stdin.buffer)
+    getattr(runtimes, sys.argv[1])(Path(sys.argv[2]), int(sys.argv[3]))(inputs)
+    print(_peak_bytes(), flush=True)

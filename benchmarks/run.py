@@ -1,0 +1,118 @@
+"""Time neurun-py beside its peers, from numpy input to numpy output, and print a Markdown table."""
+
+import argparse
+import functools
+import json
+import statistics
+import sys
+from pathlib import Path
+from typing import Any
+
+import runtimes
+from footprint import footprint, import_numba_seconds
+from models import Case, cases
+from peak import peak_macs_per_second
+
+import neurun_py
+from neurun_py.ir import Graph, ops
+from neurun_py.simd import TARGET
+
+Row = dict[str, Any]
+
+
+def multiply_adds(graph: Graph) -> int:
+    """As the model is written, whatever a kernel saves."""
+    total = 0
+    for node in graph.nodes:
+        op, size = node.op, node.outputs[0].type.size
+        if isinstance(op, ops.TransposeConv2D):
+            total += node.inputs[0].type.size // op.nhwc(node.inputs[0].shape)[3] * node.inputs[1].type.size
+        elif isinstance(op, ops.Convolution | ops.FullyConnected):
+            total += size * node.inputs[1].type.size // node.inputs[2].type.size
+        elif isinstance(op, ops.BatchMatMul):
+            total += size * node.inputs[0].shape[-2 if op.transpose_lhs else -1]
+    return total
+
+
+def measure(case: Case, threads: int, arguments: argparse.Namespace) -> Row:
+    feed = case.feed()
+    session = neurun_py.load(
+        case.path, {"backends": [arguments.backend]} if arguments.backend else None, threads=threads
+    )
+    peer_name, peer = runtimes.native_peer(case.path)
+    runs = {"ours": session.run, "native": peer(case.path, threads)}
+    if not arguments.no_openvino:
+        try:
+            runs["openvino"] = runtimes.openvino(case.path, threads, {name: x.shape for name, x in feed.items()})
+        except RuntimeError:
+            print(f"{case.name}: OpenVINO does not load it", file=sys.stderr)
+    jobs = {name: functools.partial(run, feed) for name, run in runs.items()}
+    seconds = runtimes.interleaved(jobs, arguments.rounds, runtimes.PAUSE_SECONDS if threads > 1 else 0)
+    row = {"model": case.name, "quantized": case.quantized, "threads": threads, "peer": peer_name, **seconds}
+    row["ratio"] = seconds["ours"] / min(value for name, value in seconds.items() if name != "ours")
+    row["macs"] = multiply_adds(session._program_for(feed).lowered.graph)
+    if arguments.footprint and threads == arguments.threads[-1]:
+        row["start"], row["memory"] = footprint("neurun", case.path, threads, feed)
+        row["native_start"], row["native_memory"] = footprint(peer.__name__, case.path, threads, feed)
+    return row
+
+
+def table_line(row: Row, peak: float) -> str:
+    def milliseconds(name: str) -> str:
+        return f"{1e3 * row[name]:.3g}" if name in row else "-"
+
+    share = row["macs"] / row["ours"] / row["threads"] / peak
+    cells = [row["model"], row["threads"], *map(milliseconds, ("ours", "native", "openvino"))]
+    cells += [f"{row['ratio']:.2f}", f"{share:.0%}"]
+    if "start" in row:
+        cells += [f"{row['start']:.2f} / {row['native_start']:.2f}"]
+        cells += [f"{row['memory'] / 1e6:.0f} / {row['native_memory'] / 1e6:.0f}"]
+    return f"| {' | '.join(map(str, cells))} |"
+
+
+def summary(rows: list[Row]) -> list[str]:
+    lines = []
+    for quantized, threads in sorted({(row["quantized"], row["threads"]) for row in rows}):
+        chosen = [row for row in rows if (row["quantized"], row["threads"]) == (quantized, threads)]
+        parts = []
+        for peer, ratios in (
+            ("the fastest peer", [row["ratio"] for row in chosen]),
+            ("LiteRT or ONNX Runtime", [row["ours"] / row["native"] for row in chosen]),
+        ):
+            parts.append(f"{statistics.geometric_mean(ratios):.2f} of {peer} (worst {max(ratios):.2f})")
+        lines.append(
+            f"{'Quantised' if quantized else 'Float'}, {threads} thread(s), geometric mean: {'; '.join(parts)}"
+        )
+    return lines
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("models", nargs="*", help="files, or parts of names; all shared and large models by default")
+    parser.add_argument("--threads", type=int, nargs="+", default=[1, 2])
+    parser.add_argument("--backend", help="this backend alone, instead of the default placement")
+    parser.add_argument("--rounds", type=int, default=9)
+    parser.add_argument("--no-openvino", action="store_true")
+    parser.add_argument("--no-footprint", dest="footprint", action="store_false", help="skip start time and memory")
+    parser.add_argument("--json", type=Path, help="write the rows here too; chart.py draws them")
+    arguments = parser.parse_args()
+
+    peak = peak_macs_per_second()
+    print(f"{TARGET.cpu} with {TARGET.tiles} tiles; one core's float32 peak is {2 * peak / 1e9:.0f} GFLOP/s")
+    header = ["model", "threads", "neurun-py, ms", "LiteRT or ORT", "OpenVINO", "ratio", "of peak"]
+    if arguments.footprint:
+        print(f"`import numba` takes {import_numba_seconds():.2f} s")
+        header += ["start, s", "memory, MB"]
+    print(f"\n| {' | '.join(header)} |\n|{'---|' * len(header)}")
+    rows = []
+    for case in cases(arguments.models):
+        for threads in arguments.threads:
+            rows.append(measure(case, threads, arguments))
+            print(table_line(rows[-1], peak), flush=True)
+    print("", *summary(rows), sep="\n")
+    if arguments.json:
+        arguments.json.write_text(json.dumps(rows, indent=1))
+
+
+if __name__ == "__main__":
+    main()

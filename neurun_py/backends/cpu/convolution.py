@@ -1,0 +1,40 @@
+"""Which method runs a convolution: a plain product, Winograd's, or the direct one."""
+
+from collections.abc import Sequence
+
+from neurun_py.backends.cpu.direct import build_direct, direct_matrix
+from neurun_py.backends.cpu.separable import is_pointwise
+from neurun_py.backends.cpu.winograd import Scheme, best_scheme, build_winograd
+from neurun_py.ir import Node, ops
+from neurun_py.kernels.dense.fully_connected import build_pointwise, channel_followers
+from neurun_py.kernels.dense.packing import needs_float_layer
+from neurun_py.kernels.rule import Context, Options, Rule
+from neurun_py.kernels.step import CompiledStep
+
+# Winograd's method costs memory and a little accuracy, so it must be clearly faster.
+WINOGRAD_MARGIN = 0.85
+
+
+def _winograd_scheme(node: Node, options: Options) -> Scheme | None:
+    scheme = best_scheme(node) if options.winograd else None
+    return scheme if scheme and scheme.seconds < WINOGRAD_MARGIN * direct_matrix(node).seconds else None
+
+
+def _build(nodes: Sequence[Node], context: Context) -> CompiledStep:
+    if is_pointwise(nodes[0]):
+        return build_pointwise(nodes, context)
+    if scheme := _winograd_scheme(nodes[0], context.options):
+        return build_winograd(nodes, scheme, context)
+    return build_direct(nodes, context)
+
+
+RULES = (
+    Rule(
+        operations=(ops.Conv2D, ops.DepthwiseConv2D),
+        refusal=needs_float_layer,
+        cost=lambda node, options: (_winograd_scheme(node, options) or direct_matrix(node)).seconds,
+        extend=channel_followers,
+        build=_build,
+        priority=2,
+    ),
+)

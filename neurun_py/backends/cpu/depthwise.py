@@ -1,0 +1,178 @@
+"""Depthwise convolution: a run of pixels along a row, for one vector of channels at a time."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from neurun_py.ir import Node, ops
+from neurun_py.kernels.dense.packing import Packer
+from neurun_py.kernels.epilogue import Epilogue
+from neurun_py.kernels.rule import BYTES_PER_SECOND, MACS_PER_SECOND, STEP_SECONDS
+from neurun_py.simd import (
+    LANES,
+    Pointer,
+    Subkernel,
+    Vector,
+    aligned,
+    fma,
+    load,
+    local,
+    parameters,
+    static,
+    store,
+    unrolled,
+    where,
+)
+
+TALLEST_WINDOW = 32
+WIDEST_WINDOW = 9
+RUN_LENGTHS = (8, 7, 6, 4, 3, 2, 1)
+
+
+@parameters
+class DepthwiseRows(Subkernel):
+    lanes: int = static()
+    pixels: int = static()  # in a run
+    taps: int = static()  # across
+    stride: int = static()
+    dilation: int = static()
+    margin: int = static()  # no more columns than this are padding on either side
+    epilogue: Epilogue
+    weights: Pointer  # [vectors, window height, taps, lanes]
+    bias: Pointer
+    padding: Pointer  # a vector of zeros
+    channels: int
+    height: int
+    width: int
+    output_height: int
+    output_width: int
+    window_height: int
+    row_stride: int
+    row_dilation: int
+    top: int
+    left: int
+
+    def run(self, x: Pointer, y: Pointer, image: int, first: int, last: int, ring: int) -> None:
+        """Output rows `first` to `last` of an image, whose input row `r` is row `r % ring` at `x`."""
+        row_offsets = local(TALLEST_WINDOW, np.int64)
+        for row in range(first, last):
+            rows = skipped = 0
+            for tap in range(self.window_height):
+                source = row * self.row_stride + tap * self.row_dilation - self.top
+                if source < 0:
+                    skipped += 1
+                elif source < self.height:
+                    row_offsets[rows] = source % ring * self.width * self.channels
+                    rows += 1
+            row_pixel = (image * self.output_height + row) * self.output_width
+            for start in range(0, self.output_width, self.pixels):
+                # The last run, like the last vector, overlaps the one before.
+                column = min(start, self.output_width - self.pixels)
+                left = column * self.stride - self.left
+                for vector in range(0, self.channels, self.lanes):
+                    channel = min(vector, self.channels - self.lanes)
+                    weights = self.weights + (vector * self.window_height + skipped * self.lanes) * self.taps
+                    totals = _initial(self, channel)
+                    for tap in range(rows):
+                        totals = _add_row(self, totals, x + row_offsets[tap] + channel, left, weights)
+                        weights += self.taps * self.lanes
+                    _finish(self, totals, y, row_pixel + column, channel)
+
+
+@unrolled
+def _initial(kernel: DepthwiseRows, channel: Any) -> list[Vector]:
+    return [load(kernel.bias + channel, kernel.lanes)] * kernel.pixels
+
+
+@unrolled
+def _add_row(
+    kernel: DepthwiseRows, totals: Sequence[Vector], row: Pointer, left: Any, weights: Pointer
+) -> list[Vector]:
+    """Each input is loaded once, and added to every total that it belongs to."""
+    totals = list(totals)
+    taps = [load(weights + tap * kernel.lanes, kernel.lanes) for tap in range(kernel.taps)]
+    uses: dict[int, list[tuple[int, int]]] = {}
+    for pixel, tap in np.ndindex(kernel.pixels, kernel.taps):
+        uses.setdefault(pixel * kernel.stride + tap * kernel.dilation, []).append((pixel, tap))
+    row += left * kernel.channels
+    for column in sorted(uses):
+        source = row + column * kernel.channels
+        if column < kernel.margin:
+            source = where(left + column < 0, kernel.padding, source)
+        if column > max(uses) - kernel.margin:
+            source = where(left + column >= kernel.width, kernel.padding, source)
+        value = load(source, kernel.lanes)
+        for pixel, tap in uses[column]:
+            totals[pixel] = fma(value, taps[tap], totals[pixel])
+    return totals
+
+
+@unrolled
+def _finish(kernel: DepthwiseRows, totals: Sequence[Vector], y: Pointer, first: Any, channel: Any) -> None:
+    for number, total in enumerate(totals):
+        pixel = first + number
+        store(y + pixel * kernel.channels + channel, kernel.epilogue.interleaved(total, pixel, channel))
+
+
+def lanes_for(channels: int) -> int:
+    """The widest vector that the channels fill."""
+    return min(LANES, 1 << (channels.bit_length() - 1))
+
+
+def has_row_kernel(node: Node) -> bool:
+    """Otherwise a depthwise convolution runs as a grouped one."""
+    _, height, width, channels = node.inputs[1].shape
+    small = height <= TALLEST_WINDOW and width <= WIDEST_WINDOW
+    return isinstance(node.op, ops.DepthwiseConv2D) and small and channels == node.inputs[0].shape[3]
+
+
+def _run_length(width: int) -> int:
+    return min((n for n in RUN_LENGTHS if n <= width), key=lambda n: -(-width // n) * (n + 2))
+
+
+def depthwise_seconds(node: Node) -> float:
+    batch, height, width, channels = node.output.shape
+    run, (_, rows, taps, _) = _run_length(width), node.inputs[1].shape
+    lanes = -(-channels // lanes_for(channels)) * LANES
+    work = batch * height * -(-width // run) * lanes * (run * (rows * taps + 2) + 4 * rows)
+    traffic = node.inputs[0].type.nbytes + node.output.type.nbytes
+    return STEP_SECONDS + max(work / MACS_PER_SECOND, traffic / BYTES_PER_SECOND / 2)
+
+
+def depthwise_rows(node: Node, epilogue: Epilogue, packer: Packer) -> DepthwiseRows:
+    op, (x, weights, bias) = node.op, node.inputs
+    assert isinstance(op, ops.DepthwiseConv2D)
+    _, height, width, channels = x.shape
+    _, window_height, taps, _ = weights.shape
+    lanes = lanes_for(channels)
+
+    def pack(data: np.ndarray) -> np.ndarray:
+        starts = np.minimum(np.arange(0, channels, lanes), channels - lanes)
+        return data[0][:, :, starts[:, None] + np.arange(lanes)].transpose(2, 0, 1, 3)
+
+    return DepthwiseRows(
+        lanes=lanes,
+        pixels=_run_length(node.output.shape[2]),
+        taps=taps,
+        stride=op.stride[1],
+        dilation=op.dilation[1],
+        margin=max(*op.padding[2:], taps // 2),
+        epilogue=epilogue,
+        weights=packer.floats("depthwise vectors", pack, weights),
+        bias=packer.context.weights.address(bias),
+        padding=ZERO_VECTOR,
+        channels=channels,
+        height=height,
+        width=width,
+        output_height=node.output.shape[1],
+        output_width=node.output.shape[2],
+        window_height=window_height,
+        row_stride=op.stride[0],
+        row_dilation=op.dilation[0],
+        top=op.padding[0],
+        left=op.padding[2],
+    )
+
+
+ZERO_VECTOR = aligned(np.zeros(LANES, np.float32))

@@ -1,0 +1,163 @@
+"""Any convolution as a product over a sliding window. Padding is made in the cache, a band of rows at a time."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from neurun_py.ir import Node, Operand, ops
+from neurun_py.ir.tensor import FLOAT32
+from neurun_py.kernels.dense.packing import Packer
+from neurun_py.kernels.dense.planning import Layer, Matrix, index_table
+from neurun_py.kernels.dense.product import Division, Product, Window, divide
+from neurun_py.kernels.epilogue import Epilogue, build_epilogue
+from neurun_py.kernels.rule import Context
+from neurun_py.kernels.step import CompiledStep, buffer
+from neurun_py.simd import LANES, Kernel, Pointer, call, load, parameters, routine, scratch, store, zeros
+
+BAND_BYTES = 96 << 10
+
+
+@parameters
+class Convolve(Kernel):
+    product: Product
+    division: Division
+    x: Pointer
+    y: Pointer
+    height: int
+    row_size: int  # of the input, in floats
+    width: int  # of the places that the window takes
+    plane: int
+    stride: int  # down the rows
+    reach: int  # the rows from a window's top to its bottom
+    top: int
+    left: int  # in floats
+    band_pixels: int
+    bands: Pointer
+    band_size: int  # for each worker; 0 where no padding is needed
+    band_pitch: int
+
+    def run(self, worker: int, workers: int) -> None:
+        first, last, first_panel, last_panel = divide(self.division, worker, workers)
+        while first < last:
+            image = first // self.plane
+            stop = min(min(last, first + self.band_pixels), (image + 1) * self.plane)
+            source = self.x + image * self.height * self.row_size
+            if self.band_size:
+                band = self.bands + worker * self.band_size
+                first_row = first % self.plane // self.width * self.stride
+                last_row = (stop - 1) % self.plane // self.width * self.stride + self.reach
+                for row in range(first_row, last_row):
+                    _pad_row(self, source, row - self.top, band + (row - first_row) * self.band_pitch)
+                source = band - first_row * self.band_pitch
+            call(self.product, source, self.y, first, stop, first_panel, last_panel)
+            first = stop
+
+
+@routine
+def _pad_row(kernel: Convolve, image: Pointer, row: int, target: Pointer) -> None:
+    """Left to right in whole vectors: each part overwrites what the part before wrote in excess."""
+    start = min(max(kernel.left, 0), kernel.band_pitch)
+    stop = max(start, min(kernel.left + kernel.row_size, kernel.band_pitch)) if 0 <= row < kernel.height else start
+    source = image + row * kernel.row_size - kernel.left
+    for index in range(0, start, LANES):
+        store(target + index, zeros())
+    for index in range(start, stop, LANES):
+        store(target + index, load(source + index))
+    for index in range(stop, kernel.band_pitch, LANES):
+        store(target + index, zeros())
+
+
+@dataclass(frozen=True)
+class Sweep:
+    """A window's way over the input. Place (row, column) gives output pixel `first + row * down + column * across`."""
+
+    size: ops.Pair
+    window: ops.Pair
+    stride: ops.Pair
+    dilation: ops.Pair
+    top: int  # padding, which may be negative
+    left: int
+    first: int
+    down: int
+    across: int
+    image_step: int
+
+
+def sweep_kernel(
+    x: Operand, result: Operand, sweep: Sweep, layer: Layer, matrix: Matrix, epilogue: Epilogue, packer: Packer
+) -> Kernel:
+    """`layer` gives its weights as [channels, window height, window width, input channels of a group]."""
+    _, height, width, depth = x.shape
+    reach, span = ((extent - 1) * gap + 1 for extent, gap in zip(sweep.window, sweep.dilation, strict=True))
+    rows, columns = (sweep.size[0] - 1) * sweep.stride[0] + reach, (sweep.size[1] - 1) * sweep.stride[1] + span
+    padded = bool(sweep.top or sweep.left or rows > height or columns > width)
+    pitch = (columns if padded else width) * depth
+    # Where a window's row is contiguous, it is one segment.
+    whole_rows = matrix.groups == 1 and sweep.dilation[1] == 1
+    taps = np.ndindex(sweep.window[0], 1 if whole_rows else sweep.window[1])
+    offsets = tuple(row * sweep.dilation[0] * pitch + column * sweep.dilation[1] * depth for row, column in taps)
+    plane = sweep.size[0] * sweep.size[1]
+    window = Window(
+        segments=len(offsets),
+        offsets=index_table(offsets),
+        width=sweep.size[1],
+        plane=plane,
+        row_step=sweep.stride[0] * pitch,
+        column_step=sweep.stride[1] * depth,
+        first_output=sweep.first,
+        output_image_step=sweep.image_step,
+        output_row_step=sweep.down,
+        output_column_step=sweep.across,
+    )
+    # Each band passes over all the weights, so it may be as large as those.
+    band_bytes = max(BAND_BYTES, 4 * matrix.groups * matrix.channels * matrix.depth)
+    band_rows = min(sweep.size[0], max(reach, band_bytes // (4 * pitch * sweep.stride[0])))
+    whole = band_rows == sweep.size[0] or not padded
+    band_pixels = plane if whole else max(1, band_rows * sweep.size[1] // matrix.tile.rows) * matrix.tile.rows
+    spanned_rows = min(sweep.size[0], -(-(band_pixels - 1) // sweep.size[1]) + 1)
+    band_size = -(-(((spanned_rows - 1) * sweep.stride[0] + reach) * pitch + LANES) // 16) * 16 if padded else 0
+    parts, division = matrix.division(packer.context)
+    return Convolve(
+        parts=parts,
+        product=layer.product(matrix, epilogue, packer, window, depth),
+        division=division,
+        x=packer.context.weights.address(x),
+        y=buffer(result),
+        height=height,
+        row_size=width * depth,
+        width=sweep.size[1],
+        plane=plane,
+        stride=sweep.stride[0],
+        reach=reach,
+        top=sweep.top,
+        left=sweep.left * depth,
+        band_pixels=band_pixels,
+        bands=scratch(parts * band_size, FLOAT32),
+        band_size=band_size,
+        band_pitch=pitch,
+    )
+
+
+def direct_matrix(node: Node) -> Matrix:
+    assert isinstance(node.op, ops.Convolution)
+    x, weights, _ = node.inputs
+    channels = weights.shape[node.op.channel_axis]
+    groups = node.op.groups if isinstance(node.op, ops.GroupedConvolution) else x.shape[3]
+    return Matrix(node.output.type.size // channels, channels // groups, weights.type.size // channels, groups)
+
+
+def build_direct(nodes: Sequence[Node], context: Context) -> CompiledStep:
+    node, op = nodes[0], nodes[0].op
+    assert isinstance(op, ops.Convolution)
+    x, weights, bias = node.inputs
+    _, height, width, _ = node.output.shape
+    window = weights.shape[1], weights.shape[2]
+    sweep = Sweep(
+        (height, width), window, op.stride, op.dilation, op.padding[0], op.padding[2], 0, width, 1, height * width
+    )
+    layer = Layer(weights, bias, op.channel_axis, lambda data: np.swapaxes(data, 0, op.channel_axis))
+    matrix, packer = direct_matrix(node), Packer(context)
+    epilogue, result = build_epilogue(nodes, -1, context.weights)
+    kernel = sweep_kernel(x, result, sweep, layer, matrix, epilogue, packer)
+    return CompiledStep([*packer.kernels, kernel], method=f"direct, tile {matrix.tile.rows}x{matrix.tile.columns}")

@@ -1,0 +1,130 @@
+"""Resize in every mode, from tables of the taps along each axis."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from neurun_py.backends.cpu.depthwise import lanes_for
+from neurun_py.ir import Node, ops
+from neurun_py.kernels.dense.fully_connected import channel_followers
+from neurun_py.kernels.epilogue import Epilogue, build_epilogue
+from neurun_py.kernels.rule import Context, Rule, memory_seconds, needs_float32
+from neurun_py.kernels.step import CompiledStep, buffer
+from neurun_py.semantics.resampling import resize_taps
+from neurun_py.simd import (
+    Kernel,
+    Pointer,
+    Vector,
+    aligned,
+    fma,
+    load,
+    parameters,
+    routine,
+    share,
+    static,
+    store,
+    unrolled,
+    zeros,
+)
+
+
+@parameters
+class Taps:
+    count: int
+    offsets: Pointer  # [outputs, count], in floats of the input
+    weights: Pointer
+
+
+@parameters
+class Resize(Kernel):
+    unrolled_taps: int = static()  # 1 for nearest, 2 for linear, and 0 where loops count them
+    lanes: int = static()
+    epilogue: Epilogue
+    x: Pointer
+    y: Pointer
+    rows: Taps
+    columns: Taps
+    images: int
+    image_size: int
+    height: int  # of the output
+    width: int
+    channels: int
+
+    def run(self, worker: int, workers: int) -> None:
+        first, last = share(self.images * self.height, worker, workers)
+        for position in range(first, last):
+            image, row = self.x + position // self.height * self.image_size, position % self.height
+            down = _read_taps(self, self.rows, row)
+            for column in range(self.width):
+                across = _read_taps(self, self.columns, column)
+                for start in range(0, self.channels, self.lanes):
+                    channel = min(start, self.channels - self.lanes)
+                    if self.unrolled_taps:
+                        value = _blend(self, image + channel, down, across)
+                    else:
+                        value = _blend_many(self, image + channel, row, column)
+                    _finish(self, value, position * self.width + column, channel)
+
+
+@unrolled
+def _read_taps(kernel: Resize, taps: Taps, output: Any) -> list[tuple[Any, Any]]:
+    count = max(1, kernel.unrolled_taps)
+    return [(taps.offsets[output * count + tap], taps.weights[output * count + tap]) for tap in range(count)]
+
+
+@unrolled
+def _blend(kernel: Resize, source: Pointer, down: Sequence[Any], across: Sequence[Any]) -> Vector:
+    def mix(taps: Sequence[Any], values: Sequence[Vector]) -> Vector:
+        return values[0] if len(taps) == 1 else fma(values[1], taps[1][1], values[0] * taps[0][1])
+
+    lines = [[load(source + row + column, kernel.lanes) for column, _ in across] for row, _ in down]
+    return mix(down, [mix(across, line) for line in lines])
+
+
+@routine
+def _blend_many(kernel: Resize, source: Pointer, row: int, column: int) -> Vector:
+    rows, columns = kernel.rows, kernel.columns
+    total = zeros(kernel.lanes)
+    for down in range(row * rows.count, (row + 1) * rows.count):
+        line = zeros(kernel.lanes)
+        for across in range(column * columns.count, (column + 1) * columns.count):
+            pixel = load(source + rows.offsets[down] + columns.offsets[across], kernel.lanes)
+            line = fma(pixel, columns.weights[across], line)
+        total = fma(line, rows.weights[down], total)
+    return total
+
+
+@unrolled
+def _finish(kernel: Resize, value: Vector, pixel: Any, channel: Any) -> None:
+    store(kernel.y + pixel * kernel.channels + channel, kernel.epilogue.interleaved(value, pixel, channel))
+
+
+def _taps(op: ops.Resize, axis: int, extent: int, pitch: int) -> Taps:
+    indices, weights = resize_taps(op, axis, extent)
+    return Taps(count=indices.shape[1], offsets=aligned(indices * pitch), weights=aligned(weights))
+
+
+def _build(nodes: Sequence[Node], context: Context) -> CompiledStep:
+    node, op = nodes[0], nodes[0].op
+    assert isinstance(op, ops.Resize)
+    images, height, width, channels = node.inputs[0].shape
+    rows, columns = _taps(op, 0, height, width * channels), _taps(op, 1, width, channels)
+    epilogue, result = build_epilogue(nodes, -1, context.weights)
+    kernel = Resize(
+        parts=context.parts(memory_seconds(node), images * op.size[0]),
+        unrolled_taps=rows.count if rows.count == columns.count <= 2 else 0,
+        lanes=lanes_for(channels),
+        epilogue=epilogue,
+        x=context.weights.address(node.inputs[0]),
+        y=buffer(result),
+        rows=rows,
+        columns=columns,
+        images=images,
+        image_size=height * width * channels,
+        height=op.size[0],
+        width=op.size[1],
+        channels=channels,
+    )
+    return CompiledStep([kernel])
+
+
+RULES = (Rule(operations=(ops.Resize,), refusal=needs_float32, extend=channel_followers, build=_build, priority=1),)

@@ -1,0 +1,158 @@
+"""Winograd's F(2x2, 3x3) and F(4x4, 3x3): the transforms of weights, input tiles and output tiles."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from neurun_py.kernels.epilogue import Epilogue
+from neurun_py.simd import (
+    LANES,
+    Pointer,
+    Subkernel,
+    Vector,
+    fma,
+    load,
+    minimum,
+    parameters,
+    static,
+    store,
+    unrolled,
+    where,
+)
+
+# Where the polynomials are evaluated, beside infinity.
+POINTS = {2: (0, 1, -1), 4: (0, 1, -1, 2, -2)}
+
+
+def weight_transform(size: int) -> np.ndarray:
+    """[positions, 9]: from a 3x3 window to its (size + 2) ** 2 factors."""
+    points = POINTS[size]
+    rows = [np.array([1, p, p * p]) / np.prod([p - q for q in points if q != p]) for p in points]
+    line = np.array([*rows, [0, 0, 1]])
+    return np.kron(line, line).astype(np.float32)
+
+
+def _input_line(d: Sequence[Vector]) -> list[Vector]:
+    if len(d) == 4:
+        return [d[2] - d[0], d[2] + d[1], d[2] - d[1], d[3] - d[1]]
+    even_1, odd_1 = fma(d[2], -4, d[4]), fma(d[1], -4, d[3])
+    even_2, odd_2 = d[4] - d[2], d[3] - d[1]
+    at_zero, at_infinity = fma(d[0] - d[2], 4, even_2), fma(odd_2, -4, d[5] - d[3])
+    return [at_zero, even_1 + odd_1, even_1 - odd_1, fma(odd_2, 2, even_2), fma(odd_2, -2, even_2), at_infinity]
+
+
+def _output_line(m: Sequence[Vector]) -> list[Vector]:
+    sum_1, difference_1 = m[1] + m[2], m[1] - m[2]
+    if len(m) == 4:
+        return [m[0] + sum_1, difference_1 + m[3]]
+    sum_2, difference_2 = m[3] + m[4], m[3] - m[4]
+    last = fma(difference_2, 8, difference_1) + m[5]
+    return [m[0] + sum_1 + sum_2, fma(difference_2, 2, difference_1), fma(sum_2, 4, sum_1), last]
+
+
+def _down_columns(line: Callable[[Sequence[Vector]], list[Vector]], read: Callable[[int, int], Vector], n: int) -> Any:
+    """The rows of a tile whose columns have been transformed."""
+    return list(zip(*[line([read(row, column) for row in range(n)]) for column in range(n)], strict=True))
+
+
+@parameters
+class Tiling:
+    size: int = static()  # of an output tile
+    down: int  # tiles in an image
+    across: int
+    channels: int
+    height: int
+    width: int
+    tile_pitch: int  # in the transformed buffer
+    position_pitch: int
+
+    def corner(self, tile: Any) -> tuple[Any, Any, Any]:
+        """The image, row and column of a tile's first output."""
+        row = tile // self.across
+        return row // self.down, row % self.down * self.size, tile % self.across * self.size
+
+
+@parameters
+class InputTransform(Subkernel):
+    tiling: Tiling
+    padding: Pointer  # a pixel of zeros
+    top: int
+    left: int
+
+    def run(self, x: Pointer, transformed: Pointer, first: int, last: int) -> None:
+        tiling = self.tiling
+        for tile in range(first, last):
+            pixels = _input_pixels(self, x, tile)
+            target = transformed + (tile - first) * tiling.tile_pitch
+            for start in range(0, tiling.channels, LANES):
+                _transform_input(tiling, pixels, target, min(start, tiling.channels - LANES))
+
+
+@unrolled
+def _input_pixels(kernel: InputTransform, x: Pointer, tile: Any) -> list[list[Pointer]]:
+    tiling = kernel.tiling
+    image, top, left = tiling.corner(tile)
+    rows = [top - kernel.top + step for step in range(tiling.size + 2)]
+    columns = [left - kernel.left + step for step in range(tiling.size + 2)]
+    insides = [(column >= 0) & (column < tiling.width) for column in columns]
+    pixels = []
+    for row in rows:
+        start, present = (
+            x + (image * tiling.height + row) * tiling.width * tiling.channels,
+            (row >= 0) & (row < tiling.height),
+        )
+        pairs = zip(columns, insides, strict=True)
+        pixels.append([where(present & inside, start + c * tiling.channels, kernel.padding) for c, inside in pairs])
+    return pixels
+
+
+@unrolled
+def _transform_input(tiling: Tiling, pixels: Sequence[Sequence[Pointer]], target: Pointer, channel: Any) -> None:
+    target += channel
+    for row in _down_columns(_input_line, lambda row, column: load(pixels[row][column] + channel), len(pixels)):
+        for value in _input_line(row):
+            store(target, value)
+            target += tiling.position_pitch
+
+
+@parameters
+class OutputTransform(Subkernel):
+    tiling: Tiling
+    bias: Pointer
+    epilogue: Epilogue
+
+    def run(self, transformed: Pointer, y: Pointer, first: int, last: int) -> None:
+        tiling = self.tiling
+        for tile in range(first, last):
+            rows, columns = _output_pixels(tiling, tile)
+            source = transformed + (tile - first) * tiling.tile_pitch
+            for start in range(0, tiling.channels, LANES):
+                _transform_output(self, source, y, rows, columns, min(start, tiling.channels - LANES))
+
+
+@unrolled
+def _output_pixels(tiling: Tiling, tile: Any) -> tuple[list[Any], list[Any]]:
+    """What hangs over the image's edge is sent to the edge, where the right value then overwrites it."""
+    image, top, left = tiling.corner(tile)
+    steps = range(tiling.size)
+    rows = [(image * tiling.height + minimum(top + step, tiling.height - 1)) * tiling.width for step in steps]
+    return rows, [minimum(left + step, tiling.width - 1) for step in steps]
+
+
+@unrolled
+def _transform_output(
+    kernel: OutputTransform, source: Pointer, y: Pointer, rows: Any, columns: Any, channel: Any
+) -> None:
+    tiling, side = kernel.tiling, kernel.tiling.size + 2
+    bias = load(kernel.bias + channel)
+
+    def read(row: int, column: int) -> Vector:
+        value = load(source + channel + (row * side + column) * tiling.position_pitch)
+        # Every output takes the product at (1, 1) exactly once.
+        return value + bias if (row, column) == (1, 1) else value
+
+    for row, line in reversed(list(zip(rows, _down_columns(_output_line, read, side), strict=True))):
+        for column, value in reversed(list(zip(columns, _output_line(line), strict=True))):
+            pixel = row + column
+            store(y + pixel * tiling.channels + channel, kernel.epilogue.interleaved(value, pixel, channel))

@@ -1,0 +1,42 @@
+"""A fully connected layer, which is also what a 1x1 convolution over NHWC is."""
+
+from collections.abc import Sequence
+
+from neurun_py.ir import Node, ops
+from neurun_py.kernels.dense.packing import Packer, needs_float_layer
+from neurun_py.kernels.dense.planning import Layer, Matrix
+from neurun_py.kernels.dense.product import Pointwise
+from neurun_py.kernels.epilogue import build_epilogue, followers
+from neurun_py.kernels.rule import Context, IsFree, Rule
+from neurun_py.kernels.step import CompiledStep, buffer
+
+
+def pointwise_matrix(node: Node) -> Matrix:
+    channels, depth = node.inputs[1].shape[0], node.inputs[1].shape[-1]
+    return Matrix(node.output.type.size // channels, channels, depth)
+
+
+def build_pointwise(nodes: Sequence[Node], context: Context) -> CompiledStep:
+    x, weights, bias = nodes[0].inputs
+    matrix, packer = pointwise_matrix(nodes[0]), Packer(context)
+    epilogue, result = build_epilogue(nodes, -1, context.weights)
+    product = Layer(weights, bias).product(matrix, epilogue, packer)
+    parts, division = matrix.division(context)
+    kernel = Pointwise(parts=parts, product=product, division=division, x=context.weights.address(x), y=buffer(result))
+    return CompiledStep([*packer.kernels, kernel], method=f"product, tile {matrix.tile.rows}x{matrix.tile.columns}")
+
+
+def channel_followers(node: Node, is_free: IsFree) -> list[Node]:
+    return followers(node, is_free, -1)
+
+
+RULES = (
+    Rule(
+        operations=(ops.FullyConnected,),
+        refusal=needs_float_layer,
+        cost=lambda node, options: pointwise_matrix(node).seconds,
+        extend=channel_followers,
+        build=build_pointwise,
+        priority=2,
+    ),
+)

@@ -1,0 +1,157 @@
+"""Choosing a product's tile, panels and division."""
+
+import functools
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+
+import numpy as np
+
+from neurun_py.ir import Operand
+from neurun_py.kernels.dense.packing import Packer, stays_8_bit
+from neurun_py.kernels.dense.product import Division, Product, Window
+from neurun_py.kernels.epilogue import Epilogue
+from neurun_py.kernels.gemm import TILE_SHAPES, TileShape, padded_work
+from neurun_py.kernels.rule import BYTES_PER_SECOND, MACS_PER_SECOND, STEP_SECONDS, Context
+from neurun_py.simd import LANES, aligned
+
+# Weights that the second-level cache holds beside the next such block and the pixels that pass by.
+BLOCK_BYTES = 96 << 10
+# Loading the bias and storing the totals take about as long as this many steps along the depth.
+TILE_OVERHEAD = 3
+
+_VECTOR_SHAPES = tuple(TileShape(1, vectors, vectors / (vectors + 1) / 3) for vectors in (8, 4, 2, 1))
+
+
+@functools.lru_cache(maxsize=4096)
+def choose_tile(pixels: int, channels: int) -> TileShape:
+    """The width follows from the channels alone, so that plans for other input shapes share the packed weights."""
+    shapes = _VECTOR_SHAPES if pixels <= 2 else TILE_SHAPES
+    fitting = [shape for shape in shapes if shape.columns - LANES < channels]
+    widest = min(fitting, key=lambda shape: padded_work(shape, shape.rows, channels) / shape.rows)
+    shorter = [widest._replace(rows=rows, efficiency=widest.efficiency * 0.95) for rows in (widest.rows - 1, 4)]
+    enough_totals = [shape for shape in shorter if 8 <= shape.rows * shape.vectors < widest.rows * widest.vectors]
+    return min([widest, *enough_totals], key=lambda shape: padded_work(shape, pixels, channels))
+
+
+@functools.lru_cache(maxsize=1024)
+def index_table(values: tuple[int, ...]) -> np.ndarray:
+    return aligned(np.array(values, np.int64))
+
+
+@dataclass(frozen=True)
+class Matrix:
+    """The sizes of a product. Each group has `channels` outputs, each a sum of `depth` terms."""
+
+    pixels: int
+    channels: int
+    depth: int
+    groups: int = 1
+
+    @functools.cached_property
+    def tile(self) -> TileShape:
+        return choose_tile(self.pixels, self.channels)
+
+    @functools.cached_property
+    def panel_starts(self) -> tuple[int, ...]:
+        """Within a group. The last panel overlaps the one before, so that all are whole."""
+        columns = self.tile.columns
+        return tuple(max(0, min(start, self.channels - columns)) for start in range(0, self.channels, columns))
+
+    @property
+    def panels(self) -> int:
+        return self.groups * len(self.panel_starts)
+
+    @property
+    def seconds(self) -> float:
+        work = self.groups * padded_work(self.tile, self.pixels, self.channels) * (self.depth + TILE_OVERHEAD)
+        weight_bytes = 4 * self.groups * self.channels * self.depth
+        return STEP_SECONDS + max(work / MACS_PER_SECOND, weight_bytes / BYTES_PER_SECOND)
+
+    def pack(self, matrix: np.ndarray) -> np.ndarray:
+        """[groups * channels, ...] as [groups, panels, ..., columns]."""
+        grouped = matrix.reshape(self.groups, self.channels, *matrix.shape[1:])
+        columns = self.tile.columns
+        packed = np.zeros((self.groups, len(self.panel_starts), *matrix.shape[1:], columns), matrix.dtype)
+        for panel, start in enumerate(self.panel_starts):
+            part = np.moveaxis(grouped[:, start : start + columns], 1, -1)
+            packed[:, panel, ..., : part.shape[-1]] = part
+        return packed
+
+    def division(self, context: Context) -> tuple[int, Division]:
+        """A kernel's `parts`, and how they divide the work."""
+        threads, tiles = context.options.threads, -(-self.pixels // self.tile.rows)
+
+        def slowest_share(pieces: int) -> float:
+            return -(-pieces // threads) / pieces
+
+        weights_are_larger = self.groups * self.channels > 2 * self.pixels
+        by_panels = slowest_share(self.panels) * (0.9 if weights_are_larger else 1.2) < slowest_share(tiles)
+        division = Division(pixels=self.pixels, rows=self.tile.rows, panels=self.panels, by_panels=by_panels)
+        return context.parts(self.seconds, self.panels if by_panels else tiles), division
+
+    def product(
+        self,
+        weights: np.ndarray,
+        bias: np.ndarray,
+        epilogue: Epilogue,
+        scales: np.ndarray | None = None,
+        window: Window | None = None,
+        input_pitch: int | None = None,
+        output_pitch: int | None = None,
+    ) -> Product:
+        """The subkernel for weights and a bias that have been through `pack`."""
+        tile, starts = self.tile, self.panel_starts
+        input_pitch = input_pitch or self.depth
+        panel_size = self.depth * tile.columns
+        group_inputs = input_pitch // self.groups if window else 0
+        groups = range(self.groups)
+        return Product(
+            rows=tile.rows,
+            vectors=tile.vectors,
+            narrow=self.channels < tile.columns,
+            window=window,
+            epilogue=epilogue,
+            weights=weights,
+            bias=bias,
+            scales=scales,
+            panel_inputs=index_table(tuple([group * group_inputs for group in groups for _ in starts])),
+            panel_outputs=index_table(tuple([group * self.channels + start for group in groups for start in starts])),
+            panels=self.panels,
+            panel_size=panel_size,
+            block=max(1, BLOCK_BYTES // (panel_size * weights.dtype.itemsize)),
+            depth=self.depth // window.segments if window else self.depth,
+            input_pitch=input_pitch,
+            output_pitch=output_pitch or self.groups * self.channels,
+            group_channels=self.channels,
+        )
+
+
+@dataclass(frozen=True)
+class Layer:
+    """A node's weights and bias, and how to see them as a matrix of [channels, ...] and a vector."""
+
+    weights: Operand
+    bias: Operand
+    recipe: Hashable = ()  # names the two functions
+    as_matrix: Callable[[np.ndarray], np.ndarray] = np.asarray
+    per_channel: Callable[[np.ndarray], np.ndarray] = np.asarray
+
+    def product(
+        self, matrix: Matrix, epilogue: Epilogue, packer: Packer, window: Window | None = None, pitch: int | None = None
+    ) -> Product:
+        recipe, store = (self.recipe, matrix.groups, matrix.tile.columns), packer.context.weights
+
+        def pack_weights(weights: np.ndarray) -> np.ndarray:
+            return matrix.pack(self.as_matrix(weights))
+
+        def pack_vector(vector: np.ndarray) -> np.ndarray:
+            return matrix.pack(self.per_channel(vector))
+
+        bias = packer.floats(("panel bias", recipe), pack_vector, self.bias)
+        if not stays_8_bit(self.weights):
+            weights = packer.floats(("panels", recipe), pack_weights, self.weights)
+            return matrix.product(weights, bias, epilogue, None, window, pitch)
+        assert self.weights.quantization
+        scales = np.broadcast_to(np.array(self.weights.quantization.scales, np.float32), self.bias.shape)
+        weights = store.packed(("8-bit panels", recipe), pack_weights, self.weights)
+        return matrix.product(weights, bias, epilogue, aligned(pack_vector(scales)), window, pitch)

@@ -1,0 +1,199 @@
+"""Exact integer instructions: dot products, wide multiplies, saturating packs and byte tables.
+
+Each has a generic form with the same result, which serves any machine that lacks the instruction.
+"""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from llvmlite import binding, ir
+
+from neurun_py.simd.target import LANES, TARGET
+from neurun_py.simd.values import Pointer, Value, Vector, as_value, call_intrinsic, llvm_type, type_suffix
+from neurun_py.simd.vector import convert, gather, join, load, maximum, minimum, reinterpret, shuffle, take, where
+
+_X86 = TARGET.triple.startswith("x86")
+_ARM = TARGET.triple.startswith(("aarch64", "arm64"))
+# The 32-bit lanes of the widest register that integer instructions take.
+_NATIVE = min(LANES, 16 if TARGET.has("avx512bw") else 8 if TARGET.has("avx2") else 4)
+_VNNI = TARGET.has("avx512vnni", "avx512vl") or (TARGET.has("avxvnni") and _NATIVE < 16)
+
+BYTES = 4 * LANES  # in a vector
+
+
+class Dot(NamedTuple):
+    """How a 32-bit word holds the factors that one instruction multiplies and adds into a lane."""
+
+    depth: int  # factors in a word
+    activation: np.dtype
+    weight: np.dtype
+
+
+PAIRS = Dot(2, np.dtype(np.int16), np.dtype(np.int16))
+
+
+def _byte_dot() -> Dot | None:
+    """Borrowed tiles bring their machine's dot product along, in its generic form."""
+    if TARGET.tiles == "neon" and (TARGET.has("dotprod") or not _ARM):
+        return Dot(4, np.dtype(np.int8), np.dtype(np.int8))
+    if _VNNI or (TARGET.tiles == "avx512" and not TARGET.has("avx512f")):
+        return Dot(4, np.dtype(np.uint8), np.dtype(np.int8))
+    return None  # AVX2's byte product saturates
+
+
+QUADS = _byte_dot()
+
+
+def _registers(value: Vector) -> list[Vector]:
+    lanes = min(value.lanes, 4 * _NATIVE // value.dtype.itemsize)
+    return [take(value, start, lanes) for start in range(0, value.lanes, lanes)]
+
+
+def _call(name: str, dtype: Any, *registers: Vector) -> Vector:
+    """An intrinsic whose result is as wide as its first operand."""
+    dtype = np.dtype(dtype)
+    lanes = registers[0].lanes * registers[0].dtype.itemsize // dtype.itemsize
+    return Value(call_intrinsic(name, llvm_type(dtype, lanes), *[r.llvm for r in registers]), dtype, lanes)
+
+
+def _x86(operation: str, dtype: Any, *registers: Vector, oldest: str = "sse2") -> Vector:
+    names = {4: f"{oldest}.{operation}.128", 8: f"avx2.{operation}", 16: f"avx512.{operation}.512"}
+    return _call(f"llvm.x86.{names[_NATIVE]}", dtype, *registers)
+
+
+def _pick(value: Vector, lanes: Any) -> Vector:
+    return shuffle(value, value, lanes)
+
+
+def dot(kind: Dot, total: Vector, activations: Vector, weights: Vector) -> Vector:
+    """Each int32 lane of `total` gains the products of the factors in that lane of two other vectors. Sums wrap."""
+    factors = reinterpret(activations, kind.activation), reinterpret(weights, kind.weight)
+    return join([_dot(kind, *parts) for parts in zip(*map(_registers, (total, *factors)), strict=True)])
+
+
+def _dot(kind: Dot, total: Vector, x: Vector, w: Vector) -> Vector:
+    if _VNNI and kind.activation != np.int8:
+        factors = (x, w) if binding.llvm_version_info[0] >= 22 else (reinterpret(v, np.int32) for v in (x, w))
+        name = "vpdpwssd" if kind == PAIRS else "vpdpbusd"
+        return _call(f"llvm.x86.avx512.{name}.{32 * _NATIVE}", np.int32, total, *factors)
+    if _X86 and kind == PAIRS:
+        name = {4: "sse2.pmadd.wd", 8: "avx2.pmadd.wd", 16: "avx512.pmaddw.d.512"}[_NATIVE]
+        return total + _call(f"llvm.x86.{name}", np.int32, x, w)
+    if TARGET.has("dotprod") and kind.activation == np.int8:
+        return _call("llvm.aarch64.neon.sdot.v4i32.v16i8", np.int32, total, x, w)
+    products = convert(x, np.int32) * convert(w, np.int32)
+    while products.lanes > total.lanes:
+        products = _pick(products, range(0, products.lanes, 2)) + _pick(products, range(1, products.lanes, 2))
+    return total + products
+
+
+def even_products(a: Vector, b: Vector) -> Vector:
+    """The int64 products of the even int32 lanes."""
+    if _X86:
+        return ((reinterpret(a, np.int64) << 32) >> 32) * ((reinterpret(b, np.int64) << 32) >> 32)
+    first, second = (convert(_pick(v, range(0, v.lanes, 2)), np.int64) for v in (a, b))
+    return first * second
+
+
+def odd_lanes(value: Vector) -> Vector:
+    """The odd lanes, moved to the even ones."""
+    return _pick(value, [lane | 1 for lane in range(value.lanes)])
+
+
+# One shuffle gathers the halves of even and odd products if they may stay in this order, four lanes at a time.
+CROSSED = (0, 2, 1, 3)
+STRAIGHT = (0, 1, 2, 3)
+
+
+def high_halves(even: Vector, odd: Vector) -> Vector:
+    """The upper 32 bits of the int64 lanes of two vectors, in `CROSSED` order."""
+    lanes = 2 * even.lanes
+    picks = [start + pick for start in range(0, lanes, 4) for pick in (1, 3, lanes + 1, lanes + 3)]
+    return shuffle(reinterpret(even, np.int32), reinterpret(odd, np.int32), picks)
+
+
+def bits_of(even: Vector, odd: Vector, lowest: int) -> Vector:
+    """32 bits, from bit `lowest` up, of the int64 lanes of two vectors in turn."""
+    low, high = reinterpret(reinterpret(even, np.uint64) >> lowest, np.int32), reinterpret(odd << 32 - lowest, np.int32)
+    return shuffle(low, high, [lane + low.lanes * (lane % 2) for lane in range(low.lanes)])
+
+
+def with_sign(magnitude: Vector, sign: Vector) -> Vector:
+    """`-magnitude` where `sign` is negative. The magnitude must be 0 where the sign is."""
+    if _NATIVE == LANES == 8:
+        return _call("llvm.x86.avx2.psign.d", np.int32, magnitude, sign)
+    return where(sign < 0, -magnitude, magnitude)
+
+
+def narrow(vectors: Sequence[Vector], offset: Any, order: Sequence[int] = STRAIGHT) -> list[Vector]:
+    """`clip(lane + offset, 0, 255)` of int32 vectors in `order`, as uint8. Each four vectors give one."""
+    registers = [register for vector in vectors for register in _registers(vector)]
+    registers += registers[-1:] * (-len(vectors) % 4 * LANES // _NATIVE)
+    packed = [_narrow(registers[start : start + 4], offset, order) for start in range(0, len(registers), 4)]
+    return [join(packed[start : start + LANES // _NATIVE]) for start in range(0, len(packed), LANES // _NATIVE)]
+
+
+def _narrow(registers: Sequence[Vector], offset: Any, order: Sequence[int]) -> Vector:
+    def saturate(first: Vector, second: Vector, dtype: Any, operation: str) -> Vector:
+        if _X86:
+            return _x86(operation, dtype, first, second)
+        return convert(maximum(minimum(join([first, second]), np.iinfo(dtype).max), np.iinfo(dtype).min), dtype)
+
+    halves = [saturate(registers[start], registers[start + 1], np.int16, "packssdw") for start in (0, 2)]
+    offset = as_value(offset, np.int16, halves[0].lanes)
+    first, second = (_call(f"llvm.sadd.sat.{type_suffix(half)}", np.int16, half, offset) for half in halves)
+    result = saturate(first, second, np.uint8, "packuswb")
+    if tuple(order) != STRAIGHT:
+        result = _pick(result, [order[lane % 4] + lane // 4 * 4 for lane in range(result.lanes)])
+    # x86 packs each 128 bits apart.
+    words = [4 * part + register for register in range(4) for part in range(_NATIVE // 4)]
+    return reinterpret(_pick(reinterpret(result, np.int32), words), np.uint8)
+
+
+def interleave(rows: Sequence[Vector]) -> Vector:
+    """The first lane of each of two or four byte vectors, then the second of each, and so on."""
+    if len(rows) == 2:
+        return shuffle(*rows, [lane + row * rows[0].lanes for lane in range(rows[0].lanes) for row in (0, 1)])
+    pairs = [reinterpret(interleave(rows[start : start + 2]), np.uint16) for start in (0, 2)]
+    return reinterpret(interleave(pairs), rows[0].dtype)
+
+
+def look_up(table: Pointer, indices: Vector) -> Vector:
+    """Entries of a table of 256 uint8, for a whole vector of uint8 indices."""
+    return join([_look_up(table, register) for register in _registers(indices)])
+
+
+def _look_up(table: Pointer, indices: Vector) -> Vector:
+    if TARGET.has("avx512vbmi") and _NATIVE == 16:
+        low, high = (
+            _call("llvm.x86.avx512.vpermi2var.qi.512", np.uint8, load(half, 64), indices, load(half + 64, 64))
+            for half in (table, table + 128)
+        )
+        return where(indices < 128, low, high)
+    if _ARM:
+        quarters = [
+            _call(
+                "llvm.aarch64.neon.tbl4.v16i8",
+                np.uint8,
+                *[load(table + s + n, 16) for n in (0, 16, 32, 48)],
+                indices - s,
+            )
+            for s in (0, 64, 128, 192)
+        ]
+        return quarters[0] | quarters[1] | quarters[2] | quarters[3]
+    if not TARGET.has("ssse3"):
+        return gather(table, indices)
+    # The low four bits pick from each row of 16 entries, and then each higher bit picks between rows.
+    rows = [join([load(table + start, 16)] * (_NATIVE // 4)) for start in range(0, 256, 16)]
+    rows = [_x86("pshuf.b", np.uint8, row, indices & 15, oldest="ssse3") for row in rows]
+    for bit in range(4, 8):
+        is_set = reinterpret(reinterpret(indices, np.uint16) << 7 - bit, np.int8) < 0
+        rows = [where(is_set, rows[number + 1], rows[number]) for number in range(0, len(rows), 2)]
+    return rows[0]
+
+
+def least_lane(value: Vector) -> Any:
+    """The least of an unsigned vector's lanes."""
+    kind = ir.IntType(8 * value.dtype.itemsize)
+    return Value(call_intrinsic(f"llvm.vector.reduce.umin.{type_suffix(value)}", kind, value.llvm), value.dtype)
