@@ -1,0 +1,93 @@
+"""Conv2D."""
+
+from collections.abc import Sequence
+
+from neurun_py.backends.acl_like.fusion import epilogue_of, image_followers
+from neurun_py.backends.acl_like.geometry import Geometry, geometry_of
+from neurun_py.backends.acl_like.matrix import Filters, Target, Tiling, choose_tiling, density_of
+from neurun_py.backends.acl_like.pointwise import pointwise_kernel
+from neurun_py.backends.acl_like.unfolding import unfolded_vectors, unfolding_kernel
+from neurun_py.ir import Node, ops
+from neurun_py.kernels.dense.packing import Packer, needs_float_layer
+from neurun_py.kernels.dense.planning import Layer, Matrix
+from neurun_py.kernels.dense.product import Pointwise
+from neurun_py.kernels.rule import MACS_PER_SECOND, STEP_SECONDS, Context, Options, Rule, memory_seconds
+from neurun_py.kernels.step import CompiledStep, buffer
+from neurun_py.simd import LANES, Kernel, Pointer
+
+
+def convolution_seconds(geometry: Geometry, tiling: Tiling) -> float:
+    copied = geometry.batch * geometry.depth * geometry.plane / LANES
+    slots = 3 * copied if geometry.is_pointwise else 7 * unfolded_vectors(geometry)
+    return STEP_SECONDS + tiling.seconds(geometry) + slots * LANES / MACS_PER_SECOND
+
+
+def convolution_kernels(
+    geometry: Geometry, tiling: Tiling, x: Pointer, filters: Filters, target: Target, context: Context
+) -> list[Kernel]:
+    geometry = geometry.flattened()
+    parts = context.parts(convolution_seconds(geometry, tiling))
+    plan = pointwise_kernel if geometry.is_pointwise else unfolding_kernel
+    packer = Packer(context)
+    kernel = plan(geometry, tiling, x, filters, target, parts, packer)
+    return [*packer.kernels, kernel]
+
+
+def tiling_of(node: Node, options: Options) -> tuple[Geometry, Tiling]:
+    geometry = geometry_of(node)
+    return geometry, choose_tiling(geometry, density_of(node.inputs[1], options))
+
+
+def operands_of(nodes: Sequence[Node], geometry: Geometry, context: Context) -> tuple[Filters, Target]:
+    """Of a Conv2D and its followers."""
+    _, weights, bias = nodes[0].inputs
+    epilogue, result = epilogue_of(nodes, context)
+    filters = Filters(weights, (geometry.rows.picks, geometry.columns.picks), geometry.used_taps)
+    return filters, Target(buffer(result), geometry.plane, context.weights.address(bias), epilogue)
+
+
+def method_of(tiling: Tiling) -> str:
+    return f"sparse product, {1 - tiling.density:.0%} zeros" if tiling.sparse else "dense product"
+
+
+def _one_pixel_matrix(geometry: Geometry) -> Matrix | None:
+    """Planes of one pixel give a vector nothing to run along but the channels, as in a fully connected layer."""
+    fits = geometry.covers_plane and geometry.groups == 1
+    return Matrix(geometry.batch, geometry.channels, geometry.terms) if fits else None
+
+
+def _build(nodes: Sequence[Node], context: Context) -> CompiledStep:
+    geometry, tiling = tiling_of(nodes[0], context.options)
+    x = context.weights.address(nodes[0].inputs[0])
+    filters, target = operands_of(nodes, geometry, context)
+    matrix = _one_pixel_matrix(geometry)
+    if matrix is None:
+        return CompiledStep(
+            convolution_kernels(geometry, tiling, x, filters, target, context), method=method_of(tiling)
+        )
+    layer, packer = (
+        Layer(filters.operand, nodes[0].inputs[2], ("planar", filters.recipe), filters.as_matrix),
+        Packer(context),
+    )
+    parts, division = matrix.division(context)
+    kernel = Pointwise(
+        product=layer.product(matrix, target.epilogue, packer), division=division, x=x, y=target.y, parts=parts
+    )
+    return CompiledStep([*packer.kernels, kernel], method="product along the channels")
+
+
+def _cost(node: Node, options: Options) -> float:
+    geometry, tiling = tiling_of(node, options)
+    if matrix := _one_pixel_matrix(geometry):
+        return matrix.seconds
+    return max(convolution_seconds(geometry.flattened(), tiling), memory_seconds(node))
+
+
+RULE = Rule(
+    operations=(ops.Conv2D,),
+    build=_build,
+    refusal=needs_float_layer,
+    cost=_cost,
+    extend=image_followers,
+    priority=2,
+)

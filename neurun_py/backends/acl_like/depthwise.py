@@ -1,0 +1,121 @@
+"""DepthwiseConv2D, alone or in one step with the 1x1 convolution that follows it."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from neurun_py.backends.acl_like.blocks import Blocks, blocks_of, choose_band, locate, odd_lines
+from neurun_py.backends.acl_like.convolution import convolution_kernels, method_of, operands_of, tiling_of
+from neurun_py.backends.acl_like.fusion import epilogue_of, image_followers
+from neurun_py.backends.acl_like.geometry import geometry_of
+from neurun_py.backends.acl_like.matrix import product_of
+from neurun_py.backends.acl_like.product import Product
+from neurun_py.backends.acl_like.window import (
+    WEIGHTED_SUM,
+    Window,
+    sliding_kernel,
+    tile_height,
+    window_of,
+    window_seconds,
+)
+from neurun_py.ir import Node, Operand, ops
+from neurun_py.kernels.dense.packing import Packer, needs_float_layer
+from neurun_py.kernels.rule import Context, IsFree, Rule
+from neurun_py.kernels.step import CompiledStep, buffer
+from neurun_py.simd import Kernel, call, parameters, scratch, share
+
+PANEL_BYTES = 48 << 10
+LARGEST_PANEL_BYTES = 320 << 10  # beyond this a band of rows would not stay in the second cache
+
+
+@parameters
+class Separable(Kernel):
+    """The window writes a band of rows of each channel to the panel, where the product finds them in the cache."""
+
+    window: Window
+    product: Product
+    blocks: Blocks
+    depth: int
+    pitch: int
+
+    def run(self, worker: int, workers: int) -> None:
+        blocks = self.blocks
+        panel = blocks.panels + worker * blocks.panel_size
+        first, stop = share(blocks.count, worker, workers)
+        for number in range(first, stop):
+            image, _, first_stripe, stop_stripe, row, rows, _, width = locate(blocks, number)
+            call(self.window, panel - row * width, self.pitch, image, 0, self.depth, row, row + rows)
+            call(self.product, panel, image, first_stripe, stop_stripe, row * width, rows * width)
+
+
+def _window(nodes: Sequence[Node], packer: Packer) -> tuple[Window, Operand]:
+    x, weights, bias = nodes[0].inputs
+    geometry = geometry_of(nodes[0])
+    recipe = ("planar depthwise", geometry.rows.picks, geometry.columns.picks)
+    taps = packer.floats(recipe, lambda values: geometry.used_taps(values).T, weights)
+    epilogue, result = epilogue_of(nodes, packer.context)
+    address = packer.context.weights.address
+    window = window_of(geometry.flattened(), WEIGHTED_SUM, address(x), epilogue, weights=taps, bias=address(bias))
+    return window, result
+
+
+def _separable(first: Sequence[Node], second: Sequence[Node], context: Context) -> CompiledStep:
+    packer = Packer(context)
+    window, _ = _window(first, packer)
+    sliding = geometry_of(first[0])
+    geometry, tiling = tiling_of(second[0], context.options)
+    filters, target = operands_of(second, geometry, context)
+    parts = context.parts(window_seconds(sliding) + tiling.seconds(geometry))
+    width, depth = geometry.columns.size, geometry.depth
+    band = choose_band(geometry, tiling, PANEL_BYTES // (4 * depth * width), parts, unit=window.tile_rows)
+    pitch = odd_lines(band * width + window.reader.lanes - window.kept)
+    blocks = blocks_of(geometry, tiling, (band, width), depth * pitch, parts, window.tile_rows)
+    if blocks.slices > 1:
+        # Too few bands to go round: each worker would have to slide over all channels.
+        between = scratch(first[0].output.type.size, "float32")
+        kernels = [*packer.kernels, sliding_kernel(window, between, sliding, context)]
+        kernels += convolution_kernels(geometry, tiling, between, filters, target, context)
+        return CompiledStep(kernels, method=f"window, then {method_of(tiling)}")
+    product = product_of(geometry, tiling, filters, np.arange(depth) * pitch, target, packer)
+    window = replace(window, kept=window.reader.lanes)
+    kernels = [
+        *packer.kernels,
+        Separable(window=window, product=product, blocks=blocks, depth=depth, pitch=pitch, parts=parts),
+    ]
+    return CompiledStep(kernels, method=f"window and {method_of(tiling)}, in bands of {band} rows")
+
+
+def _build(nodes: Sequence[Node], context: Context) -> CompiledStep:
+    for index, node in enumerate(nodes):
+        if isinstance(node.op, ops.Conv2D):
+            return _separable(nodes[:index], nodes[index:], context)
+    packer = Packer(context)
+    window, result = _window(nodes, packer)
+    return CompiledStep(
+        [*packer.kernels, sliding_kernel(window, buffer(result), geometry_of(nodes[0]).flattened(), context)]
+    )
+
+
+def _extend(node: Node, is_free: IsFree) -> list[Node]:
+    chain = image_followers(node, is_free)
+    result = [node, *chain][-1].output
+    user = result.sole_consumer
+    if not (user and is_free(user) and isinstance(user.op, ops.Conv2D) and result not in user.inputs[1:]):
+        return chain
+    sliding, mixing = geometry_of(node), geometry_of(user)
+    band_bytes = 4 * sliding.channels * tile_height(sliding.rows.size) * sliding.columns.size
+    fits = band_bytes <= LARGEST_PANEL_BYTES and sliding.flattened() == sliding and sliding.plane > 1
+    if not (fits and mixing.is_pointwise and mixing.groups == 1):
+        return chain
+    return [*chain, user, *image_followers(user, lambda other: is_free(other) and other not in chain)]
+
+
+RULE = Rule(
+    operations=(ops.DepthwiseConv2D,),
+    build=_build,
+    refusal=needs_float_layer,
+    cost=lambda node, options: window_seconds(geometry_of(node).flattened()),
+    extend=_extend,
+    priority=3,
+)

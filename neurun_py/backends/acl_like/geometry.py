@@ -1,0 +1,113 @@
+"""The sizes of a window that slides over planes, in the form that the kernels' planners take."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from neurun_py.ir import Node, ops
+from neurun_py.simd import LANES
+
+
+class Axis(NamedTuple):
+    """Tap `k` of output `i` meets input `i * stride + k * dilation - before`."""
+
+    extent: int  # of the input
+    size: int  # of the output
+    picks: range = range(1)  # for each tap, its index in the weights as written
+    stride: int = 1
+    dilation: int = 1
+    before: int = 0
+
+    @property
+    def taps(self) -> int:
+        return len(self.picks)
+
+    @property
+    def is_identity(self) -> bool:
+        return (self.extent, self.taps, self.stride, self.before) == (self.size, 1, 1, 0)
+
+    def trimmed(self) -> "Axis":
+        """Without the outer taps that meet only padding, and with a stride or dilation of 1 where it has no effect."""
+        first = max(0, -(((self.size - 1) * self.stride - self.before) // self.dilation))
+        picks = self.picks[first : max(first, (self.extent - 1 + self.before) // self.dilation + 1)]
+        before = self.before - first * self.dilation
+        if not picks:
+            return Axis(self.extent, self.size, self.picks[:1], before=self.size)
+        stride, dilation = self.stride if self.size > 1 else 1, self.dilation if len(picks) > 1 else 1
+        return Axis(self.extent, self.size, picks, stride, dilation, before)
+
+
+class Geometry(NamedTuple):
+    batch: int
+    depth: int  # input channels
+    channels: int  # output channels
+    groups: int
+    rows: Axis
+    columns: Axis
+
+    @property
+    def plane(self) -> int:
+        return self.rows.size * self.columns.size
+
+    @property
+    def input_plane(self) -> int:
+        return self.rows.extent * self.columns.extent
+
+    @property
+    def taps(self) -> int:
+        return self.rows.taps * self.columns.taps
+
+    @property
+    def terms(self) -> int:
+        """The products that one output sums."""
+        return self.depth // self.groups * self.taps
+
+    @property
+    def is_pointwise(self) -> bool:
+        return self.rows.is_identity and self.columns.is_identity
+
+    @property
+    def covers_plane(self) -> bool:
+        """Whether there is one window, and it is the whole input."""
+        axes = self.rows, self.columns
+        return all((axis.size, axis.taps, axis.dilation, axis.before) == (1, axis.extent, 1, 0) for axis in axes)
+
+    def flattened(self) -> "Geometry":
+        """The same work on planes seen as one long row, where that is possible and fills vectors better."""
+        rows, width = self.rows, self.columns.size
+        narrow = width == 1 or (width < LANES and rows.stride == 1)
+        if not (self.is_pointwise or (self.columns.is_identity and narrow)):
+            return self
+        line = Axis(rows.extent * width, rows.size * width, rows.picks, rows.stride)
+        line = line._replace(dilation=rows.dilation * width, before=rows.before * width)
+        return self._replace(rows=Axis(1, 1), columns=line)
+
+    def used_taps(self, filters: np.ndarray) -> np.ndarray:
+        """Of weights as [channels, height, width, depth], the part that this geometry's taps stand for."""
+        for axis, picks in enumerate((self.rows.picks, self.columns.picks), 1):
+            if picks != range(filters.shape[axis]):
+                filters = filters.take(picks, axis)
+        return filters
+
+
+def geometry_of(node: Node) -> Geometry:
+    """Of a convolution or a pooling."""
+    op: Any = node.op
+    batch, *image, depth = op.nhwc(node.inputs[0].shape)
+    _, *size, channels = op.nhwc(node.output.shape)
+    window = op.window if isinstance(op, ops.Pooling) else node.inputs[1].shape[1:3]
+    rows, columns = (
+        Axis(image[i], size[i], range(window[i]), op.stride[i], op.dilation[i], op.padding[2 * i]).trimmed()
+        for i in (0, 1)
+    )
+    return Geometry(batch, depth, channels, getattr(op, "groups", depth), rows, columns)
+
+
+def lanes_within(count: int) -> int:
+    """The widest vector that `count` elements fill."""
+    return min(LANES, 1 << count.bit_length() - 1)
+
+
+def lanes_over(count: int) -> int:
+    """The narrowest vector that holds `count` elements, or the widest there is."""
+    return min(LANES, 1 << (count - 1).bit_length())

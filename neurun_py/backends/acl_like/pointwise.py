@@ -1,0 +1,45 @@
+"""1x1 convolutions. The planes of the input are the rows of the panel, as they lie or copied closer together."""
+
+import numpy as np
+
+from neurun_py.backends.acl_like.blocks import LINE, Blocks, blocks_of, choose_span, locate, odd_lines
+from neurun_py.backends.acl_like.geometry import Geometry
+from neurun_py.backends.acl_like.matrix import CHUNK_BYTES, Filters, Target, Tiling, product_of
+from neurun_py.backends.acl_like.product import Product
+from neurun_py.kernels.dense.packing import Packer
+from neurun_py.simd import LANES, Kernel, Pointer, call, load, parameters, share, store
+
+
+@parameters
+class Pointwise(Kernel):
+    product: Product
+    blocks: Blocks
+    x: Pointer
+    depth: int  # of a group
+    pitch: int  # of the panel; 0 where the input serves as it lies
+
+    def run(self, worker: int, workers: int) -> None:
+        blocks = self.blocks
+        first, stop = share(blocks.count, worker, workers)
+        for number in range(first, stop):
+            image, group, first_stripe, stop_stripe, _, _, pixel, count = locate(blocks, number)
+            panel = source = self.x + ((image * blocks.groups + group) * self.depth * blocks.width + pixel)
+            if self.pitch:
+                panel = blocks.panels + worker * blocks.panel_size
+                for channel in range(self.depth):
+                    for place in range(0, count, LANES):
+                        store(panel + channel * self.pitch + place, load(source + place))
+                    source += blocks.width
+            call(self.product, panel, image, first_stripe, stop_stripe, pixel, count)
+
+
+def pointwise_kernel(
+    geometry: Geometry, tiling: Tiling, x: Pointer, filters: Filters, target: Target, parts: int, packer: Packer
+) -> Kernel:
+    depth = geometry.terms
+    span = choose_span(geometry, tiling, max(CHUNK_BYTES // (4 * depth), 2 * tiling.pixels), parts)
+    copies = tiling.stripes(geometry) > 2 and (geometry.plane % (8 * LINE) == 0 or geometry.plane % tiling.lanes)
+    pitch = odd_lines(span) if copies else 0
+    product = product_of(geometry, tiling, filters, np.arange(depth) * (pitch or geometry.plane), target, packer)
+    blocks = blocks_of(geometry, tiling, (1, span), depth * pitch, parts)
+    return Pointwise(product=product, blocks=blocks, x=x, depth=depth, pitch=pitch, parts=parts)

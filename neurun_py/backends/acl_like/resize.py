@@ -1,0 +1,200 @@
+"""Resize in every mode: along the rows that a band of output needs, and then down the columns."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from neurun_py.backends.acl_like.fusion import epilogue_of, image_followers
+from neurun_py.backends.acl_like.geometry import lanes_within
+from neurun_py.ir import Node, ops
+from neurun_py.kernels.epilogue import Epilogue
+from neurun_py.kernels.rule import Context, Options, Rule, memory_seconds
+from neurun_py.kernels.step import CompiledStep, buffer
+from neurun_py.semantics.resampling import resize_taps
+from neurun_py.simd import (
+    Kernel,
+    Pointer,
+    Vector,
+    aligned,
+    fma,
+    gather,
+    load,
+    parameters,
+    routine,
+    scratch,
+    share,
+    static,
+    store,
+    unrolled,
+    vector_of,
+    zeros,
+)
+
+BAND_BYTES = 16 << 10
+
+
+@parameters
+class Resizing(Kernel):
+    lanes: int = static()
+    together: int = static()  # the taps of a group: 1 for nearest, which has no weights, and otherwise 2
+    one_group: bool = static()
+    close: bool = static()  # whether one load holds the pixels that a tap of a vector needs
+    x: Pointer
+    y: Pointer
+    epilogue: Epilogue
+    lines: Pointer  # scratch
+    lines_size: int
+    planes: int
+    channels: int
+    input_plane: int
+    height: int
+    width: int
+    band: int
+    bands: int
+    used_rows: Pointer  # the offsets of the input rows that have any use
+    band_starts: Pointer  # for each band, the range of those that it uses
+    band_stops: Pointer
+    row_taps: int
+    row_indices: Pointer  # [height, taps], into `used_rows`
+    row_weights: Pointer
+    column_taps: int
+    column_starts: Pointer  # [vectors, taps]
+    column_indices: Pointer  # [vectors, taps, lanes], from the start
+    column_weights: Pointer
+
+    def run(self, worker: int, workers: int) -> None:
+        lines = self.lines + worker * self.lines_size
+        first, stop = share(self.bands * self.planes, worker, workers)
+        for number in range(first, stop):
+            band, plane = number // self.planes, number % self.planes
+            origin = lines - self.band_starts[band] * self.width
+            _resize_rows(self, self.x + plane * self.input_plane, origin, self.band_starts[band], self.band_stops[band])
+            _resize_columns(self, origin, plane, band * self.band, min((band + 1) * self.band, self.height))
+
+
+@unrolled
+def _weighted(kernel: Resizing, total: Vector, terms: Sequence[tuple[Vector, Any]]) -> Vector:
+    if kernel.together == 1:
+        return terms[0][0]
+    for pixels, weight in terms:
+        total = fma(pixels, weight, total)
+    return total
+
+
+@unrolled
+def _along_row(kernel: Resizing, total: Vector, row: Pointer, first_tap: Any) -> Vector:
+    lanes, terms = kernel.lanes, []
+    for tap in (first_tap + number for number in range(kernel.together)):
+        source, indices = row + kernel.column_starts[tap], load(kernel.column_indices + tap * lanes, lanes)
+        if kernel.close:
+            near = load(source, lanes)
+            pixels = vector_of([near[indices[lane]] for lane in range(lanes)])
+        else:
+            pixels = gather(source, indices)
+        terms.append((pixels, load(kernel.column_weights + tap * lanes, lanes)))
+    return _weighted(kernel, total, terms)
+
+
+@unrolled
+def _down_column(kernel: Resizing, total: Vector, column: Pointer, first_tap: Any) -> Vector:
+    taps = [first_tap + number for number in range(kernel.together)]
+    lines = [column + kernel.row_indices[tap] * kernel.width for tap in taps]
+    terms = [(load(line, kernel.lanes), kernel.row_weights[tap]) for line, tap in zip(lines, taps, strict=True)]
+    return _weighted(kernel, total, terms)
+
+
+@unrolled
+def _finish(kernel: Resizing, total: Vector, plane: Any, pixel: Any) -> None:
+    size = kernel.height * kernel.width
+    value = kernel.epilogue.planar(total, plane // kernel.channels, plane % kernel.channels, pixel, size)
+    store(kernel.y + (plane * size + pixel), value)
+
+
+@routine
+def _resize_rows(kernel: Resizing, plane: Pointer, lines: Pointer, first: int, stop: int) -> None:
+    taps = kernel.together if kernel.one_group else kernel.column_taps
+    for vector in range((kernel.width + kernel.lanes - 1) // kernel.lanes):
+        column = min(vector * kernel.lanes, kernel.width - kernel.lanes)
+        for line in range(first, stop):
+            total = zeros(kernel.lanes)
+            for tap in range(0, taps, kernel.together):
+                total = _along_row(kernel, total, plane + kernel.used_rows[line], vector * taps + tap)
+            store(lines + (line * kernel.width + column), total)
+
+
+@routine
+def _resize_columns(kernel: Resizing, lines: Pointer, plane: int, first: int, stop: int) -> None:
+    taps = kernel.together if kernel.one_group else kernel.row_taps
+    for row in range(first, stop):
+        for next_column in range(0, kernel.width, kernel.lanes):
+            column = min(next_column, kernel.width - kernel.lanes)
+            total = zeros(kernel.lanes)
+            for tap in range(0, taps, kernel.together):
+                total = _down_column(kernel, total, lines + column, row * taps + tap)
+            _finish(kernel, total, plane, row * kernel.width + column)
+
+
+def _by_vector(table: np.ndarray, lanes: int) -> np.ndarray:
+    """[width, taps] as [vectors, taps, lanes], the last vector moved back to end with the row."""
+    starts = np.minimum(np.arange(0, len(table), lanes), len(table) - lanes)
+    return table[starts[:, None] + np.arange(lanes)].swapaxes(1, 2)
+
+
+def _build(nodes: Sequence[Node], context: Context) -> CompiledStep:
+    op: Any = nodes[0].op
+    batch, channels, input_height, input_width = nodes[0].inputs[0].shape
+    (height, width), planes = op.size, batch * channels
+    lanes = lanes_within(width)
+    rows, row_weights = resize_taps(op, 0, input_height)
+    columns, column_weights = (_by_vector(table, lanes) for table in resize_taps(op, 1, input_width))
+    starts = columns.min(axis=2)
+    columns = columns - starts[..., None]
+    used_rows, rows = np.unique(rows, return_inverse=True)
+    rows = rows.reshape(height, -1)
+    parts = context.parts(_cost(nodes[0], context.options), planes * height)
+    bands = -(-4 * width * len(used_rows) // BAND_BYTES)
+    band = -(-height // (bands + -bands % parts))
+    firsts = np.arange(0, height, band)
+    band_starts = np.minimum.reduceat(rows.min(axis=1), firsts)
+    band_stops = np.maximum.reduceat(rows.max(axis=1), firsts) + 1
+    lines_size = -(-int((band_stops - band_starts).max()) * width // 16) * 16
+    epilogue, result = epilogue_of(nodes, context)
+    kernel = Resizing(
+        lanes=lanes,
+        together=1 if op.mode == "nearest" else 2,
+        one_group=max(rows.shape[1], columns.shape[1]) <= 2,
+        close=bool(columns.max() < lanes),
+        x=context.weights.address(nodes[0].inputs[0]),
+        y=buffer(result),
+        epilogue=epilogue,
+        lines=scratch(parts * lines_size, np.float32),
+        lines_size=lines_size,
+        planes=planes,
+        channels=channels,
+        input_plane=input_height * input_width,
+        height=height,
+        width=width,
+        band=band,
+        bands=len(firsts),
+        used_rows=aligned(used_rows * input_width),
+        band_starts=aligned(band_starts),
+        band_stops=aligned(band_stops),
+        row_taps=rows.shape[1],
+        row_indices=aligned(rows),
+        row_weights=aligned(row_weights),
+        column_taps=columns.shape[1],
+        column_starts=aligned(starts),
+        column_indices=aligned(columns.astype(np.int32)),
+        column_weights=aligned(column_weights),
+        parts=parts,
+    )
+    return CompiledStep([kernel])
+
+
+def _cost(node: Node, options: Options) -> float:
+    op: Any = node.op
+    return memory_seconds(node) * {"nearest": 1, "linear": 1.3, "cubic": 3}[op.mode]
+
+
+RULE = Rule(operations=(ops.Resize,), build=_build, cost=_cost, extend=image_followers, priority=1)
