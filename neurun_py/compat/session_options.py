@@ -93,10 +93,10 @@ def with_options(config: Config, options: Any) -> Config:
 def ignored_options(options: Any) -> Iterator[str]:
     for option in fields(SessionOptions):
         value = getattr(options, option.name, option.default)
-        if option.name not in _SETTLED and getattr(value, "value", value) != option.default:
-            # Operations always run one after another.
-            if (option.name, value) != ("inter_op_num_threads", 1):
-                yield f"{option.name}={getattr(value, 'name', value)}"
+        # Operations always run one after another, as with one thread between them.
+        honoured = (0, 1) if option.name == "inter_op_num_threads" else (option.default,)
+        if option.name not in _SETTLED and getattr(value, "value", value) not in honoured:
+            yield f"{option.name}={getattr(value, 'name', value)}"
     yield from (f"{key}={value}" for key, value in getattr(options, "_entries", {}).items())
 
 

@@ -10,11 +10,13 @@ from neurun_py.semantics.registry import defines
 
 _HALF = np.float32(0.5)
 
-_NEAREST: dict[str, Callable[[np.ndarray], np.ndarray]] = {
-    "floor": np.floor,
-    "ceil": np.ceil,
-    "round_prefer_floor": lambda position: np.ceil(position - 0.5),
-    "round_prefer_ceil": lambda position: np.floor(position + 0.5),
+# How near to halfway a position counts as a tie. ONNX Runtime forgives the rounding of the scale.
+_TIE_WIDTHS = {"tflite": 0.0, "onnx": 1e-6}
+_NEAREST: dict[str, Callable[[np.ndarray, float], np.ndarray]] = {
+    "floor": lambda position, _: np.floor(position),
+    "ceil": lambda position, _: np.ceil(position),
+    "round_prefer_floor": lambda position, tie: np.ceil(position - 0.5 - tie),
+    "round_prefer_ceil": lambda position, tie: np.floor(position + 0.5 + tie),
 }
 
 
@@ -28,7 +30,7 @@ def resize_taps(op: ops.Resize, axis: int, extent: int) -> tuple[np.ndarray, np.
     # A scale that the size belies can put a position anywhere; far outside, all give the edge.
     positions = np.clip(np.nan_to_num(positions), -extent, 2 * extent)
     if op.mode == "nearest":
-        indices = _NEAREST[op.nearest_rounding](positions)
+        indices = _NEAREST[op.nearest_rounding](positions, _TIE_WIDTHS[op.arithmetic])
         weights = np.ones_like(positions)
     else:
         stretch = min(float(_scale(op, axis, extent)), 1.0) if op.antialias else 1.0

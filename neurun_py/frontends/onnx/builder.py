@@ -7,13 +7,13 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from neurun_py.errors import printable
-from neurun_py.frontends.folding import check_possible, fold
 from neurun_py.frontends.model import ValueNeeded
 from neurun_py.frontends.onnx.file import FileNode, Unsupported
 from neurun_py.ir import Constant, Operand, Permutation, Shape, TensorType, ops
 from neurun_py.ir.layout import identity
 from neurun_py.ir.ops import InvalidOperation, require
 from neurun_py.ir.tensor import FLOAT32, FLOAT64, INT64
+from neurun_py.semantics.folding import check_possible, fold
 
 if TYPE_CHECKING:
     from neurun_py.frontends.onnx.importer import Importer, Scope

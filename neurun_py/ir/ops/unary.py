@@ -2,7 +2,7 @@
 
 import math
 
-from neurun_py.ir.ops.base import Elementwise, family, operation, require
+from neurun_py.ir.ops.base import Elementwise, InvalidOperation, family, operation, require
 from neurun_py.ir.tensor import BOOL, TensorType
 
 
@@ -12,7 +12,8 @@ class Unary(Elementwise):
 
     def infer(self, *inputs: TensorType) -> TensorType:
         (x,) = inputs
-        require(x.dtype.kind in self.kinds or (x.quantization and "f" in self.kinds), f"it does not take {x.dtype}")
+        if x.dtype.kind not in self.kinds and not (x.quantization and "f" in self.kinds):
+            raise InvalidOperation(f"it does not take {x.dtype}")
         return x
 
 
