@@ -1,6 +1,6 @@
 """The minimum cut that chooses regions for `move_permute_up` and backends for `placement: auto`."""
 
-from collections import deque
+import heapq
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
@@ -53,7 +53,7 @@ class _Network:
         unreachable = len(self.excess)
         while True:
             heights = self._distances_to_sink()
-            active = deque(v for v, excess in enumerate(self.excess) if excess > 0 and heights[v] < unreachable)
+            active = [(-h, v) for v, h in enumerate(heights) if self.excess[v] > 0 and h < unreachable]
             if not active:
                 return [height < unreachable for height in heights]
             self._push(active, heights)
@@ -70,13 +70,17 @@ class _Network:
                     reached.append(tail)
         return distances
 
-    def _push(self, active: deque[int], heights: list[int]) -> None:
-        """Push excess downhill, for about as long as it takes to measure all heights afresh."""
+    def _push(self, active: list[tuple[int, int]], heights: list[int]) -> None:
+        """Push excess downhill for about as long as it takes to measure all heights afresh.
+
+        The highest vertex goes first, so that on a chain one wave gathers all the excess.
+        """
+        heapq.heapify(active)
         excess, heads, room = self.excess, self._heads, self._room
         unreachable = len(excess)
         work = 2 * len(heads) + 1
         while active and work > 0:
-            vertex = active.popleft()
+            vertex = heapq.heappop(active)[1]
             edges = self._edges[vertex]
             work -= len(edges) + 1
             lowest = unreachable
@@ -89,7 +93,7 @@ class _Network:
                     excess[vertex] -= flow
                     excess[head] += flow
                     if 0 < excess[head] <= flow:
-                        active.append(head)
+                        heapq.heappush(active, (-heights[head], head))
                     if not excess[vertex]:
                         break
                 elif room[edge]:
@@ -97,4 +101,4 @@ class _Network:
             else:
                 heights[vertex] = min(lowest + 1, unreachable)
                 if heights[vertex] < unreachable:
-                    active.append(vertex)
+                    heapq.heappush(active, (-heights[vertex], vertex))

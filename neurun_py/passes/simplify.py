@@ -3,15 +3,13 @@
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
-
-from neurun_py import semantics
 from neurun_py.errors import NeurunError
-from neurun_py.ir import Node, Operand, ops
+from neurun_py.ir import Node, ops
 from neurun_py.ir.layout import identity
-from neurun_py.passes.constants import derived, scalar
+from neurun_py.passes.constants import scalar
 from neurun_py.passes.engine import rule
 from neurun_py.passes.rewriter import Rewriter, is_dead
+from neurun_py.semantics.folding import fold
 
 # A constant that is this much larger than those that it comes from is cheaper to compute in each run than to keep.
 _LARGEST_GROWTH_BYTES = 16 << 20
@@ -32,26 +30,16 @@ def fold_constants(node: Node, rewriter: Rewriter) -> bool:
         if operand.constant is None:
             return False
     growth = sum(out.type.nbytes for out in node.outputs) - 4 * sum(each.type.nbytes for each in node.inputs)
-    if not node.inputs or growth > _LARGEST_GROWTH_BYTES or semantics.refusal(node):
+    if not node.inputs or growth > _LARGEST_GROWTH_BYTES:
         return False
-    # A lazy constant must not hold on to the graph.
-    inputs, outputs = (tuple(Operand(-1, "", o.type) for o in group) for group in (node.inputs, node.outputs))
-    detached = Node(node.op, inputs, outputs, node.sources)
-    recipe = f"{node.op!r} {[operand.type for operand in (*inputs, *outputs)]!r}"
-
-    def result(index: int) -> Callable[..., np.ndarray]:
-        return lambda *arrays: semantics.evaluate(detached, arrays)[index]
-
     try:
-        constants = [
-            derived(rewriter.graph, output.type, f"{recipe} {index}", result(index), node.inputs)
-            for index, output in enumerate(outputs)
-        ]
-    except NeurunError:
+        constants = fold(node.op, node.inputs, [output.type for output in node.outputs])
+    except (NeurunError, ops.InvalidOperation):
         return False  # an index out of range: the run reports it, and names the node
+    if constants is None:
+        return False
     for output, constant in zip(node.outputs, constants, strict=True):
-        constant.name = output.name
-        rewriter.substitute(output, constant)
+        rewriter.substitute(output, rewriter.graph.new_operand(output.type, output.name, constant))
     rewriter.prune(node.outputs)
     return True
 

@@ -1,0 +1,165 @@
+"""Folds into neighbours: the operations before and after. `compile_checked` also compares the results."""
+
+import numpy as np
+import pytest
+
+from neurun_py.ir import Constant, Quantization, TensorType, ops
+from support.ir_graphs import Net, compile_checked, listing, only
+
+INT8 = {"dtype": np.int8, "quantization": Quantization((0.1,), (-7,))}
+AROUND = ((0, 0), (1, 2), (1, 0), (0, 0))
+
+LAYERS = {
+    "Conv2D": lambda net, x: net.conv(x, size=2),
+    "DepthwiseConv2D": lambda net, x: net(ops.DepthwiseConv2D(), x, net.random(1, 2, 2, 4), net.random(4)),
+    "FullyConnected": lambda net, x: net.dense(x, 4),
+}
+AFFINES = [
+    lambda net, x: net(ops.BatchNorm(), x, net.random(4), net.random(1, 4)),
+    lambda net, x: net(ops.Add(), net.random(4), net(ops.Mul(), x, 3)),
+    lambda net, x: net(ops.Sub(), net.random(4), net(ops.Div(), net(ops.Sub(), x, 1), 2 + net.random(4))),
+]
+
+
+@pytest.mark.parametrize("affine", AFFINES)
+@pytest.mark.parametrize("layer", LAYERS)
+def test_scales_and_offsets_fold_from_both_sides(layer, affine):
+    net = Net()
+    graph = net.done(affine(net, LAYERS[layer](net, affine(net, net.input(2, 4, 4, 4)))))
+    count = len(graph)
+    compile_checked(graph, **only("fold_batch_norm"))
+    assert listing(graph) == [layer]
+    assert len(graph.nodes[0].sources) == count
+
+
+@pytest.mark.parametrize(
+    ("build", "expected"),
+    [
+        (lambda net, x: net.conv(net(ops.Add(), x, 1), padding=(1, 0, 0, 0)), ["Add", "Conv2D"]),
+        (lambda net, x: net.conv(net(ops.Mul(), x, 2), padding=(1, 0, 0, 0)), ["Conv2D"]),
+        (lambda net, x: net(ops.Mul(), net.conv(x, clamp=(0, 6)), -2), ["Conv2D", "Mul"]),
+        (lambda net, x: net(ops.Mul(), net.conv(x), net.random(4, 1)), ["Conv2D", "Mul"]),
+        (lambda net, x: net(ops.Div(), net.conv(x), 0), ["Conv2D", "Div"]),
+        (lambda net, x: net(ops.Div(), 2, net.conv(x)), ["Conv2D", "Div"]),
+        (lambda net, x: net(ops.Add(), y := net.conv(x), net(ops.Mul(), y, 2)), ["Conv2D", "Mul", "Add"]),
+    ],
+)
+def test_a_fold_that_would_change_the_result_is_left(build, expected):
+    net = Net()
+    graph = net.done(build(net, net.input(1, 4, 4, 4)))
+    compile_checked(graph)
+    assert listing(graph) == expected
+
+
+def test_floats_that_feed_a_quantiser_keep_their_arithmetic():
+    net = Net()
+    x = net(ops.Relu(), net(ops.Mul(), net.conv(net.input(1, 4, 4, 4)), 0.3))
+    graph = net.done(net(ops.Quantize(dtype=np.dtype(np.int8)), x, quantization=INT8["quantization"]))
+    compile_checked(graph, tolerance=0)
+    assert listing(graph) == ["Conv2D", "Mul", "Quantize"]
+
+
+def test_large_folded_weights_are_lazy_and_have_the_same_key_in_each_plan():
+    reads = []
+    weights = Constant(b"weights", lambda: reads.append(1) or np.ones((64, 64), np.float32))
+    keys = []
+    for batch in (1, 2):
+        net = Net()
+        operand = net.graph.new_operand(TensorType((64, 64), np.dtype(np.float32)), constant=weights)
+        x = net(ops.FullyConnected(), net.input(batch, 64), operand, np.zeros(64, np.float32))
+        graph = net.done(net(ops.Mul(), x, np.arange(64, dtype=np.float32)))
+        compile_checked(graph)
+        keys.append(graph.nodes[0].inputs[1].constant.key)
+    assert keys[0] == keys[1] != weights.key
+    assert len(reads) == 4, "only the two checks of each plan read the weights"
+
+
+@pytest.mark.parametrize(
+    ("own", "activation", "clamp"),
+    [
+        (ops.NO_CLAMP, ops.Relu6(), (0, 6)),
+        ((-1, 1), ops.Relu(), (0, 1)),
+        ((-1, 1), ops.Clip(low=2, high=3), (2, 2)),
+    ],
+)
+def test_activations_become_clamps(own, activation, clamp):
+    net = Net()
+    graph = net.done(net(activation, net.conv(net.input(1, 4, 4, 4), clamp=own)))
+    compile_checked(graph, **only("fuse_activation"))
+    assert [node.op.clamp for node in graph.nodes] == [clamp]
+
+
+@pytest.mark.parametrize(
+    ("rescaled", "expected"), [(None, ["Conv2D"]), (Quantization((0.2,), (0,)), ["Conv2D", "Relu6"])]
+)
+def test_a_quantised_activation_fuses_only_if_it_does_not_rescale(rescaled, expected):
+    net = Net()
+    graph = net.done(net(ops.Relu6(), net.conv(net.input(1, 8, 8, 4, **INT8)), quantization=rescaled))
+    compile_checked(graph, tolerance=0)
+    assert listing(graph) == expected
+
+
+@pytest.mark.parametrize(
+    ("options", "pad", "folds"),
+    [
+        ({}, ops.Pad(pads=AROUND), True),
+        ({}, ops.Pad(pads=AROUND, value=1), False),
+        ({}, ops.Pad(pads=AROUND, mode="reflect"), False),
+        ({}, ops.Pad(pads=(*AROUND[:3], (0, 1))), False),
+        (INT8, ops.Pad(pads=AROUND, value=-7), True),
+        (INT8, ops.Pad(pads=AROUND, value=0), False),
+    ],
+)
+def test_a_pad_of_zeros_folds_into_a_convolution(options, pad, folds):
+    net = Net()
+    graph = net.done(net.conv(net(pad, net.input(1, 4, 4, 2, **options)), size=3, padding=(1, 0, 0, 1)))
+    compile_checked(graph, **only("fold_pad"))
+    assert listing(graph) == ["Pad", "Conv2D"][folds:]
+
+
+@pytest.mark.parametrize(
+    ("before", "pool", "folds"),
+    [
+        (ops.Neg(), ops.MaxPool2D(window=(3, 3)), False),
+        (ops.Relu(), ops.MaxPool2D(window=(3, 3)), True),
+        (ops.Relu(), ops.MaxPool2D(window=(2, 2)), False),
+        (ops.Neg(), ops.AveragePool2D(window=(3, 3), padding=(1, 1, 1, 1)), True),
+    ],
+)
+def test_a_pad_folds_into_a_pool_only_where_it_means_the_same(before, pool, folds):
+    net = Net()
+    graph = net.done(net(pool, net(ops.Pad(pads=AROUND), net(before, net.input(1, 4, 4, 8)))))
+    compile_checked(graph, **only("fold_pad"))
+    assert ("Pad" not in listing(graph)) == folds
+
+
+@pytest.mark.parametrize(
+    ("window", "options", "expected"),
+    [((4, 5), {}, "Mean"), ((4, 4), {}, "AveragePool2D"), ((4, 5), INT8, "AveragePool2D")],
+)
+def test_a_float_pool_of_the_whole_image_is_a_mean(window, options, expected):
+    net = Net()
+    graph = net.done(net(ops.AveragePool2D(window=window, stride=(4, 4)), net.input(2, 4, 5, 3, **options)))
+    compile_checked(graph)
+    assert listing(graph) == [expected]
+
+
+def test_constants_identities_and_dead_operations_go():
+    net = Net()
+    x = net.input(2, 3)
+    net(ops.Exp(), net(ops.Neg(), x))
+    constant = net(ops.Split(axis=0, sizes=(1, 2)), net.transpose(net.random(3, 3), (1, 0)))[1]
+    x = net(ops.Mul(), net(ops.Identity(), net.transpose(net.reshape(x, 2, 3), (0, 1))), 1)
+    x = net(ops.Slice(starts=(1, 0), sizes=(2, 3), steps=(-1, 1)), x)
+    graph = net.done(net(ops.Add(), x, constant))
+    compile_checked(graph, **only("remove_dead", "fold_constants", "remove_identities"))
+    assert listing(graph) == ["Slice", "Add"]
+    assert [source.index for source in graph.folded] == list(range(8))
+
+
+def test_a_cast_that_only_relabels_stays():
+    net = Net()
+    x = net(ops.Cast(dtype=np.dtype(np.int8)), net.input(4, dtype=np.int8), quantization=INT8["quantization"])
+    graph = net.done(net(ops.Dequantize(), x))
+    compile_checked(graph)
+    assert listing(graph) == ["Cast", "Dequantize"]
