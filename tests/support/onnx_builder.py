@@ -11,7 +11,7 @@ REFERENCE = {"backends": ["reference"]}
 
 
 class OnnxBuilder:
-    """`b.Conv(x, weights, strides=[2, 2])` adds a node and returns its output's name. An array becomes an initializer."""
+    """`b.Conv(x, weights, strides=[2, 2])` adds a node and returns its output's name. Arrays become weights."""
 
     def __init__(self, opset=17, seed=0, prefix="t"):
         self.opset = opset

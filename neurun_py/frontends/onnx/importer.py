@@ -27,6 +27,7 @@ class Scope(dict[str, Value]):
 
     def __init__(self, importer: "Importer", body: FileGraph, parent: "Scope | None") -> None:
         super().__init__({"": None})
+        self.unrounded: set[str] = set()  # the results of casts to float16
         self._importer = importer
         self._tensors = body.tensors
         self._parent = parent

@@ -70,9 +70,12 @@ def dropout(node: Builder, x: Operand, ratio: Operand | None = None, training: O
 
 @converts("Cast")
 def cast(node: Builder, x: Operand) -> Operand:
-    """A cast to float16 rounds, and what follows it goes on in float32."""
+    """A float16 tensor is held as float32. A cast to float16 rounds only where the next cast shows it."""
     dtype = dtype_of(node["to"])
-    return node.cast(node.cast(x, dtype), FLOAT32 if dtype == FLOAT16 else dtype)
+    if dtype == FLOAT16:
+        node.scope.unrounded.update(node.node.outputs)
+        return node.cast(x, FLOAT32)
+    return node.cast(node.cast(x, FLOAT16) if node.node.inputs[0] in node.scope.unrounded else x, dtype)
 
 
 @converts("CastLike")

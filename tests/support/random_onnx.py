@@ -1,0 +1,147 @@
+"""Seeded random ONNX graphs of the layers that CNNs and encoders use, with shared tensors and transposes."""
+
+import math
+
+import numpy as np
+
+from support.onnx_builder import OnnxBuilder
+from support.peers import run_onnxruntime
+
+
+def random_graph(seed, layers=10):
+    """The builder, and the names of the outputs."""
+    b = OnnxBuilder(19, seed)
+    shape = tuple(int(b.rng.choice(extents)) for extents in ((1, 1, 2), (1, 3, 4, 8, 17), (4, 7, 8), (4, 8, 9)))
+    tensors = [(b.input(shape), shape)]
+    for _ in range(layers):
+        x, shape = tensors[-1] if b.rng.random() < 0.7 else _one_of(b, tensors)
+        layer = _one_of(b, _ANY_RANK + (_IMAGE * 2 if len(shape) in (3, 4) else ()))
+        y = layer(b, x, shape, tensors)
+        result = run_onnxruntime(b.model(y), b.feed)[y]
+        tensors.append((y, result.shape) if result.ndim and 1 < result.size <= 20_000 else (x, shape))
+    read = {name for node in b.nodes for name in node.input}
+    return b, [node.output[0] for node in b.nodes if node.output[0] not in read or b.rng.random() < 0.1]
+
+
+def _one_of(b, choices):
+    return choices[b.rng.integers(len(choices))]
+
+
+def _ints(b, low, high, count):
+    return b.rng.integers(low, high, count, endpoint=True).tolist()
+
+
+def _axis(b, shape):
+    return int(b.rng.integers(-len(shape), len(shape)))
+
+
+def _window(b, shape, dilate):
+    sizes = [min(size, extent) for size, extent in zip(_ints(b, 1, 3, len(shape) - 2), shape[2:], strict=True)]
+    return {
+        "kernel_shape": sizes,
+        "strides": [_one_of(b, (1, 1, 2)) for _ in sizes],
+        "dilations": [_one_of(b, (1, 1, 2)) if dilate and extent >= 5 else 1 for extent in shape[2:]],
+        "pads": [int(b.rng.integers(size)) for size in sizes * 2],
+    }
+
+
+def _convolution(b, x, shape, _):
+    groups = _one_of(b, (1, 1, shape[1], math.gcd(shape[1], 2)))
+    window, channels = _window(b, shape, True), groups * _one_of(b, (1, 2) if groups > 2 else (1, 3, 8, 17))
+    weights = b.noise(channels, shape[1] // groups, *window["kernel_shape"])
+    return b.Conv(
+        x, weights / math.sqrt(weights[0].size), *[b.noise(channels)][: b.rng.integers(2)], group=groups, **window
+    )
+
+
+def _transposed_convolution(b, x, shape, _):
+    count = len(shape) - 2
+    weights = b.noise(shape[1], 3, *_ints(b, 1, 4, count)) / shape[1]
+    return b.ConvTranspose(x, weights, b.noise(3), strides=_ints(b, 1, 2, count))
+
+
+def _pool(b, x, shape, _):
+    kind, more = _one_of(b, (("MaxPool", {}), ("AveragePool", {}), ("AveragePool", {"count_include_pad": 1})))
+    return b.node(kind, x, **_window(b, shape, False), ceil_mode=int(b.rng.integers(2)), **more)
+
+
+def _channel_layer(b, x, shape, _):
+    if b.rng.random() < 0.3:
+        return b.Mul(x, b.HardSigmoid(b.GlobalAveragePool(x)))
+    if b.rng.random() < 0.3:
+        return b.InstanceNormalization(x, *b.noise(2, shape[1]), epsilon=0.01)
+    return b.BatchNormalization(x, *b.noise(3, shape[1]), b.noise(shape[1]) + 1.5)
+
+
+def _resize(b, x, shape, _):
+    sizes = [*shape[:2], *(extent + more for extent, more in zip(shape[2:], _ints(b, 0, 6, 2), strict=False))]
+    coordinates = _one_of(b, ("half_pixel", "asymmetric", "align_corners"))
+    mode = _one_of(b, ("nearest", "linear"))
+    return b.Resize(x, None, None, sizes, mode=mode, coordinate_transformation_mode=coordinates)
+
+
+def _activation(b, x, shape, _):
+    kind = _one_of(
+        b, ("Relu", "Relu", "Sigmoid", "Tanh", "HardSwish", "LeakyRelu", "Elu", "Erf", "Abs", "Clip", "Mish")
+    )
+    return b.node(kind, x, *((-0.5, 0.75) if kind == "Clip" else ()))
+
+
+def _binary(b, x, shape, tensors):
+    kind = _one_of(b, ("Add", "Add", "Sub", "Mul", "Max", "PRelu"))
+    if b.rng.random() < 0.5:
+        return b.node(kind, x, _one_of(b, [name for name, other in tensors if other == shape]))
+    smaller = tuple(_one_of(b, (1, extent)) for extent in shape[b.rng.integers(len(shape) + 1) :])
+    other = b.noise(*smaller) if b.rng.random() < 0.6 else b.input(smaller)
+    return b.node(kind, *(x, other)[:: 1 if kind == "PRelu" else _one_of(b, (1, -1))])
+
+
+def _rearrangement(b, x, shape, _):
+    if b.rng.random() < 0.6:
+        return b.Transpose(x, perm=b.rng.permutation(len(shape)).tolist())
+    if len(shape) > 3:
+        return b.Reshape(x, b.Concat(b.Shape(x, end=int(b.rng.integers(1, 3))), [-1], axis=0))
+    return b.Unsqueeze(x, [_axis(b, shape)])
+
+
+def _cut_or_join(b, x, shape, tensors):
+    axis, choice = _axis(b, shape), b.rng.integers(4)
+    if choice == 0:
+        return b.Concat(x, _one_of(b, [name for name, other in tensors if other == shape]), axis=axis)
+    if choice == 1:
+        return b.Slice(x, *_one_of(b, ([[shape[axis] // 3], [99], [axis], [1]], [[-1], [-99], [axis], [-2]])))
+    if choice == 2:
+        return b.Gather(x, b.rng.integers(-shape[axis], shape[axis], _one_of(b, ((), (3,)))), axis=axis)
+    pads = [int(b.rng.integers(2)) if axis % len(shape) >= len(shape) - 2 else 0 for axis in range(2 * len(shape))]
+    return b.Pad(x, pads, mode=_one_of(b, ("constant", "constant", "edge")))
+
+
+def _along_axes(b, x, shape, _):
+    kind = _one_of(b, ("Softmax", "LogSoftmax", "ReduceMean", "ReduceMax", "LayerNormalization"))
+    if kind == "LayerNormalization":
+        return b.LayerNormalization(x, *b.noise(2, shape[-1]), epsilon=0.01)
+    if kind.endswith("Softmax"):
+        return b.node(kind, x, axis=_axis(b, shape))
+    return b.node(kind, x, np.unique(b.rng.integers(len(shape), size=2)), keepdims=int(b.rng.integers(2)))
+
+
+def _product(b, x, shape, _):
+    if len(shape) > 1 and b.rng.random() < 0.4:
+        swapped = b.Transpose(x, perm=[*range(len(shape) - 2), len(shape) - 1, len(shape) - 2])
+        return b.Div(b.MatMul(b.Tanh(x), swapped), float(shape[-1]))
+    columns = _one_of(b, (1, 5, 16))
+    return b.Add(b.MatMul(x, b.noise(shape[-1], columns) / math.sqrt(shape[-1])), b.noise(columns))
+
+
+_IMAGE = (_convolution, _convolution, _transposed_convolution, _pool, _channel_layer, _resize)
+_ANY_RANK = (
+    _activation,
+    _activation,
+    _binary,
+    _binary,
+    _rearrangement,
+    _rearrangement,
+    _cut_or_join,
+    _along_axes,
+    _product,
+)
