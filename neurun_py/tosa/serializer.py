@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from neurun_py.errors import BackendError, UnsupportedError
+from neurun_py.errors import BackendError, UnsupportedError, printable
 from neurun_py.tosa import schema
 from neurun_py.tosa.graph import Tensor, TosaGraph, upstream
 
@@ -87,9 +87,9 @@ class _Writer:
 
     def _name(self, tensor: Tensor) -> str:
         if tensor not in self._names:
-            name = tensor.name
-            while not name or name in self._taken or not name.isprintable():
-                name = f"{tensor.operator.lower() or 'const'}_{next(self._serials)}"
+            name = stem = printable(tensor.name) or tensor.operator.lower() or "const"
+            while name in self._taken:
+                name = f"{stem}_{next(self._serials)}"
             self._taken.add(name)
             self._names[tensor] = name
         return self._names[tensor]

@@ -32,6 +32,5 @@ def converted(model, folder):
     pytest.importorskip("tosa_converter_for_tflite")
     bytecode, result = folder / "converted.mlirbc", folder / "converted.tosa"
     run_tool("tosa-converter-for-tflite", model, "--bytecode", "-o", bytecode)
-    run_tool("tosa-opt", bytecode, "--tosa-convert-integer-type-to-signless", "--emit-bytecode", "-o", bytecode)
     run_tool("tosa-translate", "--serialize", bytecode, "-o", result)
     return result

@@ -6,7 +6,7 @@ from collections import Counter
 import pytest
 
 import neurun_py
-from neurun_py.cli import main
+from support.commands import neurun
 from support.compare import assert_close, random_pins
 from support.peers import random_feed, run_litert, run_onnxruntime
 from support.shared import seeds, shared_model, shared_path
@@ -61,7 +61,7 @@ def test_a_model_split_at_random_matches_its_peer(name, seed):
 def test_an_export_is_valid_and_loads_back_as_the_same_operations(name, tmp_path):
     target = tmp_path / "model.tosa"
     shape = ["--shape", "1x3x48x192"] if name == OCR else []
-    assert main(["export-tosa", str(path_of(name)), "-o", str(target), *shape]) == 0
+    neurun("export-tosa", path_of(name), "-o", target, *shape)
     assert_valid(target)
     session = neurun_py.load(target)
     feed, expected = from_peer(name)

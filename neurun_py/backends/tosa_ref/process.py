@@ -23,6 +23,7 @@ log = logging.getLogger(__name__)
 _TICK_SECONDS = 0.1
 _EXIT_SECONDS = 2
 _QUOTED_CHARACTERS = 400
+_VERSION_NOTICE = "WARNING: Different TOSA spec"  # printed for every graph of version 1.0
 
 
 class ReferenceModelFailure(Exception):
@@ -84,7 +85,8 @@ class _Child:
 
     def last_words(self) -> str:
         self._output.seek(0)
-        words = " ".join(self._output.read().decode(errors="replace").split())
+        lines = self._output.read().decode(errors="replace").splitlines()
+        words = " ".join(word for line in lines if not line.startswith(_VERSION_NOTICE) for word in line.split())
         return f"; it said: {printable(words[-_QUOTED_CHARACTERS:])}" if words else ""
 
     def fate(self) -> str:

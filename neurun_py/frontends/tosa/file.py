@@ -122,7 +122,8 @@ class _Reader:
             "tensors of unknown rank": table.number(_Tensor.unranked, "<B"),
             "block-scaled tensors": table.number(_Tensor.scale_type, "<I"),
         }
-        self._file.lacking |= {tensor: feature for feature, present in features.items() if present}
+        if lacking := [feature for feature, present in features.items() if present]:
+            self._file.lacking[tensor] = lacking[0]
 
     def _tensor(self, name: str, user: str) -> Tensor:
         self._check(name in self._file.tensors, f'{user} refers to "{printable(name)}", which is not declared')

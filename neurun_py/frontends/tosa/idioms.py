@@ -26,8 +26,8 @@ def recognised(importer: "Importer", node: Node) -> Operand | None:
     return None
 
 
-def _producer(operand: Operand, kind: Any) -> Any:
-    return Match().producer(operand, kind)
+def _producer(operand: Operand | None, kind: type[ops.Op]) -> Any:
+    return Match().producer(operand, kind) if operand else None
 
 
 def _argument(operand: Operand | None, function: type[ops.Op]) -> Operand | None:
@@ -65,7 +65,7 @@ def _mean(importer: "Importer", op: ops.Mul, node: Node) -> Operand | None:
 
 def _exponentials(total: Operand | None) -> tuple[Operand, Operand, ops.Softmax] | None:
     """`exp(beta * (x - max))`, `x` and their softmax, where the operand is the sum of those along an axis."""
-    summation = _producer(total, ops.ReduceSum) if total else None
+    summation = _producer(total, ops.ReduceSum)
     exponent = _argument(summation.inputs[0], ops.Exp) if summation else None
     if not exponent or len(summation.op.axes) != 1 or not summation.op.keep_dims:
         return None

@@ -11,13 +11,13 @@ from typing import TypeVar
 import numpy as np
 
 from neurun_py.errors import ModelError, UnsupportedError
-from neurun_py.frontends.folding import check_possible, fold
 from neurun_py.frontends.tosa.blocks import recognised_block
 from neurun_py.frontends.tosa.file import OPEN, File
 from neurun_py.frontends.tosa.idioms import recognised
 from neurun_py.ir import Graph, Node, Operand, Quantization, Shape, Source, TensorType, ops
 from neurun_py.ir.ops import InvalidOperation, require
 from neurun_py.ir.tensor import INT8, UINT8
+from neurun_py.semantics.folding import check_possible, fold
 from neurun_py.tosa import schema
 from neurun_py.tosa.graph import Tensor
 
@@ -170,7 +170,9 @@ class Importer:
         """One operation: a constant where its inputs are, or the larger operation that it completes."""
         (inferred,) = op.result_types([operand.type for operand in inputs])
         type = check_possible(type or inferred)
-        if all(operand.constant for operand in inputs) and (constants := fold(op, inputs, [type])):
+        # A constant term's Requantize stays, for its quantised Add to find. Any that is left, a pass folds.
+        foldable = all(operand.constant for operand in inputs) and not isinstance(op, ops.Requantize)
+        if foldable and (constants := fold(op, inputs, [type])):
             return self.graph.new_operand(type, constant=constants[0])
         node = self.graph.add(op, inputs, [type], sources=self._sources)
         return recognised(self, node) or node.output

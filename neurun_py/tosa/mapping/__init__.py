@@ -43,7 +43,7 @@ def map_nodes(nodes: Sequence[Node], inputs: Mapping[str, Operand], outputs: Map
 
     for node in nodes:
         for operand, result in zip(node.outputs, map_node(node, [tensor(o) for o in node.inputs]), strict=True):
-            result.name = result.name or operand.name
+            _name_block(result, operand.name or (node.sources[0].name if node.sources else "") or node.op.name)
             tensors[operand] = result
     results: dict[str, Tensor] = {}
     for name, operand in outputs.items():
@@ -68,3 +68,13 @@ def map_node(node: Node, inputs: list[Tensor]) -> list[Tensor]:
     for operand, result in zip(node.outputs, results, strict=True):
         assert (result.shape, result.dtype) == (operand.shape, stored.dtype_of(operand)), f"{node} gave {result}"
     return results
+
+
+def _name_block(result: Tensor, name: str) -> None:
+    """Name a node's result, and its inner tensors after it, so that globs in a config still find them."""
+    pending = [(result, name)]
+    while pending:
+        tensor, label = pending.pop()
+        if tensor.operator and not tensor.name:
+            tensor.name = label
+            pending += [(source, f"{name}/{source.operator.lower()}") for source in tensor.inputs]

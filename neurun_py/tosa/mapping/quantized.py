@@ -78,7 +78,8 @@ def dequantize(op: ops.Dequantize, node: Node, x: Tensor) -> Tensor:
 @maps(ops.Add, ops.Sub, ops.Mul, ops.SquaredDifference, operands="quantized")
 def arithmetic(op: ops.Arithmetic, node: Node, *inputs: Tensor) -> Tensor:
     assert op.rescale
-    terms = [centred(x, operand, op.left_shift) for x, operand in zip(inputs, node.inputs, strict=True)]
+    aligned = [tosa.expand_rank(x, node.output.type.rank) for x in inputs]
+    terms = [centred(x, operand, op.left_shift) for x, operand in zip(aligned, node.inputs, strict=True)]
     if op.input_rescales:
         terms = list(map(rescaled, terms, op.input_rescales))
     return stored.clamp(requantized(COMBINE[type(op)](*terms), op.rescale, node.output), op.clamp, node.output)

@@ -29,10 +29,10 @@ def scale_by(
 ) -> Tensor:
     """TOSA's RESCALE: `(x - zero_points[0]) * multiplier >> shift`, plus `zero_points[1]`."""
     tosa.require(all(shift in _SHIFTS for shift in shifts), "its scale is outside the range of TOSA's RESCALE")
-    parameters = [(multipliers, INT32), (shifts, INT8), ([zero_points[0]], x.dtype), ([zero_points[1]], dtype)]
+    parameters = (multipliers, shifts, zero_points[:1], zero_points[1:])
     return tosa.emit(
         "RESCALE",
-        [x, *[tosa.constant(values, kind) for values, kind in parameters]],
+        [x, *map(tosa.constant, parameters, (INT32, INT8, x.dtype, dtype))],
         dtype=dtype,
         scale32=True,
         # Up to a shift of 31 the two roundings are the same, and the single one needs no extension.

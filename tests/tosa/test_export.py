@@ -1,0 +1,39 @@
+"""`neurun export-tosa`, and what asking for TOSA says without the extra."""
+
+import sys
+
+import pytest
+
+import neurun_py
+from support.commands import DIGITS, neurun, refusal
+from support.compare import assert_close
+from support.peers import random_feed, run_litert
+from support.shared import shared_model
+from support.tosa import ON_TOSA, needs_tosa
+
+ON_REFERENCE = {"backends": ["reference"]}
+
+
+@needs_tosa
+def test_an_export_keeps_the_names_of_inputs_and_outputs(tmp_path):
+    neurun("export-tosa", DIGITS, "-o", tmp_path / "digits.tosa")
+    session = neurun_py.load(tmp_path / "digits.tosa", ON_REFERENCE)
+    feed = random_feed(session.inputs)
+    assert_close(session.run(feed), run_litert(DIGITS, feed))
+
+
+@needs_tosa
+def test_a_failed_export_gives_the_reason_and_leaves_the_folder_as_it_was(tmp_path):
+    target = tmp_path / "model.tosa"
+    target.write_bytes(b"earlier")
+    assert "GatherNd has no mapping to TOSA" in refusal("export-tosa", shared_model("movenet_int8"), "-o", target)
+    assert [path.read_bytes() for path in tmp_path.iterdir()] == [b"earlier"]
+
+
+def test_without_the_extra_asking_for_tosa_says_what_to_install(tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "tosa_tools.tosa_serializer", None)
+    with pytest.raises(neurun_py.BackendError, match=r"neurun-py\[tosa\]"):
+        neurun_py.load(DIGITS, ON_TOSA)
+    assert "neurun-py[tosa]" in refusal("export-tosa", DIGITS, "-o", tmp_path / "digits.tosa")
+    assert not list(tmp_path.iterdir())
+    assert neurun_py.load(DIGITS).describe()["steps"]
