@@ -40,9 +40,10 @@ def execute(arguments: argparse.Namespace) -> int:
     threads = program.plan.threads
     report: dict[str, Any] = {"version": VERSION, "runs": len(times), "threads": threads}
     report |= {"median": median, "min": least, "p90": ninetieth}
+    counts = f"{facts.counted(len(times), 'run')}, {facts.counted(threads, 'thread')}"
     lines = [
         f"{program.plan.graph.origin}: median {facts.duration(median)}, min {facts.duration(least)}, "
-        f"90% within {facts.duration(ninetieth)} ({facts.counted(len(times), 'run')}, {facts.counted(threads, 'thread')})"
+        f"90% within {facts.duration(ninetieth)} ({counts})"
     ]
     if arguments.profile or arguments.trace:
         seconds = program.profile(feed, len(times))

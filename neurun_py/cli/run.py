@@ -60,12 +60,13 @@ class _Runner:
             outputs = self._session.run(feed)
         except InputError as error:
             raise InputError(f"{printable(str(source))}: {error}" if source else str(error)) from None
-        if target:
-            files.write_arrays(target, outputs)
         self._reading = self._reading or results.Reading(
             self._session.outputs, self._labels or (), self._top, self._labels_origin, self._detector(feed)
         )
-        return self._reading.summarise(outputs)
+        summary = self._reading.summarise(outputs)
+        if target:
+            files.write_arrays(target, outputs)
+        return summary
 
     def _detector(self, feed: Mapping[str, np.ndarray]) -> list[str]:
         graph = self._session._program_for(feed).lowered.graph

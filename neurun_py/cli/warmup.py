@@ -14,7 +14,8 @@ def declare(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(arguments: argparse.Namespace) -> int:
-    for arguments.model in [arguments.model, *arguments.more]:
+    for model in [arguments.model, *arguments.more]:
+        arguments.model = model
         started = time.perf_counter()
         session = options.open_session(arguments)
         given = inputs.Inputs(arguments, session.inputs)

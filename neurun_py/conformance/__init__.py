@@ -1,11 +1,8 @@
 """Conformance: small graphs, each run on a backend and on `reference`, which must agree."""
 
 import math
-from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Literal
-
-import numpy as np
 
 from neurun_py.backends.interface import Backend
 from neurun_py.backends.registry import blamed_on

@@ -6,7 +6,7 @@ from statistics import fmean
 
 from neurun_py.dump.diagram import Box
 
-BOX_WIDTH, BOX_HEIGHT = 232, 38
+BOX_WIDTH, BOX_HEIGHT = 264, 38
 LAYER_HEIGHT = 58
 GAP = 14
 
@@ -71,13 +71,16 @@ def _wish(spot: Spot) -> float:
 def _spread(row: list[Spot]) -> None:
     """Put each spot as near below what feeds it as its neighbours allow. Lanes give way to boxes."""
     row.sort(key=_wish)
+    # Where branches join, the graph returns to the middle. Otherwise a long one drifts ever further sideways.
+    joined = sum(spot.box is not None for spot in row) == 1 and any(len(spot.above) > 1 for spot in row)
+    drift = _wish(next(spot for spot in row if spot.box)) if joined else 0
     offsets = [0.0]
     for before, after in pairwise(row):
         offsets.append(offsets[-1] + (before.width + after.width) / 2 + GAP)
     # Runs of spots that touch move as one, to the weighted mean of their wishes: (weight, position, length).
     runs: list[tuple[float, float, int]] = []
     for spot, offset in zip(row, offsets, strict=True):
-        weight, position, length = 1 if spot.box else 1e-6, _wish(spot) - offset, 1
+        weight, position, length = 1 if spot.box else 1e-6, _wish(spot) - drift - offset, 1
         while runs and runs[-1][1] > position:
             other, its_position, its_length = runs.pop()
             position = (weight * position + other * its_position) / (weight + other)

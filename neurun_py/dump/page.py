@@ -122,14 +122,15 @@ class _Page:
         name = box.name or (printable(facts.place(box.step.node)) if box.step else "")
         heat = self.seconds.get(box, 0) / self.longest * (BOX_WIDTH - 16)
         kind = "permute" if box.is_permute else "end" if box.colour == END_COLOUR else "step"
+        corner = f"{spot.x - BOX_WIDTH / 2:.0f} {spot.top}"
         return (
-            f'<g class="box {kind}" data-key="{box.key}" transform="translate({spot.x - BOX_WIDTH / 2:.0f} {spot.top})">'
+            f'<g class="box {kind}" data-key="{box.key}" transform="translate({corner})">'
             f'<rect width="{BOX_WIDTH}" height="{BOX_HEIGHT}" fill="{box.colour}"/>'
             f'<path class="heat" d="M8 {BOX_HEIGHT - 3}h{heat:.0f}"/>'
-            f'<text class="title" x="10" y="15">{escape(shortened(box.title, 22))}</text>'
+            f'<text class="title" x="10" y="15">{escape(shortened(box.title, 25))}</text>'
             f'<text class="right" x="{BOX_WIDTH - 10}" y="15">{cost}</text>'
-            f'<text x="10" y="29">{escape(shortened(name, max(33 - len(shape), 6)))}</text>'
-            f'<text class="right" x="{BOX_WIDTH - 10}" y="29">{shortened(shape, 27)}</text></g>'
+            f'<text x="10" y="29">{escape(shortened(name, max(38 - len(shape), 6)))}</text>'
+            f'<text class="right" x="{BOX_WIDTH - 10}" y="29">{shortened(shape, 32)}</text></g>'
         )
 
 

@@ -1,0 +1,84 @@
+"""Runs the `neurun` command, and installs plug-ins for the length of a test."""
+
+import io
+import os
+import subprocess
+import sys
+import textwrap
+from contextlib import redirect_stderr, redirect_stdout
+from pathlib import Path
+from typing import NamedTuple
+
+from neurun_py.cli import main
+from neurun_py.cli.files import located
+
+ROOT = Path(__file__).resolve().parents[2]
+DIGITS, SEVEN = located("sample:digits.tflite"), located("sample:seven.png")
+MIXED = ROOT / "configs" / "mixed.yaml"
+IN_NUMPY = ("--config", ROOT / "configs" / "reference.yaml")
+
+
+class Outcome(NamedTuple):
+    status: int
+    out: str
+    err: str
+
+
+def attempt(*words):
+    """Run the command in this process."""
+    out, err = io.StringIO(), io.StringIO()
+    with redirect_stdout(out), redirect_stderr(err):
+        try:
+            status = main([str(word) for word in words])
+        except SystemExit as stop:
+            status = stop.code
+    return Outcome(status, out.getvalue(), err.getvalue())
+
+
+def neurun(*words):
+    """The stdout of a command that must succeed."""
+    outcome = attempt(*words)
+    assert outcome.status == 0, outcome
+    return outcome.out
+
+
+def refusal(*words):
+    """The one error of a command that must fail."""
+    outcome = attempt(*words)
+    assert (outcome.status, outcome.out, outcome.err.count("error:")) == (2, "", 1), outcome
+    return outcome.err.partition("error: ")[2].strip()
+
+
+def start_python(*words, **options):
+    """A new process that imports this checkout."""
+    path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    return subprocess.Popen(
+        [sys.executable, *map(str, words)], env={**os.environ, "PYTHONPATH": path}, **pipes, **options
+    )
+
+
+def python(*words, **options):
+    process = start_python(*words, **options)
+    out, err = process.communicate(timeout=600)
+    return Outcome(process.returncode, out, err)
+
+
+def install_plug_in(folder, monkeypatch, name, source, backend="Plug"):
+    """Lay out a package as pip would, with `backend` in `source` as its entry point."""
+    module = f"plug_in_{name}"
+    (folder / f"{module}.py").write_text(textwrap.dedent(source))
+    info = folder / f"{module}-1.0.dist-info"
+    info.mkdir()
+    (info / "METADATA").write_text(f"Metadata-Version: 2.1\nName: {module}\nVersion: 1.0\n")
+    (info / "entry_points.txt").write_text(f"[neurun_py.backends]\n{name} = {module}:{backend}\n")
+    monkeypatch.syspath_prepend(folder)
+    monkeypatch.delitem(sys.modules, module, raising=False)
+
+
+def install_toy(folder, monkeypatch, name="toy", change=("", "")):
+    """The sample plug-in under a name, with one piece of its source replaced by another."""
+    source = (ROOT / "samples" / "toy_backend" / "neurun_toy.py").read_text()
+    assert change[0] in source
+    source = source.replace(*change).replace('name = "toy"', f'name = "{name}"')
+    install_plug_in(folder, monkeypatch, name, source, "ToyBackend")
