@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any, Literal
 
 from neurun_py.ir import Node, Operand, Shape, ops
@@ -71,6 +72,15 @@ class Epilogue:
             ]
             value = stage.function(stage.op, *inputs)
         return value
+
+
+def with_sizes(epilogue: Epilogue, size: Callable[[int], int]) -> Epilogue:
+    """The same, with each term's count of channels passed through `size`."""
+
+    def sized(term: Term | None) -> Term | None:
+        return replace(term, channels=size(term.channels)) if term and term.extent in ("full", "padded") else term
+
+    return replace(epilogue, stages=tuple(replace(s, terms=tuple(map(sized, s.terms))) for s in epilogue.stages))
 
 
 def followers(node: Node, is_free: IsFree, channel_axis: int) -> list[Node]:

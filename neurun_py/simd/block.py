@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from neurun_py.simd.kernel import ALIGNMENT, Buffer, Subkernel
+from neurun_py.simd.kernel import ALIGNMENT, Buffer, Fixed, Subkernel
 from neurun_py.simd.values import FLOAT, INDEX, RAW_POINTER, WORD, Address, Value, builder, llvm_type
 
 
@@ -44,6 +44,8 @@ def _static(value: Any) -> Form:
 
 def flatten(value: Any, words: list[Any]) -> Form:
     """Append a value's words: whole numbers, and the buffers and arrays whose addresses belong there."""
+    if type(value) is Fixed:
+        return _static(int(value))
     if isinstance(value, (int, np.integer, np.bool_)):
         words.append(int(value))
         return _INT

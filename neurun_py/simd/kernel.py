@@ -44,6 +44,10 @@ def aligned(values: np.ndarray) -> np.ndarray:
     return copy
 
 
+class Fixed(int):
+    """A value of an ordinary `int` field that is static this time: for the few layers where a compilation pays."""
+
+
 def static(**default: Any) -> Any:
     """Mark a field as known at compile time. Each distinct value costs one more compilation."""
     return field(metadata={"static": True}, **default)

@@ -83,6 +83,12 @@ def prefetch(pointer: Pointer) -> None:
 
 
 @unrolled
+def keep_order() -> None:
+    """Keep later loads from moving above this point, where LLVM would gather them all and then spill. It is free."""
+    builder().fence("seq_cst", "singlethread")
+
+
+@unrolled
 def local(count: int, dtype: Any = FLOAT) -> Pointer:
     """Room on the stack for a static, small number of elements."""
     dtype, entry = np.dtype(dtype), builder().function.entry_basic_block

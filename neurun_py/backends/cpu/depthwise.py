@@ -7,15 +7,17 @@ import numpy as np
 
 from neurun_py.ir import Node, ops
 from neurun_py.kernels.dense.packing import Packer
-from neurun_py.kernels.epilogue import Epilogue
+from neurun_py.kernels.epilogue import Epilogue, with_sizes
 from neurun_py.kernels.rule import BYTES_PER_SECOND, MACS_PER_SECOND, STEP_SECONDS
 from neurun_py.simd import (
     LANES,
+    Fixed,
     Pointer,
     Subkernel,
     Vector,
     aligned,
     fma,
+    keep_order,
     load,
     local,
     parameters,
@@ -27,6 +29,8 @@ from neurun_py.simd import (
 
 TALLEST_WINDOW = 32
 WIDEST_WINDOW = 9
+# From this size on, a layer gains enough from constant offsets to get a kernel of its own.
+LEAST_FIXED_OUTPUTS = 16_000
 RUN_LENGTHS = (8, 7, 6, 4, 3, 2, 1)
 
 
@@ -105,6 +109,7 @@ def _add_row(
         value = load(source, kernel.lanes)
         for pixel, tap in uses[column]:
             totals[pixel] = fma(value, taps[tap], totals[pixel])
+        keep_order()
     return totals
 
 
@@ -146,6 +151,7 @@ def depthwise_rows(node: Node, epilogue: Epilogue, packer: Packer) -> DepthwiseR
     _, height, width, channels = x.shape
     _, window_height, taps, _ = weights.shape
     lanes = lanes_for(channels)
+    size = Fixed if node.output.type.size >= LEAST_FIXED_OUTPUTS else int
 
     def pack(data: np.ndarray) -> np.ndarray:
         starts = np.minimum(np.arange(0, channels, lanes), channels - lanes)
@@ -158,11 +164,11 @@ def depthwise_rows(node: Node, epilogue: Epilogue, packer: Packer) -> DepthwiseR
         stride=op.stride[1],
         dilation=op.dilation[1],
         margin=max(*op.padding[2:], taps // 2),
-        epilogue=epilogue,
+        epilogue=with_sizes(epilogue, size),
         weights=packer.floats("depthwise vectors", pack, weights),
         bias=packer.context.weights.address(bias),
         padding=ZERO_VECTOR,
-        channels=channels,
+        channels=size(channels),
         height=height,
         width=width,
         output_height=node.output.shape[1],

@@ -8,8 +8,9 @@ import numpy as np
 from neurun_py.ir import Node, Operand, ops
 from neurun_py.ir.tensor import FLOAT32
 from neurun_py.kernels.dense.packing import Packer
-from neurun_py.kernels.dense.planning import Layer, Matrix, index_table
-from neurun_py.kernels.dense.product import Division, Product, Window, divide
+from neurun_py.kernels.dense.planning import Layer, Matrix
+from neurun_py.kernels.dense.product import Division, Product, divide
+from neurun_py.kernels.dense.walks import Window
 from neurun_py.kernels.epilogue import Epilogue, build_epilogue
 from neurun_py.kernels.rule import Context
 from neurun_py.kernels.step import CompiledStep, buffer
@@ -98,29 +99,34 @@ def sweep_kernel(
     taps = np.ndindex(sweep.window[0], 1 if whole_rows else sweep.window[1])
     offsets = tuple(row * sweep.dilation[0] * pitch + column * sweep.dilation[1] * depth for row, column in taps)
     plane = sweep.size[0] * sweep.size[1]
+    tile_rows = matrix.tile.rows
+    spare = -sweep.size[1] % tile_rows / sweep.size[1]
+    # Crossing rows wastes no pixel, but finding each pixel costs about one step along the depth.
+    within_rows = sweep.size[1] >= tile_rows and spare < 10 / matrix.depth / len(matrix.panel_starts)
+    unit = sweep.size[1] if within_rows else tile_rows
+    size = matrix.size if within_rows else int
     window = Window(
-        segments=len(offsets),
-        offsets=index_table(offsets),
+        within_rows=within_rows,
         width=sweep.size[1],
         plane=plane,
         row_step=sweep.stride[0] * pitch,
-        column_step=sweep.stride[1] * depth,
+        column_step=size(sweep.stride[1] * depth),
         first_output=sweep.first,
         output_image_step=sweep.image_step,
         output_row_step=sweep.down,
-        output_column_step=sweep.across,
+        output_column_step=size(sweep.across),
     )
     # Each band passes over all the weights, so it may be as large as those.
     band_bytes = max(BAND_BYTES, 4 * matrix.groups * matrix.channels * matrix.depth)
     band_rows = min(sweep.size[0], max(reach, band_bytes // (4 * pitch * sweep.stride[0])))
     whole = band_rows == sweep.size[0] or not padded
-    band_pixels = plane if whole else max(1, band_rows * sweep.size[1] // matrix.tile.rows) * matrix.tile.rows
+    band_pixels = plane if whole else max(1, band_rows * sweep.size[1] // unit) * unit
     spanned_rows = min(sweep.size[0], -(-(band_pixels - 1) // sweep.size[1]) + 1)
     band_size = -(-(((spanned_rows - 1) * sweep.stride[0] + reach) * pitch + LANES) // 16) * 16 if padded else 0
-    parts, division = matrix.division(packer.context)
+    parts, division = matrix.division(packer.context, unit)
     return Convolve(
         parts=parts,
-        product=layer.product(matrix, epilogue, packer, window, depth),
+        product=layer.product(matrix, epilogue, packer, window, offsets),
         division=division,
         x=packer.context.weights.address(x),
         y=buffer(result),

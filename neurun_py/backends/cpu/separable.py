@@ -136,7 +136,8 @@ def _stages(nodes: Sequence[Node]) -> tuple[list[Node], list[Node], list[Node]]:
 
 def _pointwise(chain: Sequence[Node], packer: Packer) -> tuple[Product, Operand]:
     epilogue, result = build_epilogue(chain, -1, packer.context.weights)
-    return Layer(*chain[0].inputs[1:]).product(pointwise_matrix(chain[0]), epilogue, packer), result
+    matrix, width = pointwise_matrix(chain[0]), chain[0].output.shape[2]
+    return Layer(*chain[0].inputs[1:]).product(matrix, epilogue, packer, matrix.rows(width)), result
 
 
 def _build(nodes: Sequence[Node], context: Context) -> CompiledStep:
@@ -191,7 +192,7 @@ def _band_rows(height: int, width: int, channels: int, project: Product | None) 
     tile = project.rows if project else 1
 
     def tiles(rows: int) -> int:
-        return height // rows * -(-rows * width // tile) + max(-(-(height % rows) * width // tile), height % rows * 2)
+        return height // rows * -(-rows * width // tile) - (-(height % rows) * width // tile)
 
     return min(range(rows, min(height, rows + 2) + 1), key=lambda count: tiles(count) * (1 + 0.02 * (count - rows)))
 

@@ -12,7 +12,7 @@ from neurun_py.ir import Node, ops
 from neurun_py.kernels.dense.fully_connected import channel_followers
 from neurun_py.kernels.dense.packing import Packer, needs_float_layer
 from neurun_py.kernels.dense.planning import Layer, Matrix
-from neurun_py.kernels.epilogue import build_epilogue
+from neurun_py.kernels.epilogue import build_epilogue, with_sizes
 from neurun_py.kernels.rule import Context, Options, Rule
 from neurun_py.kernels.step import CompiledStep
 from neurun_py.simd import Kernel
@@ -68,8 +68,7 @@ def _build(nodes: Sequence[Node], context: Context) -> CompiledStep:
     terms = [term for stage in epilogue.stages for term in stage.terms if term]
     merge = _mergeable(node, across) and all(term.extent in ("scalar", "full") for term in terms)
     merged = len(across) if merge else 1
-    for term in terms:
-        term.channels *= merged
+    epilogue = with_sizes(epilogue, lambda channels: channels * merged)
     kernels: list[Kernel] = []
     for rows in _phases(node, 0):
         for columns in [across] if merge else [[phase] for phase in across]:

@@ -11,6 +11,7 @@ from neurun_py.ir.tensor import FLOAT32
 from neurun_py.kernels.dense.packing import Packer
 from neurun_py.kernels.dense.planning import Matrix
 from neurun_py.kernels.dense.product import Product
+from neurun_py.kernels.dense.walks import Rows
 from neurun_py.kernels.epilogue import Epilogue, build_epilogue
 from neurun_py.kernels.rule import MACS_PER_SECOND, Context
 from neurun_py.kernels.step import CompiledStep, buffer
@@ -65,6 +66,9 @@ class Winograd(Kernel):
             while first < last:
                 even = ceil_div(last - first, ceil_div(last - first, self.chunk))
                 stop = min(last, first + min(self.chunk, ceil_div(even, self.rows) * self.rows))
+                # A short chunk takes on tiles from before it, to fill the product's registers.
+                first = max(0, min(first, stop - self.rows))
+                stop = min(self.tiles, max(stop, first + self.rows))
                 call(self.to_positions, self.x, inputs, first, stop)
                 _multiply(self, inputs, outputs, stop - first, worker * 0, self.positions)
                 call(self.to_pixels, outputs, self.y, first, stop)
@@ -157,7 +161,9 @@ def build_winograd(nodes: Sequence[Node], scheme: Scheme, context: Context) -> C
     every_position = replace(matrix, groups=positions)
     no_bias = aligned(np.zeros(every_position.panels * matrix.tile.columns, np.float32))
     plain = Epilogue(clamp=ops.NO_CLAMP)
-    product = every_position.product(packed, no_bias, plain, None, None, before.tile_pitch, after.tile_pitch)
+    walk = Rows(pitch=before.tile_pitch, may_be_short=tiles < rows)
+    product = every_position.product(packed, no_bias, plain, walk)
+    product.output_pitch = after.tile_pitch
     product.panel_outputs = aligned(np.tile(matrix.panel_starts, positions).astype(np.int64))
     zeros = aligned(np.zeros(matrix.depth, np.float32))
     kernel = Winograd(

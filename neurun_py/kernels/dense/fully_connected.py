@@ -9,6 +9,7 @@ from neurun_py.kernels.dense.product import Pointwise
 from neurun_py.kernels.epilogue import build_epilogue, followers
 from neurun_py.kernels.rule import Context, IsFree, Rule
 from neurun_py.kernels.step import CompiledStep, buffer
+from neurun_py.simd import LANES
 
 
 def pointwise_matrix(node: Node) -> Matrix:
@@ -20,14 +21,15 @@ def build_pointwise(nodes: Sequence[Node], context: Context) -> CompiledStep:
     x, weights, bias = nodes[0].inputs
     matrix, packer = pointwise_matrix(nodes[0]), Packer(context)
     epilogue, result = build_epilogue(nodes, -1, context.weights)
-    product = Layer(weights, bias).product(matrix, epilogue, packer)
+    product = Layer(weights, bias).product(matrix, epilogue, packer, matrix.rows(matrix.pixels))
     parts, division = matrix.division(context)
     kernel = Pointwise(parts=parts, product=product, division=division, x=context.weights.address(x), y=buffer(result))
     return CompiledStep([*packer.kernels, kernel], method=f"product, tile {matrix.tile.rows}x{matrix.tile.columns}")
 
 
 def channel_followers(node: Node, is_free: IsFree) -> list[Node]:
-    return followers(node, is_free, -1)
+    """With few channels most lanes are idle, and a pass of its own over the result is faster."""
+    return followers(node, is_free, -1) if node.output.shape[-1] > LANES // 4 or node.output.type.size < 1024 else []
 
 
 RULES = (

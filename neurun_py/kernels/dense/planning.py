@@ -8,16 +8,21 @@ import numpy as np
 
 from neurun_py.ir import Operand
 from neurun_py.kernels.dense.packing import Packer, stays_8_bit
-from neurun_py.kernels.dense.product import Division, Product, Window
-from neurun_py.kernels.epilogue import Epilogue
+from neurun_py.kernels.dense.product import Division, Product
+from neurun_py.kernels.dense.walks import Rows, Walk, Window
+from neurun_py.kernels.epilogue import Epilogue, with_sizes
 from neurun_py.kernels.gemm import TILE_SHAPES, TileShape, padded_work
 from neurun_py.kernels.rule import BYTES_PER_SECOND, MACS_PER_SECOND, STEP_SECONDS, Context
-from neurun_py.simd import LANES, aligned
+from neurun_py.simd import LANES, Fixed, aligned
 
 # Weights that the second-level cache holds beside the next such block and the pixels that pass by.
 BLOCK_BYTES = 96 << 10
 # Loading the bias and storing the totals take about as long as this many steps along the depth.
 TILE_OVERHEAD = 3
+# Each kernel takes a fraction of a second to compile, so only layers with much to gain get one of their own.
+LEAST_FIXED_PIXELS = 1024
+MOST_FIXED_DEPTH = 80
+LEAST_UNROLLED_MACS = 200_000
 
 _VECTOR_SHAPES = tuple(TileShape(1, vectors, vectors / (vectors + 1) / 3) for vectors in (8, 4, 2, 1))
 
@@ -77,53 +82,71 @@ class Matrix:
             packed[:, panel, ..., : part.shape[-1]] = part
         return packed
 
-    def division(self, context: Context) -> tuple[int, Division]:
+    @property
+    def is_worth_fixing(self) -> bool:
+        """Whether tiles are so many and so shallow that sizes known at compile time pay for a kernel of its own."""
+        return self.pixels >= LEAST_FIXED_PIXELS and self.depth <= MOST_FIXED_DEPTH
+
+    def size(self, value: int) -> int:
+        return Fixed(value) if self.is_worth_fixing else value
+
+    def division(self, context: Context, unit: int | None = None) -> tuple[int, Division]:
         """A kernel's `parts`, and how they divide the work."""
-        threads, tiles = context.options.threads, -(-self.pixels // self.tile.rows)
+        unit = unit or self.tile.rows
+        threads, units = context.options.threads, -(-self.pixels // unit)
 
         def slowest_share(pieces: int) -> float:
             return -(-pieces // threads) / pieces
 
         weights_are_larger = self.groups * self.channels > 2 * self.pixels
-        by_panels = slowest_share(self.panels) * (0.9 if weights_are_larger else 1.2) < slowest_share(tiles)
-        division = Division(pixels=self.pixels, rows=self.tile.rows, panels=self.panels, by_panels=by_panels)
-        return context.parts(self.seconds, self.panels if by_panels else tiles), division
+        by_panels = slowest_share(self.panels) * (0.9 if weights_are_larger else 1.2) < slowest_share(units)
+        division = Division(pixels=self.pixels, unit=unit, panels=self.panels, by_panels=by_panels)
+        return context.parts(self.seconds, self.panels if by_panels else units), division
+
+    def rows(self, fewest_pixels: int) -> Rows:
+        return Rows(pitch=self.size(self.depth), may_be_short=fewest_pixels < self.tile.rows)
 
     def product(
         self,
         weights: np.ndarray,
         bias: np.ndarray,
         epilogue: Epilogue,
+        walk: Walk,
+        offsets: tuple[int, ...] = (0,),
         scales: np.ndarray | None = None,
-        window: Window | None = None,
-        input_pitch: int | None = None,
-        output_pitch: int | None = None,
     ) -> Product:
         """The subkernel for weights and a bias that have been through `pack`."""
-        tile, starts = self.tile, self.panel_starts
-        input_pitch = input_pitch or self.depth
-        panel_size = self.depth * tile.columns
-        group_inputs = input_pitch // self.groups if window else 0
-        groups = range(self.groups)
+        tile, starts, groups = self.tile, self.panel_starts, range(self.groups)
+        depth = self.depth // len(offsets)
+        panel_bytes = self.depth * tile.columns * weights.dtype.itemsize
+        panel_inputs = index_table(tuple([group * depth for group in groups for _ in starts]))
+        narrow = self.channels < tile.columns
         return Product(
             rows=tile.rows,
             vectors=tile.vectors,
-            narrow=self.channels < tile.columns,
-            window=window,
-            epilogue=epilogue,
+            unroll=self._unroll(depth),
+            narrow=narrow,
+            streams=self.panels * panel_bytes > BLOCK_BYTES and tile.rows > 1,
+            walk=walk,
+            epilogue=with_sizes(epilogue, self.size),
             weights=weights,
             bias=bias,
             scales=scales,
-            panel_inputs=index_table(tuple([group * group_inputs for group in groups for _ in starts])),
+            offsets=index_table(offsets) if isinstance(walk, Window) else None,
+            segments=len(offsets) if isinstance(walk, Window) else Fixed(1),
+            depth=self.size(depth),
+            panel_inputs=panel_inputs if isinstance(walk, Window) and self.groups > 1 else None,
             panel_outputs=index_table(tuple([group * self.channels + start for group in groups for start in starts])),
             panels=self.panels,
-            panel_size=panel_size,
-            block=max(1, BLOCK_BYTES // (panel_size * weights.dtype.itemsize)),
-            depth=self.depth // window.segments if window else self.depth,
-            input_pitch=input_pitch,
-            output_pitch=output_pitch or self.groups * self.channels,
-            group_channels=self.channels,
+            block=max(1, BLOCK_BYTES // panel_bytes),
+            output_pitch=self.size(self.groups * self.channels),
+            group_channels=self.size(self.channels) if narrow else self.channels,
         )
+
+    def _unroll(self, depth: int) -> int:
+        if self.is_worth_fixing:
+            return next(count for count in range(min(depth, 9), 0, -1) if depth % count == 0)
+        return 4 if depth % 4 == 0 and self.pixels * self.channels * self.depth > LEAST_UNROLLED_MACS else 1
 
 
 @dataclass(frozen=True)
@@ -137,7 +160,7 @@ class Layer:
     per_channel: Callable[[np.ndarray], np.ndarray] = np.asarray
 
     def product(
-        self, matrix: Matrix, epilogue: Epilogue, packer: Packer, window: Window | None = None, pitch: int | None = None
+        self, matrix: Matrix, epilogue: Epilogue, packer: Packer, walk: Walk, offsets: tuple[int, ...] = (0,)
     ) -> Product:
         recipe, store = (self.recipe, matrix.groups, matrix.tile.columns), packer.context.weights
 
@@ -150,8 +173,8 @@ class Layer:
         bias = packer.floats(("panel bias", recipe), pack_vector, self.bias)
         if not stays_8_bit(self.weights):
             weights = packer.floats(("panels", recipe), pack_weights, self.weights)
-            return matrix.product(weights, bias, epilogue, None, window, pitch)
+            return matrix.product(weights, bias, epilogue, walk, offsets)
         assert self.weights.quantization
         scales = np.broadcast_to(np.array(self.weights.quantization.scales, np.float32), self.bias.shape)
         weights = store.packed(("8-bit panels", recipe), pack_weights, self.weights)
-        return matrix.product(weights, bias, epilogue, aligned(pack_vector(scales)), window, pitch)
+        return matrix.product(weights, bias, epilogue, walk, offsets, aligned(pack_vector(scales)))

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+from neurun_py.kernels.dense.walks import Walk
 from neurun_py.kernels.epilogue import Epilogue
 from neurun_py.kernels.gemm import Tile, multiply_add
 from neurun_py.simd import (
@@ -13,6 +14,7 @@ from neurun_py.simd import (
     call,
     ceil_div,
     fma,
+    keep_order,
     load,
     minimum,
     parameters,
@@ -24,7 +26,6 @@ from neurun_py.simd import (
     store,
     store_partial,
     unrolled,
-    where,
     zeros,
 )
 
@@ -32,126 +33,96 @@ CACHE_LINE = 64
 
 
 @parameters
-class Window:
-    """Where a convolution's pixels lie. Each reads `segments` runs of the input, at the same offsets for all."""
-
-    segments: int
-    offsets: Pointer
-    width: int  # of the places that the window takes
-    plane: int
-    row_step: int  # in the input, in floats
-    column_step: int
-    first_output: int  # in the output, in pixels
-    output_image_step: int
-    output_row_step: int
-    output_column_step: int
-
-
-@parameters
 class Product(Subkernel):
     rows: int = static()
     vectors: int = static()
+    unroll: int = static()  # it divides `depth`
     narrow: bool = static()  # a group has fewer channels than a tile has columns
-    window: Window | None  # None where pixels are consecutive rows of `depth` floats
+    streams: bool = static()  # the weights are too many to be in the cache
+    walk: Walk
     epilogue: Epilogue
     weights: Pointer  # [panels, segments, depth, columns]
     bias: Pointer  # [panels, columns]
     scales: Pointer | None  # like the bias, for 8-bit weights
-    panel_inputs: Pointer  # each panel's first input channel
+    # Each pixel reads `segments` runs of `depth` inputs, at the same offsets. None stands for one run, at 0.
+    offsets: Pointer | None
+    segments: int
+    depth: int
+    panel_inputs: Pointer | None  # each panel's first input channel, where there are groups
     panel_outputs: Pointer  # and first output channel
     panels: int
-    panel_size: int
     block: int  # the panels that stay in the cache together
-    depth: int
-    input_pitch: int
     output_pitch: int
     group_channels: int
 
     def run(self, x: Pointer, y: Pointer, first: int, last: int, first_panel: int, last_panel: int) -> None:
-        """Pixels `first` to `last`, of one image if there is a window. `x` is then that image, and else pixel 0."""
-        tiles = ceil_div(last - first, self.rows)
-        # The next block of weights is fetched evenly over the work on this one.
-        fetch_step = min(CACHE_LINE, ceil_div(_panel_row_bytes(self), tiles))
-        for block in range(first_panel, last_panel, self.block):
+        """Pixels `first` to `last`. The walk says what `x` points to."""
+        panel_size = self.segments * self.depth * self.vectors * LANES
+        fetch_step = _fetch_step(self, last - first)
+        block = first_panel
+        while block < last_panel:
             block_end = min(block + self.block, last_panel)
-            ahead = _as_bytes(self.weights + block_end * self.panel_size)
+            ahead = self.weights + block_end * panel_size
             step = fetch_step if block_end < self.panels else 0
-            place = _first_place(self, first)
-            for start in range(first, last, _advance(self, first, last)):
-                inputs, pixels, place = _locate(self, x, place, start, first, last)
+            start, place = first, _begin(self, first)
+            while start < last:
+                inputs, pixels, start, place = _next_tile(self, x, start, place, last)
+                weights = self.weights + block * panel_size
                 for panel in range(block, block_end):
                     tile = _initial(self, panel)
-                    weights = self.weights + panel * self.panel_size
-                    for segment in range(_segments(self)):
-                        offset = _segment_offset(self, panel, segment)
-                        for index in range(offset, offset + self.depth):
-                            tile = multiply_add(tile, inputs, index, weights)
-                            weights += self.vectors * LANES
-                            prefetch(ahead)
-                            ahead += step
+                    for segment in range(self.segments):
+                        sources = _segment(self, inputs, panel, segment)
+                        for index in range(0, self.depth, self.unroll):
+                            tile, weights, ahead = _accumulate(self, tile, sources, index, weights, ahead, step)
                     _finish(self, tile, y, pixels, panel)
+            block = block_end
+
+
+def _fetches(product: Product) -> int:
+    """Prefetches in one turn of the inner loop: enough for half of the weights that it reads."""
+    turn_bytes = product.unroll * product.vectors * LANES * product.weights.dtype.itemsize
+    return ceil_div(turn_bytes, 2 * CACHE_LINE) if product.streams else 0
 
 
 @unrolled
-def _as_bytes(pointer: Pointer) -> Pointer:
-    return reinterpret(pointer, "uint8")
-
-
-@unrolled
-def _panel_row_bytes(product: Product) -> int:
-    return product.vectors * LANES * product.weights.dtype.itemsize
-
-
-@unrolled
-def _segments(product: Product) -> Any:
-    return 1 if product.window is None else product.window.segments
-
-
-@unrolled
-def _segment_offset(product: Product, panel: Any, segment: Any) -> Any:
-    if product.window is None:
+def _fetch_step(product: Product, pixels: Any) -> Any:
+    """The bytes from one prefetch to the next, which spread the next block's weights evenly over this block's work."""
+    if not product.streams:
         return 0
-    return product.window.offsets[segment] + product.panel_inputs[panel]
+    turn_bytes = product.unroll * product.vectors * LANES * product.weights.dtype.itemsize
+    return minimum(ceil_div(turn_bytes, ceil_div(pixels, product.rows) * _fetches(product)), CACHE_LINE)
 
 
 @unrolled
-def _advance(product: Product, first: Any, last: Any) -> Any:
-    return product.rows if product.window else where(last - first < product.rows, 1, product.rows)
+def _begin(product: Product, first: Any) -> Any:
+    return product.walk.begin(first)
 
 
 @unrolled
-def _first_place(product: Product, first: Any) -> tuple[Any, Any, Any]:
-    """A pixel's column, its offset in the input and its pixel in the output."""
-    window = product.window
-    if window is None:
-        return 0, 0, 0
-    image, within = first // window.plane, first % window.plane
-    row, column = within // window.width, within % window.width
-    output = image * window.output_image_step + row * window.output_row_step + column * window.output_column_step
-    return column, row * window.row_step + column * window.column_step, window.first_output + output
+def _next_tile(product: Product, x: Pointer, start: Any, place: Any, last: Any) -> Any:
+    return product.walk.next_tile(product.rows, x, start, place, last)
 
 
 @unrolled
-def _locate(product: Product, x: Pointer, place: Any, start: Any, first: Any, last: Any) -> tuple[Any, Any, Any]:
-    """A tile's input pointers and output pixels, and the next tile's place. Spare rows repeat earlier pixels."""
-    window = product.window
-    if window is None:
-        enough = last - first >= product.rows
-        start, step = where(enough, minimum(start, last - product.rows), start), where(enough, 1, 0)
-        pixels = [start + row * step for row in range(product.rows)]
-        return [x + pixel * product.input_pitch for pixel in pixels], pixels, place
-    column, source, pixel = place
-    inputs, pixels = [], []
-    for row in range(product.rows):
-        inputs.append(x + source)
-        pixels.append(pixel)
-        more, wraps = start + row + 1 < last, column + 1 == window.width
-        back = window.width - 1
-        source += where(more, where(wraps, window.row_step - back * window.column_step, window.column_step), 0)
-        output_wrap = window.output_row_step - back * window.output_column_step
-        pixel += where(more, where(wraps, output_wrap, window.output_column_step), 0)
-        column = where(wraps, 0, column + 1)
-    return inputs, pixels, (column, source, pixel)
+def _segment(product: Product, inputs: Sequence[Pointer], panel: Any, segment: Any) -> list[Pointer]:
+    offset = 0 if product.offsets is None else product.offsets[segment]
+    offset += 0 if product.panel_inputs is None else product.panel_inputs[panel]
+    return [pointer + offset for pointer in inputs]
+
+
+@unrolled
+def _accumulate(
+    product: Product, tile: Tile, sources: Any, index: Any, weights: Pointer, ahead: Pointer, step: Any
+) -> Any:
+    sources = [source + index for source in sources]
+    for turn in range(product.unroll):
+        tile = multiply_add(tile, sources, turn, weights)
+        weights += product.vectors * LANES
+        keep_order()
+    for _ in range(_fetches(product)):
+        prefetch(ahead)
+        ahead = reinterpret(reinterpret(ahead, "uint8") + step, ahead.dtype)
+    return tile, weights, ahead
 
 
 def _panel_vectors(product: Product, table: Pointer, panel: Any) -> list[Any]:
@@ -186,7 +157,7 @@ class Division:
     """How workers divide a product: by pixels, or by panels where the weights are the larger operand."""
 
     pixels: int
-    rows: int
+    unit: int  # the pixels that stay together
     panels: int
     by_panels: bool
 
@@ -197,8 +168,8 @@ def divide(division: Division, worker: int, workers: int) -> tuple[int, int, int
     if division.by_panels:
         first, last = share(division.panels, worker, workers)
         return worker * 0, division.pixels, first, last
-    first, last = share(ceil_div(division.pixels, division.rows), worker, workers)
-    return first * division.rows, min(last * division.rows, division.pixels), worker * 0, division.panels
+    first, last = share(ceil_div(division.pixels, division.unit), worker, workers)
+    return first * division.unit, min(last * division.unit, division.pixels), worker * 0, division.panels
 
 
 @parameters
