@@ -28,6 +28,21 @@ def cut_before(node: FileNode) -> str:
     return f"load the model with outputs=[{names}] to cut the graph before it, and do the rest in numpy"
 
 
+def _outcome(
+    op: ops.Op, inputs: Sequence[Operand], types: Sequence[TensorType]
+) -> tuple[Sequence[TensorType], list[Constant] | None]:
+    """The types of an operation's outputs, and their values where those are known at load."""
+    inferred = op.result_types([operand.type for operand in inputs])
+    types = [check_possible(result) for result in types or inferred]
+    known = all(operand.constant for operand in inputs) or all(0 in result.shape for result in types)
+    return types, fold(op, inputs, types) if known else None
+
+
+def _computed(recipe: str, compute: Callable[[], np.ndarray], result: TensorType) -> Constant:
+    nbytes = check_possible(result).nbytes
+    return Constant.derive(f"{recipe} {result}", lambda: compute().astype(result.dtype, copy=False), (), nbytes)
+
+
 class Builder:
     """Whatever has only constant inputs is folded, so a converter need not tell the two cases apart."""
 
@@ -61,11 +76,11 @@ class Builder:
         self, op: ops.Op, inputs: Sequence[Operand], types: Sequence[TensorType] = (), implied: bool = False
     ) -> Sequence[Operand]:
         """Add an operation. `types` are those of its outputs, where they differ from the inferred in quantisation."""
-        inferred = op.result_types([operand.type for operand in inputs])
-        for result in (types := types or inferred):
-            check_possible(result)
-        known = all(operand.constant for operand in inputs) or all(0 in result.shape for result in types)
-        if known and (constants := fold(op, inputs, types)):
+        given = tuple([operand.type for operand in inputs])
+        keys = tuple([operand.constant and operand.constant.key for operand in inputs])
+        memo_key = (op, given, None not in keys and keys, *types)
+        types, constants = self.importer.memo.recall(memo_key, _outcome, op, inputs, types)
+        if constants:
             return [self.graph.new_operand(t, "", c) for t, c in zip(types, constants, strict=True)]
         return self.graph.add(op, inputs, types, sources=self.node.sources, implied=implied).outputs
 
@@ -76,12 +91,14 @@ class Builder:
         return self.emit_all(op, operands, implied=implied)[0]
 
     def constant(self, value: Any, dtype: np.dtype = INT64) -> Operand:
-        return self.graph.add_constant(np.asarray(value, dtype))
+        array = np.asarray(value, dtype)
+        constant = self.importer.memo.recall((array.tobytes(), array.shape, dtype), Constant.of, array)
+        return self.graph.new_operand(TensorType(array.shape, array.dtype), "", constant)
 
     def computed(self, recipe: str, compute: Callable[[], np.ndarray], shape: Shape, dtype: np.dtype) -> Operand:
         """A constant that may be large. Equal recipes must compute equal values."""
-        result = check_possible(TensorType(shape, dtype))
-        constant = Constant.derive(f"{recipe} {result}", lambda: compute().astype(dtype), (), result.nbytes)
+        result = TensorType(shape, dtype)
+        constant = self.importer.memo.recall((recipe, result), _computed, recipe, compute, result)
         return self.graph.new_operand(result, "", constant)
 
     def full(self, shape: Shape, value: float, dtype: np.dtype) -> Operand:

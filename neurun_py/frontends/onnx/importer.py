@@ -1,6 +1,7 @@
 """Walks a parsed graph for one binding of its inputs, and hands each node to its converter."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -18,8 +19,27 @@ from neurun_py.ir.tensor import FLOAT16, FLOAT32
 # A sequence of tensors exists only at load, as a list. None is an input or an output that was left out.
 Value = Operand | list[Operand] | None
 
+Result = TypeVar("Result")
+
 # What a converter's arithmetic raises on attributes and inputs that make no sense.
 _MALFORMED = (ArithmeticError, AttributeError, LookupError, TypeError, ValueError)
+
+
+class Memo:
+    """Work that one import shares with the next: most weights and many shapes come out the same.
+
+    It keeps only what the latest import has used, so it does not grow with the shapes that a model meets.
+    """
+
+    def __init__(self, previous: "Memo | None" = None) -> None:
+        self._older = previous._entries if previous else {}
+        self._entries: dict[Hashable, Any] = {}
+
+    def recall(self, key: Hashable, compute: Callable[..., Result], *arguments: Any) -> Result:
+        result = self._entries.get(key)
+        if result is None:
+            result = self._entries[key] = self._older.get(key) or compute(*arguments)
+        return result
 
 
 class Scope(dict[str, Value]):
@@ -42,8 +62,9 @@ class Scope(dict[str, Value]):
 
 
 class Importer:
-    def __init__(self, graph: Graph, has_bound_values: bool) -> None:
+    def __init__(self, graph: Graph, memo: Memo, has_bound_values: bool) -> None:
         self.graph = graph
+        self.memo = memo
         self._has_bound_values = has_bound_values
         self._steps = 0
 

@@ -6,7 +6,6 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 import numpy as np
-import onnx
 
 from neurun_py.errors import ConfigError, ModelError, NeurunError, UnsupportedError, printable
 from neurun_py.frontends.model import Binding, Model, ValueNeeded
@@ -14,7 +13,8 @@ from neurun_py.frontends.onnx import tensors
 from neurun_py.frontends.onnx.builder import cut_before
 from neurun_py.frontends.onnx.converters import DATA_DEPENDENT
 from neurun_py.frontends.onnx.file import FileGraph, FileNode, Unsupported
-from neurun_py.frontends.onnx.importer import Importer
+from neurun_py.frontends.onnx.importer import Importer, Memo
+from neurun_py.frontends.onnx.messages import pb
 from neurun_py.frontends.onnx.ordering import all_sources, pruned
 from neurun_py.frontends.onnx.parser import ModelFile
 from neurun_py.frontends.onnx.qdq import with_integer_nodes
@@ -37,6 +37,7 @@ class OnnxModel(Model):
             needed = {*selected, *(name for node in self._graph.nodes for name in node.needs)}
             self._graph = replace(self._graph, inputs=tuple(name for name in self._graph.inputs if name in needed))
         self._graph = with_integer_nodes(self._graph)
+        self._memo = Memo()
         self.origin = file.origin
         self.metadata = file.metadata
         self.header = file.header
@@ -65,7 +66,8 @@ class OnnxModel(Model):
 
     def build(self, binding: Binding) -> Graph:
         graph = Graph(self.origin)
-        importer = Importer(graph, bool(binding.values))
+        self._memo = Memo(self._memo)
+        importer = Importer(graph, self._memo, bool(binding.values))
         inputs = [self._add_input(importer, spec, binding) for spec in self.inputs]
         try:
             results = importer.run(self._graph, inputs)
@@ -77,8 +79,8 @@ class OnnxModel(Model):
             if not isinstance(value, Operand):
                 raise UnsupportedError(f'{self.origin}: output "{printable(name)}": only tensors are supported')
             graph.set_output(name, self._as_declared(graph, name, value))
-        used = {source for node in graph.nodes for source in node.sources}
-        graph.folded = [source for source in self._sources if source not in used]
+        used = {source.index for node in graph.nodes for source in node.sources}
+        graph.folded = [source for source in self._sources if source.index not in used]
         return graph
 
     @functools.cached_property
@@ -126,7 +128,7 @@ class OnnxModel(Model):
     def _signature_problems(self) -> Iterator[str]:
         for role, names in (("input", self._graph.inputs), ("output", self._graph.outputs)):
             for name in names:
-                declared = self._file.types.get(name, onnx.TypeProto())
+                declared = self._file.types.get(name, pb.TypeProto())
                 element, prefix = _element(declared), f'{role} "{printable(name)}"'
                 if declared.WhichOneof("value") not in (None, "tensor_type"):
                     yield f"{prefix}: only tensors are supported"
@@ -149,15 +151,15 @@ def _node_problems(main: FileGraph) -> Iterator[str]:
         yield f"{nodes[0]}: {cause}{advice}" + (f" (and {len(nodes) - 1} more like it)" if len(nodes) > 1 else "")
 
 
-def _element(declared: onnx.TypeProto | None) -> int:
-    return declared.tensor_type.elem_type if declared else onnx.TensorProto.UNDEFINED
+def _element(declared: pb.TypeProto | None) -> int:
+    return declared.tensor_type.elem_type if declared else pb.TensorProto.UNDEFINED
 
 
-def _has_shape(declared: onnx.TypeProto | None) -> bool:
+def _has_shape(declared: pb.TypeProto | None) -> bool:
     return declared is not None and declared.tensor_type.HasField("shape")
 
 
-def _spec(name: str, declared: onnx.TypeProto | None) -> TensorSpec:
+def _spec(name: str, declared: pb.TypeProto | None) -> TensorSpec:
     shape = tuple(
         dim.dim_value if dim.HasField("dim_value") and dim.dim_value >= 0 else tensors.text(dim.dim_param) or None
         for dim in (declared.tensor_type.shape.dim if declared else ())
@@ -165,11 +167,13 @@ def _spec(name: str, declared: onnx.TypeProto | None) -> TensorSpec:
     return TensorSpec(name, shape, tensors.DTYPES.get(_element(declared), FLOAT32))
 
 
-def _inferred_types(data: bytes) -> dict[str, onnx.TypeProto]:
+def _inferred_types(data: bytes) -> dict[str, pb.TypeProto]:
+    from onnx import checker, shape_inference
+
     try:
-        graph = onnx.shape_inference.infer_shapes(parse_without_weights(data)[0]).graph
-    except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError, RuntimeError, ValueError):
+        graph = shape_inference.infer_shapes(parse_without_weights(data)[0].SerializeToString()).graph
+    except (shape_inference.InferenceError, checker.ValidationError, RuntimeError, ValueError):
         return {}
     return {
-        tensors.text(info.name): onnx.TypeProto.FromString(info.type.SerializeToString()) for info in graph.value_info
+        tensors.text(info.name): pb.TypeProto.FromString(info.type.SerializeToString()) for info in graph.value_info
     }

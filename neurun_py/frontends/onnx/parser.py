@@ -1,20 +1,19 @@
 """From protobuf messages to a `FileGraph`. It runs once for a model, so it does all that needs no shapes."""
 
 import itertools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import onnx
 from google.protobuf.message import DecodeError
-from onnx import AttributeProto
 
 from neurun_py import limits
 from neurun_py.errors import ModelError
 from neurun_py.frontends.onnx import converters, schemas
 from neurun_py.frontends.onnx.file import FileGraph, FileNode, FileTensor, SchemaFunction, Unsupported
+from neurun_py.frontends.onnx.messages import pb
 from neurun_py.frontends.onnx.ordering import ordered, pruned
 from neurun_py.frontends.onnx.tensors import read_sparse_tensor, read_tensor, tensor_of, text
 from neurun_py.frontends.onnx.wire import parse_without_weights
@@ -24,14 +23,6 @@ from neurun_py.ir.ops import InvalidOperation, require
 
 DEEPEST_NESTING = 48  # of subgraphs and function calls
 
-_PLAIN_ATTRIBUTES: dict[int, Callable[[AttributeProto], Any]] = {
-    AttributeProto.FLOAT: lambda proto: proto.f,
-    AttributeProto.INT: lambda proto: proto.i,
-    AttributeProto.STRING: lambda proto: text(proto.s),
-    AttributeProto.FLOATS: lambda proto: tuple(proto.floats),
-    AttributeProto.INTS: lambda proto: tuple(proto.ints),
-    AttributeProto.STRINGS: lambda proto: tuple(map(text, proto.strings)),
-}
 _LITERAL_TYPES = {"value_float": np.float32, "value_floats": np.float32, "value_int": np.int64, "value_ints": np.int64}
 
 
@@ -40,7 +31,7 @@ class ModelFile:
     origin: str
     data: bytes
     graph: FileGraph
-    types: Mapping[str, onnx.TypeProto]  # of the main graph's inputs and outputs
+    types: Mapping[str, pb.TypeProto]  # of the main graph's inputs and outputs
     metadata: Mapping[str, str]
     header: Mapping[str, Any]  # what the file says of itself, by the names that ONNX Runtime uses
 
@@ -50,7 +41,7 @@ class _Context:
     """What the nodes of a graph or a function are read in."""
 
     opsets: Mapping[str, int]
-    arguments: Mapping[str, AttributeProto] = field(default_factory=dict)  # the attributes of the calling node
+    arguments: Mapping[str, pb.AttributeProto] = field(default_factory=dict)  # the attributes of the calling node
     caller: tuple[Source, ...] = ()  # a function's nodes count as the node that calls it
     depth: int = 0
 
@@ -68,7 +59,7 @@ def parse(data: bytes, origin: str, folder: Path | None) -> ModelFile:
         raise ModelError(f"{origin}: {error}") from None
     # A message that is part of another would keep all of that one alive.
     types = {
-        text(info.name): onnx.TypeProto.FromString(info.type.SerializeToString())
+        text(info.name): pb.TypeProto.FromString(info.type.SerializeToString())
         for info in (*model.graph.output, *model.graph.input)
     }
     header = {
@@ -86,9 +77,7 @@ def parse(data: bytes, origin: str, folder: Path | None) -> ModelFile:
 def schema_body(node: FileNode, function: SchemaFunction, inputs: tuple[TensorType | None, ...]) -> FileGraph:
     """The graph that ONNX's own definition of the node gives for these inputs."""
     if (body := function.bodies.get(inputs)) is None:
-        proto = onnx.NodeProto.FromString(function.node)
-        definition = schemas.function_body(proto, node.opset, inputs)
-        arguments = {text(attribute.name): attribute for attribute in proto.attribute}
+        definition, arguments = schemas.function_body(pb.NodeProto.FromString(function.node), node.opset, inputs)
         body = _Parser(None, (), 0).function(
             definition, _Context({"": node.opset}, arguments, node.sources), node.outputs
         )
@@ -101,7 +90,7 @@ def _domain(name: str) -> str:
     return "" if name == "ai.onnx" else text(name)
 
 
-def _opsets(imports: Sequence[onnx.OperatorSetIdProto]) -> dict[str, int]:
+def _opsets(imports: Sequence[pb.OperatorSetIdProto]) -> dict[str, int]:
     return {_domain(entry.domain): entry.version for entry in imports}
 
 
@@ -110,13 +99,13 @@ def _names(names: Sequence[str]) -> tuple[str, ...]:
 
 
 class _Parser:
-    def __init__(self, folder: Path | None, functions: Sequence[onnx.FunctionProto], main_nodes: int) -> None:
+    def __init__(self, folder: Path | None, functions: Sequence[pb.FunctionProto], main_nodes: int) -> None:
         self._folder = folder
         self._functions = {(_domain(proto.domain), proto.name, proto.overload): proto for proto in functions}
         self._inner_indices = itertools.count(main_nodes)  # the nodes of subgraphs are numbered after the others
         self._count = 0
 
-    def graph(self, proto: onnx.GraphProto, context: _Context, weights: Mapping[int, memoryview]) -> FileGraph:
+    def graph(self, proto: pb.GraphProto, context: _Context, weights: Mapping[int, memoryview]) -> FileGraph:
         tensors = {
             text(tensor.name): read_tensor(tensor, self._folder, weights.get(position))
             for position, tensor in enumerate(proto.initializer)
@@ -125,7 +114,7 @@ class _Parser:
         inputs = tuple(name for info in proto.input if (name := text(info.name)) not in tensors)
         return self._body(proto.node, context, tensors, inputs, tuple(text(info.name) for info in proto.output))
 
-    def function(self, proto: onnx.FunctionProto, call: _Context, results: Sequence[str]) -> FileGraph:
+    def function(self, proto: pb.FunctionProto, call: _Context, results: Sequence[str]) -> FileGraph:
         """The body, cut down to the outputs for which the call has `results`."""
         arguments = {text(default.name): default for default in proto.attribute_proto} | dict(call.arguments)
         context = _Context({**call.opsets, **_opsets(proto.opset_import)}, arguments, call.caller, call.depth + 1)
@@ -134,7 +123,7 @@ class _Parser:
 
     def _body(
         self,
-        protos: Sequence[onnx.NodeProto],
+        protos: Sequence[pb.NodeProto],
         context: _Context,
         tensors: dict[str, FileTensor],
         inputs: tuple[str, ...],
@@ -161,7 +150,7 @@ class _Parser:
                 raise InvalidOperation(f"{describe_node(text(proto.op_type), sources)}: {error}") from None
         return ordered(FileGraph(tuple(nodes), tensors, inputs, outputs, folded=tuple(folded)))
 
-    def _node(self, proto: onnx.NodeProto, sources: tuple[Source, ...], context: _Context) -> FileNode:
+    def _node(self, proto: pb.NodeProto, sources: tuple[Source, ...], context: _Context) -> FileNode:
         domain = _domain(proto.domain)
         kind = f"{domain}.{text(proto.op_type)}" if domain else text(proto.op_type)
         inputs, outputs, opset = _names(proto.input), _names(proto.output), context.opsets.get("", 0)
@@ -175,31 +164,29 @@ class _Parser:
             body = self.function(function, replace(context, arguments=given, caller=sources), outputs)
             return FileNode(kind, inputs, outputs, {}, sources, opset, body)
 
-        lacking, definition = None, None
+        lacking, definition, attributes = None, None, {}
         try:
             schema = None if domain else schemas.find_schema(kind, opset)
             if schema:
                 schema.check(inputs, outputs, given)
-                given = {**schema.defaults, **given}
+                attributes = dict(schema.defaults)
             if kind not in converters.CONVERTERS:
                 if not schema or not schema.has_function:
                     raise Unsupported(converters.why_lacking(kind))
                 definition = SchemaFunction(_with_attributes(proto, given))
         except Unsupported as error:
             lacking = str(error)
-        attributes = {name: self._attribute(value, context) for name, value in given.items()}
+        attributes |= {name: self._attribute(value, context) for name, value in given.items()}
         return FileNode(kind, inputs, outputs, attributes, sources, opset, definition, lacking)
 
-    def _attribute(self, proto: AttributeProto, context: _Context) -> Any:
-        if read := _PLAIN_ATTRIBUTES.get(proto.type):
-            return read(proto)
-        if proto.type == AttributeProto.TENSOR:
+    def _attribute(self, proto: pb.AttributeProto, context: _Context) -> Any:
+        if proto.type == pb.AttributeProto.TENSOR:
             return read_tensor(proto.t, self._folder)
-        if proto.type == AttributeProto.SPARSE_TENSOR:
+        if proto.type == pb.AttributeProto.SPARSE_TENSOR:
             return read_sparse_tensor(proto.sparse_tensor, self._folder)
-        if proto.type == AttributeProto.GRAPH:
+        if proto.type == pb.AttributeProto.GRAPH:
             return self.graph(proto.g, replace(context, depth=context.depth + 1), {})
-        return None
+        return schemas.plain_value(proto)
 
 
 def _literal(node: FileNode) -> FileTensor | None:
@@ -211,8 +198,8 @@ def _literal(node: FileNode) -> FileTensor | None:
     return value if isinstance(value, FileTensor) else None
 
 
-def _with_attributes(proto: onnx.NodeProto, attributes: Mapping[str, AttributeProto]) -> bytes:
-    node = onnx.NodeProto(op_type=proto.op_type, input=_names(proto.input), output=_names(proto.output))
+def _with_attributes(proto: pb.NodeProto, attributes: Mapping[str, pb.AttributeProto]) -> bytes:
+    node = pb.NodeProto(op_type=proto.op_type, input=_names(proto.input), output=_names(proto.output))
     for name, value in attributes.items():
         node.attribute.append(value)
         node.attribute[-1].name = name

@@ -1,15 +1,19 @@
-"""What ONNX itself says of an operator: its attributes and their defaults, its inputs, and its function body."""
+"""What ONNX itself says of an operator: its attributes and their defaults, its inputs, and its function body.
+
+Asking `onnx.defs` costs the import of that package (see `messages`), so its answers for the operators that have a
+converter are kept in `schemas.json`. `python tests/frontends/onnx/test_schemas.py` writes that file anew.
+"""
 
 import functools
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-
-import onnx
-from onnx import AttributeProto, defs, helper
+import json
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
 
 from neurun_py.errors import printable
 from neurun_py.frontends.onnx.file import Unsupported
-from neurun_py.frontends.onnx.tensors import ELEMENTS
+from neurun_py.frontends.onnx.messages import pb
+from neurun_py.frontends.onnx.tensors import ELEMENTS, text
 from neurun_py.ir import TensorType
 from neurun_py.ir.ops import InvalidOperation, require
 
@@ -17,72 +21,119 @@ OLDEST_OPSET = 7
 # A later opset serves as long as the operators that a model uses have not changed since this one.
 NEWEST_OPSET = 29
 
+KEPT = Path(__file__).with_suffix(".json")
 
-@dataclass(frozen=True)
-class Schema:
+_READERS = {
+    pb.AttributeProto.FLOAT: lambda proto: proto.f,
+    pb.AttributeProto.INT: lambda proto: proto.i,
+    pb.AttributeProto.STRING: lambda proto: text(proto.s),
+    pb.AttributeProto.FLOATS: lambda proto: tuple(proto.floats),
+    pb.AttributeProto.INTS: lambda proto: tuple(proto.ints),
+    pb.AttributeProto.STRINGS: lambda proto: tuple(map(text, proto.strings)),
+}
+
+
+class Schema(NamedTuple):
+    since: int
+    inputs: Sequence[int]  # the least count and the greatest
+    outputs: Sequence[int]
     attribute_types: Mapping[str, int]
-    defaults: Mapping[str, AttributeProto]
-    required: frozenset[str]
-    input_counts: range
-    output_counts: range
+    defaults: Mapping[str, Any]
+    required: Sequence[str]
     has_function: bool
 
-    def check(self, inputs: Sequence[str], outputs: Sequence[str], attributes: Mapping[str, AttributeProto]) -> None:
-        require(len(inputs) in self.input_counts, f"it cannot have {len(inputs)} inputs")
-        require(len(outputs) in self.output_counts, f"it cannot have {len(outputs)} outputs")
+    def check(self, inputs: Sequence[str], outputs: Sequence[str], attributes: Mapping[str, pb.AttributeProto]) -> None:
+        require(self.inputs[0] <= len(inputs) <= self.inputs[1], f"it cannot have {len(inputs)} inputs")
+        require(self.outputs[0] <= len(outputs) <= self.outputs[1], f"it cannot have {len(outputs)} outputs")
         for name, attribute in attributes.items():
             if self.attribute_types.get(name) != attribute.type and not name.startswith("_"):
                 problem = "has the wrong type" if name in self.attribute_types else "is unknown"
                 raise InvalidOperation(f'its attribute "{printable(name)}" {problem}')
-        if missing := self.required - attributes.keys():
-            raise InvalidOperation(f'it lacks the attribute "{min(missing)}"')
+        for name in self.required:
+            require(name in attributes, f'it lacks the attribute "{name}"')
+
+
+def plain_value(attribute: pb.AttributeProto) -> Any:
+    """An attribute's numbers or text. None for a tensor, a graph or a type."""
+    read = _READERS.get(attribute.type)
+    return read(attribute) if read else None
 
 
 @functools.lru_cache(maxsize=1024)
 def find_schema(kind: str, opset: int) -> Schema | None:
     """None for an operator that the standard does not have."""
-    newest = defs.onnx_opset_version()
-    if opset > newest:
-        raise Unsupported(f"opset {opset} is newer than the installed onnx package knows ({newest})")
-    schema = _definition(kind, opset)
-    if schema is None:
-        return None
-    if opset < OLDEST_OPSET and schema.since_version != defs.get_schema(kind, OLDEST_OPSET).since_version:
+    kept = _kept().get(kind) if opset <= NEWEST_OPSET else None
+    versions = [Schema(*fields) for fields in kept] if kept else _versions(kind, opset)
+    if any(opset < version.since <= OLDEST_OPSET for version in versions):
         raise Unsupported(f"opset {opset} is older than {OLDEST_OPSET}; onnx.version_converter upgrades a model")
-    if schema.since_version > NEWEST_OPSET:
-        raise Unsupported(f"it changed in opset {schema.since_version}, and is supported up to {NEWEST_OPSET}")
-    attributes = schema.attributes
-    defaults = {name: attribute.default_value for name, attribute in attributes.items()}
-    return Schema(
-        {name: int(attribute.type) for name, attribute in attributes.items()},
-        {name: default for name, default in defaults.items() if default.type},
-        frozenset(name for name, attribute in attributes.items() if attribute.required),
-        range(schema.min_input, schema.max_input + 1),
-        range(schema.min_output, schema.max_output + 1),
-        schema.has_function or schema.has_context_dependent_function,  # type: ignore[attr-defined]
-    )
+    schema = next((version for version in reversed(versions) if version.since <= opset), None)
+    if schema and schema.since > NEWEST_OPSET:
+        raise Unsupported(f"it changed in opset {schema.since}, and is supported up to {NEWEST_OPSET}")
+    return schema
 
 
-def function_body(node: onnx.NodeProto, opset: int, inputs: Sequence[TensorType | None]) -> onnx.FunctionProto:
-    """The nodes by which ONNX defines `node`, for these inputs."""
-    schema = defs.get_schema(node.op_type, opset)
-    if schema.has_function:  # type: ignore[attr-defined]
-        return schema.function_body
-    types = [helper.make_tensor_type_proto(ELEMENTS[x.dtype], x.shape) if x else onnx.TypeProto() for x in inputs]
-    body = schema.get_context_dependent_function_with_opset_version(  # type: ignore[attr-defined]
-        max(schema.context_dependent_function_opset_versions),  # type: ignore[attr-defined]
-        node.SerializeToString(),
-        [proto.SerializeToString() for proto in types],
-    )
+def function_body(
+    node: pb.NodeProto, opset: int, inputs: Sequence[TensorType | None]
+) -> tuple[pb.FunctionProto, dict[str, pb.AttributeProto]]:
+    """The nodes by which ONNX defines `node` for these inputs, and its attributes with their defaults."""
+    from onnx import TypeProto, defs, helper
+
+    schema: Any = defs.get_schema(node.op_type, opset)
+    given = {attribute.name for attribute in node.attribute}
+    for name, attribute in schema.attributes.items():
+        if attribute.default_value.type and name not in given:
+            node.attribute.add().ParseFromString(attribute.default_value.SerializeToString())
+    if schema.has_function:
+        body = schema.function_body.SerializeToString()
+    else:
+        types = [helper.make_tensor_type_proto(ELEMENTS[x.dtype], x.shape) if x else TypeProto() for x in inputs]
+        body = schema.get_context_dependent_function_with_opset_version(
+            max(schema.context_dependent_function_opset_versions),
+            node.SerializeToString(),
+            [proto.SerializeToString() for proto in types],
+        )
     if not body:
         raise Unsupported("ONNX does not define it for these inputs and attributes")
-    return onnx.FunctionProto.FromString(body)
+    return pb.FunctionProto.FromString(body), {attribute.name: attribute for attribute in node.attribute}
 
 
-def _definition(kind: str, opset: int) -> defs.OpSchema | None:
-    if not kind.isidentifier() or opset < 1:
-        return None
-    try:
-        return defs.get_schema(kind, opset)
-    except defs.SchemaError:
-        return None
+def render_kept(kinds: Iterable[str]) -> str:
+    """The text of `schemas.json`, from the installed onnx package."""
+    tables = {kind: _versions(kind, NEWEST_OPSET) for kind in sorted(kinds)}
+    lines = [
+        f'"{kind}": {json.dumps(versions, separators=(",", ":"))}' for kind, versions in tables.items() if versions
+    ]
+    return "{\n" + ",\n".join(lines) + "\n}\n"
+
+
+@functools.cache
+def _kept() -> dict[str, list[list[Any]]]:
+    return json.loads(KEPT.read_bytes())
+
+
+def _versions(kind: str, opset: int) -> list[Schema]:
+    """An operator's forms, oldest first, from that of `OLDEST_OPSET` to that of `opset`, where they differ."""
+    from onnx import defs
+
+    if opset > max(defs.onnx_opset_version(), NEWEST_OPSET):
+        raise Unsupported(f"opset {opset} is newer than the installed onnx package knows")
+    versions: list[Schema] = []
+    for number in range(OLDEST_OPSET, max(opset, OLDEST_OPSET) + 1) if kind.isidentifier() else ():
+        if defs.has(kind, number):
+            schema = _described(defs.get_schema(kind, number))
+            if not versions or versions[-1][1:] != schema[1:] or schema.since > NEWEST_OPSET:
+                versions.append(schema)
+    return versions
+
+
+def _described(schema: Any) -> Schema:
+    attributes = dict(sorted(schema.attributes.items()))
+    return Schema(
+        schema.since_version,
+        (schema.min_input, schema.max_input),
+        (schema.min_output, schema.max_output),
+        {name: int(attribute.type) for name, attribute in attributes.items()},
+        {name: plain_value(each.default_value) for name, each in attributes.items() if each.default_value.type},
+        [name for name, attribute in attributes.items() if attribute.required],
+        schema.has_function or schema.has_context_dependent_function,
+    )

@@ -4,33 +4,32 @@ import math
 from pathlib import Path
 
 import numpy as np
-import onnx
-from onnx import TensorProto, numpy_helper
 
 from neurun_py.errors import printable
 from neurun_py.frontends.onnx.file import FileTensor, Unsupported
+from neurun_py.frontends.onnx.messages import pb
 from neurun_py.ir import Constant, TensorType
 from neurun_py.ir.ops import InvalidOperation, require
-from neurun_py.ir.tensor import FLOAT32, INT8, UINT8
+from neurun_py.ir.tensor import FLOAT32, INT8, INT32, UINT8
 from neurun_py.ir.verifier import type_problem
 
 DTYPES: dict[int, np.dtype] = {
-    TensorProto.BOOL: np.dtype(np.bool_),
-    TensorProto.FLOAT16: np.dtype(np.float16),
-    TensorProto.FLOAT: np.dtype(np.float32),
-    TensorProto.DOUBLE: np.dtype(np.float64),
-    TensorProto.INT8: np.dtype(np.int8),
-    TensorProto.INT16: np.dtype(np.int16),
-    TensorProto.INT32: np.dtype(np.int32),
-    TensorProto.INT64: np.dtype(np.int64),
-    TensorProto.UINT8: np.dtype(np.uint8),
-    TensorProto.UINT16: np.dtype(np.uint16),
-    TensorProto.UINT32: np.dtype(np.uint32),
-    TensorProto.UINT64: np.dtype(np.uint64),
+    pb.TensorProto.BOOL: np.dtype(np.bool_),
+    pb.TensorProto.FLOAT16: np.dtype(np.float16),
+    pb.TensorProto.FLOAT: np.dtype(np.float32),
+    pb.TensorProto.DOUBLE: np.dtype(np.float64),
+    pb.TensorProto.INT8: np.dtype(np.int8),
+    pb.TensorProto.INT16: np.dtype(np.int16),
+    pb.TensorProto.INT32: np.dtype(np.int32),
+    pb.TensorProto.INT64: np.dtype(np.int64),
+    pb.TensorProto.UINT8: np.dtype(np.uint8),
+    pb.TensorProto.UINT16: np.dtype(np.uint16),
+    pb.TensorProto.UINT32: np.dtype(np.uint32),
+    pb.TensorProto.UINT64: np.dtype(np.uint64),
 }
 ELEMENTS = {dtype: element for element, dtype in DTYPES.items()}
 # These serve only as weights for DequantizeLinear, where a wider type means the same.
-WIDENED: dict[int, np.dtype] = {TensorProto.INT4: INT8, TensorProto.UINT4: UINT8}
+WIDENED: dict[int, np.dtype] = {pb.TensorProto.INT4: INT8, pb.TensorProto.UINT4: UINT8}
 
 
 def text(value: str | bytes) -> str:
@@ -39,8 +38,8 @@ def text(value: str | bytes) -> str:
 
 
 def why_lacking(element: int) -> str:
-    known = element in TensorProto.DataType.values()
-    return f"the element type {TensorProto.DataType.Name(element).lower() if known else element} is not supported"
+    known = element in pb.TensorProto.DataType.values()
+    return f"the element type {pb.TensorProto.DataType.Name(element).lower() if known else element} is not supported"
 
 
 def dtype_of(element: int) -> np.dtype:
@@ -53,7 +52,7 @@ def tensor_of(array: np.ndarray) -> FileTensor:
     return FileTensor(TensorType(array.shape, array.dtype), Constant.of(array), ELEMENTS[array.dtype])
 
 
-def read_tensor(proto: TensorProto, folder: Path | None, raw: memoryview | None = None) -> FileTensor:
+def read_tensor(proto: pb.TensorProto, folder: Path | None, raw: memoryview | None = None) -> FileTensor:
     """`raw` is the raw data, where the message was parsed without it."""
     try:
         array = _read_array(proto, folder, raw)
@@ -62,7 +61,7 @@ def read_tensor(proto: TensorProto, folder: Path | None, raw: memoryview | None 
     return FileTensor(TensorType(array.shape, array.dtype), Constant.of(array), proto.data_type)
 
 
-def read_sparse_tensor(proto: onnx.SparseTensorProto, folder: Path | None) -> FileTensor:
+def read_sparse_tensor(proto: pb.SparseTensorProto, folder: Path | None) -> FileTensor:
     values, indices = (read_tensor(part, folder) for part in (proto.values, proto.indices))
     shape, places = tuple(proto.dims), indices.constant.array()
     _require_possible(values.type.with_shape(shape))
@@ -79,28 +78,38 @@ def _require_possible(tensor: TensorType) -> None:
         raise InvalidOperation(problem)
 
 
-def _read_array(proto: TensorProto, folder: Path | None, raw: memoryview | bytes | None) -> np.ndarray:
+def _read_array(proto: pb.TensorProto, folder: Path | None, raw: memoryview | bytes | None) -> np.ndarray:
     shape, element = tuple(proto.dims), proto.data_type
     dtype = DTYPES.get(element) or WIDENED.get(element)
     if dtype is None:
         return np.zeros(0, FLOAT32)
     _require_possible(TensorType(shape, dtype))
     nbytes = (math.prod(shape) + 1) // 2 if element in WIDENED else math.prod(shape) * dtype.itemsize
-    if proto.data_location == TensorProto.EXTERNAL:
+    if proto.data_location == pb.TensorProto.EXTERNAL:
         raw = _read_external(proto, folder, nbytes)
     elif raw is None and proto.HasField("raw_data"):
         raw = proto.raw_data
     if raw is None:
-        return numpy_helper.to_array(proto).astype(dtype, copy=False)
+        raw = _listed_values(proto, dtype).tobytes()
     require(len(raw) == nbytes, f"it has {len(raw)} bytes of data, but its shape {list(shape)} needs {nbytes}")
     if element in WIDENED:
-        return numpy_helper.to_array(TensorProto(dims=shape, data_type=element, raw_data=bytes(raw))).astype(dtype)
+        pairs = np.frombuffer(raw, dtype)
+        return (np.stack([pairs << 4, pairs], 1) >> 4).reshape(-1)[: math.prod(shape)].reshape(shape)
     if dtype.kind == "b":
         return np.frombuffer(raw, UINT8).reshape(shape).astype(dtype)
     return np.frombuffer(raw, dtype).reshape(shape)
 
 
-def _read_external(proto: TensorProto, folder: Path | None, nbytes: int) -> bytes:
+def _listed_values(proto: pb.TensorProto, dtype: np.dtype) -> np.ndarray:
+    """All that is narrower than 32 bits, float16 included, lists its bits among the 32-bit integers."""
+    if dtype.itemsize < 4 or dtype == INT32:
+        return np.array(proto.int32_data, INT32).astype(f"u{dtype.itemsize}")
+    if dtype.kind == "u":
+        return np.array(proto.uint64_data, np.uint64).astype(dtype)
+    return np.array(proto.int64_data if dtype.kind == "i" else proto.float_data or proto.double_data, dtype)
+
+
+def _read_external(proto: pb.TensorProto, folder: Path | None, nbytes: int) -> bytes:
     entries = {text(entry.key): text(entry.value) for entry in proto.external_data}
     location = entries.get("location", "")
     if folder is None:

@@ -6,8 +6,9 @@ that lead to `TensorProto.raw_data`; protobuf reads all the rest.
 
 from collections.abc import Iterator
 
-import onnx
 from google.protobuf.message import DecodeError, Message
+
+from neurun_py.frontends.onnx.messages import pb
 
 # Shape inference reads small tensors, so those stay in the message.
 _LARGE_BYTES = 4096
@@ -15,13 +16,13 @@ _VARINT, _LENGTH_PREFIXED = 0, 2
 _FIXED_WIDTHS = {1: 8, 5: 4}
 
 
-def parse_without_weights(data: bytes) -> tuple[onnx.ModelProto, dict[int, memoryview]]:
+def parse_without_weights(data: bytes) -> tuple[pb.ModelProto, dict[int, memoryview]]:
     """The model, and the raw data that it lacks, by the position of each initializer in the main graph."""
-    model = onnx.ModelProto()
+    model = pb.ModelProto()
     weights = {}
-    for graph in _merge_except(model, memoryview(data), onnx.ModelProto.GRAPH_FIELD_NUMBER):
-        for tensor in _merge_except(model.graph, graph, onnx.GraphProto.INITIALIZER_FIELD_NUMBER):
-            for raw in _merge_except(model.graph.initializer.add(), tensor, onnx.TensorProto.RAW_DATA_FIELD_NUMBER):
+    for graph in _merge_except(model, memoryview(data), pb.ModelProto.GRAPH_FIELD_NUMBER):
+        for tensor in _merge_except(model.graph, graph, pb.GraphProto.INITIALIZER_FIELD_NUMBER):
+            for raw in _merge_except(model.graph.initializer.add(), tensor, pb.TensorProto.RAW_DATA_FIELD_NUMBER):
                 weights[len(model.graph.initializer) - 1] = raw
     return model, weights
 
