@@ -19,6 +19,7 @@ from neurun_py.simd import (
     minimum,
     round_even,
     sqrt,
+    trigonometry,
     where,
 )
 
@@ -89,6 +90,14 @@ def _power(op: ops.Op, base: Vector, exponent: Vector) -> Vector:
     return where((exponent < 0) & (base != 1) & (base != -1), 0, result)
 
 
+def _shifts_within(count: Vector) -> Vector:
+    return (count >= 0) & (count < 8 * count.dtype.itemsize)
+
+
+def _sign_bits(x: Vector) -> Vector:
+    return -convert(x < 0, x.dtype)
+
+
 def _elu(op: ops.Elu, x: Vector) -> Vector:
     scaled = x * (1 / op.width)
     below = elementary.expm1_of_negative(minimum(scaled, 0.0)) if op.width > 0 else elementary.exp(scaled) - 1.0
@@ -127,6 +136,12 @@ FUNCTIONS: dict[type[ops.Op], Function] = {
     ops.LogicalAnd: Function(lambda op, a, b: a & b),
     ops.LogicalOr: Function(lambda op, a, b: a | b),
     ops.LogicalNot: Function(lambda op, x: ~x),
+    ops.BitwiseAnd: Function(lambda op, a, b: a & b),
+    ops.BitwiseOr: Function(lambda op, a, b: a | b),
+    ops.BitwiseXor: Function(lambda op, a, b: a ^ b),
+    ops.BitwiseNot: Function(lambda op, x: ~x),
+    ops.ShiftLeft: Function(lambda op, x, count: where(_shifts_within(count), x << count, 0), 4),
+    ops.ShiftRight: Function(lambda op, x, count: where(_shifts_within(count), x >> count, _sign_bits(x)), 4),
     ops.IsNaN: Function(lambda op, x: x != x, 3),
     ops.Clip: Function(lambda op, x: clamped(x, (op.low, op.high)), 2),
     ops.LeakyRelu: Function(lambda op, x: where(x < 0, x * op.alpha, x), 3),
@@ -151,8 +166,19 @@ FUNCTIONS: dict[type[ops.Op], Function] = {
     ops.Erf: Function(lambda op, x: elementary.erf(x), 30, float32_only=True),
     ops.Elu: Function(_elu, 22, float32_only=True),
     ops.Gelu: Function(_gelu, 30, float32_only=True),
-    ops.Sin: Function(lambda op, x: elementary.sin(x), 100, float32_only=True),
-    ops.Cos: Function(lambda op, x: elementary.cos(x), 100, float32_only=True),
+    ops.Sin: Function(lambda op, x: trigonometry.sin(x), 100, float32_only=True),
+    ops.Cos: Function(lambda op, x: trigonometry.cos(x), 100, float32_only=True),
+    ops.Tan: Function(lambda op, x: trigonometry.tan(x), 130, float32_only=True),
+    ops.Asin: Function(lambda op, x: trigonometry.asin(x), 40, float32_only=True),
+    ops.Acos: Function(lambda op, x: trigonometry.acos(x), 40, float32_only=True),
+    ops.Atan: Function(lambda op, x: trigonometry.atan(x), 33, float32_only=True),
+    ops.Sinh: Function(lambda op, x: trigonometry.sinh(x), 40, float32_only=True),
+    ops.Cosh: Function(lambda op, x: trigonometry.cosh(x), 33, float32_only=True),
+    ops.Asinh: Function(lambda op, x: trigonometry.asinh(x), 70, float32_only=True),
+    ops.Acosh: Function(lambda op, x: trigonometry.acosh(x), 60, float32_only=True),
+    ops.Atanh: Function(lambda op, x: trigonometry.atanh(x), 55, float32_only=True),
+    ops.Expm1: Function(lambda op, x: elementary.expm1(x), 36, float32_only=True),
+    ops.Log1p: Function(lambda op, x: elementary.log1p(x), 44, float32_only=True),
 }
 
 # A longer function is not worth repeating for every vector of a register tile.

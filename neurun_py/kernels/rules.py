@@ -1,9 +1,10 @@
 """The rules that both compiled backends end their lists with."""
 
-from neurun_py.kernels import quantized
-from neurun_py.kernels.axes import reduction, softmax
+from neurun_py.kernels import quantized, recurrent, transpose
+from neurun_py.kernels.axes import normalization, ranking, reduction, softmax, windows
 from neurun_py.kernels.dense import fully_connected
-from neurun_py.kernels.elementwise import chains
+from neurun_py.kernels.elementwise import chains, dynamic_quantize
+from neurun_py.kernels.matmul import rules as matmul
 from neurun_py.kernels.movement import gather, padding, slicing
 from neurun_py.kernels.rule import Rule
 
@@ -16,4 +17,11 @@ RULES: tuple[Rule, ...] = (
     *gather.RULES,
     *reduction.RULES,
     *softmax.RULES,
+    *normalization.RULES,
+    *ranking.RULES,
+    *windows.RULES,
+    *dynamic_quantize.RULES,
+    *matmul.RULES,
+    *recurrent.RULES,
+    *transpose.RULES,
 )

@@ -28,18 +28,16 @@ _LN2_HIGH = round(_LN2 * 512) / 512  # so few bits that its product with any exp
 _MANTISSA_BITS, _EXPONENT_BIAS = 23, 127
 _ROUNDER = 1.5 * 2**_MANTISSA_BITS  # adding it leaves the nearest integer in the low bits
 _ERF_SATURATES = 4.0
-# 1 / (2 pi) in pieces of 28 bits, each of which float64 multiplies by any float32 exactly.
-_TURN_DIGITS = (0x28BE60D, 0xB939105, 0x4A7F09D, 0x5F47D4D, 0x377036D, 0x8A5664F, 0x10E4107)
 
 
-def _fit(function: Real, low: float, high: float, degree: int, weight: Real = lambda x: 1.0) -> list[float]:
+def fit(function: Real, low: float, high: float, degree: int, weight: Real = lambda x: 1.0) -> list[float]:
     """The coefficients, lowest first, of a polynomial that is close to the minimax one."""
     nodes = (low + high) / 2 + (high - low) / 2 * np.polynomial.chebyshev.chebpts1(64)
     fitted = np.polynomial.Polynomial.fit(nodes, [function(x) for x in nodes], degree, w=[weight(x) for x in nodes])
     return fitted.convert().coef.tolist()
 
 
-def _polynomial(x: Vector, coefficients: Sequence[float]) -> Vector:
+def polynomial(x: Vector, coefficients: Sequence[float]) -> Vector:
     total = coefficients[-1]
     for coefficient in coefficients[-2::-1]:
         total = fma(x, total, coefficient)
@@ -48,7 +46,7 @@ def _polynomial(x: Vector, coefficients: Sequence[float]) -> Vector:
 
 def _expm1_ratio(r: Vector) -> Vector:
     """`(exp(r) - 1) / r` within half of ln 2 from zero."""
-    return _polynomial(r, [1.0, *_fit(lambda r: (math.expm1(r) - r) / r**2, -_LN2 / 2, _LN2 / 2, 4, lambda r: r * r)])
+    return polynomial(r, [1.0, *fit(lambda r: (math.expm1(r) - r) / r**2, -_LN2 / 2, _LN2 / 2, 4, lambda r: r * r)])
 
 
 def _split_exponent(x: Vector) -> tuple[Vector, Vector]:
@@ -100,7 +98,7 @@ def tanh(x: Vector) -> Vector:
 
 def softplus(x: Vector) -> Vector:
     decay = exp_of_negative(-absolute(x))
-    return fma(decay, _polynomial(decay, _fit(lambda u: math.log1p(u) / u, 0, 1, 8)), maximum(x, 0.0))
+    return fma(decay, polynomial(decay, fit(lambda u: math.log1p(u) / u, 0, 1, 8)), maximum(x, 0.0))
 
 
 def _log_erfc(size: Vector, unit: float) -> Vector:
@@ -110,8 +108,8 @@ def _log_erfc(size: Vector, unit: float) -> Vector:
     def effect_on_erf(x: float) -> float:
         return x * math.erfc(x * unit) / math.erf(x * unit) + 1e-5
 
-    slope = _fit(lambda x: math.log(math.erfc(x * unit)) / x, 0, top, 8, effect_on_erf)
-    return size * _polynomial(minimum(size, top), slope)
+    slope = fit(lambda x: math.log(math.erfc(x * unit)) / x, 0, top, 8, effect_on_erf)
+    return size * polynomial(minimum(size, top), slope)
 
 
 def erf(x: Vector) -> Vector:
@@ -140,14 +138,24 @@ def _with_log_limits(x: Vector, logarithm: Vector) -> Vector:
 def log(x: Vector) -> Vector:
     m, n = _split_mantissa(x)
     f, n = m - 1.0, convert(n, np.float32)
-    bend = _polynomial(f, _fit(lambda f: (math.log1p(f) - f) / f**2, math.sqrt(0.5) - 1, math.sqrt(2) - 1, 8))
+    bend = polynomial(f, fit(lambda f: (math.log1p(f) - f) / f**2, math.sqrt(0.5) - 1, math.sqrt(2) - 1, 8))
     return _with_log_limits(x, fma(n, _LN2_HIGH, fma(n, _LN2 - _LN2_HIGH, fma(f * f, bend, f))))
+
+
+def log1p(x: Vector) -> Vector:
+    rounded = x + 1.0
+    lost = (x - (rounded - 1.0)) / rounded
+    return log(rounded) + where(lost == lost, lost, 0.0)
+
+
+def expm1(x: Vector) -> Vector:
+    return where(x > 0.25, exp(x) - 1.0, expm1_of_negative(minimum(x, 0.25)))
 
 
 def _wide_log2(x: Vector) -> Vector:
     m, n = (convert(part, np.float64) for part in _split_mantissa(x))
     s = (m - 1.0) / (m + 1.0)
-    return _with_log_limits(x, fma(s, _polynomial(s * s, [2 / _LN2 / odd for odd in range(1, 14, 2)]), n))
+    return _with_log_limits(x, fma(s, polynomial(s * s, [2 / _LN2 / odd for odd in range(1, 14, 2)]), n))
 
 
 def power(base: Vector, exponent: Vector) -> Vector:
@@ -160,28 +168,3 @@ def power(base: Vector, exponent: Vector) -> Vector:
     whole, half = round_even(exponent) == exponent, exponent * 0.5
     result = where(whole & (round_even(half) != half), copysign(result, base), result)
     return where((base < 0) & (base > -math.inf) & ~whole, math.nan, result)
-
-
-def _turns(x: Vector) -> Vector:
-    """`x / (2 pi)` less the nearest whole number, in float64, however large `x` is."""
-    wide, total = convert(x, np.float64), 0.0
-    for place, digits in enumerate(_TURN_DIGITS, 1):
-        part = wide * math.ldexp(digits, -28 * place)
-        total = total + (part - round_even(part))
-        total = total - round_even(total)
-    return total
-
-
-def _sine_of_turns(turns: Vector) -> Vector:
-    """Within a quarter turn from zero."""
-    t = convert(turns, np.float32)
-    return t * _polynomial(t * t, _fit(lambda u: math.sin(math.tau * math.sqrt(u)) / math.sqrt(u), 0, 1 / 16, 5))
-
-
-def sin(x: Vector) -> Vector:
-    turns = _turns(x)
-    return _sine_of_turns(where(absolute(turns) > 0.25, copysign(0.5, turns) - turns, turns))
-
-
-def cos(x: Vector) -> Vector:
-    return _sine_of_turns(0.25 - absolute(_turns(x)))

@@ -59,6 +59,10 @@ class Lines:
             return widened(vector_of(place[0] for place in self._places(x + step, group)))
         return widened(load(x + (group[0] + step * self._stride), self.lanes))
 
+    def read_shared(self, line: Pointer, step: Any) -> Vector:
+        """From one contiguous line that goes with every line of the tensor."""
+        return load(line + step * self.lanes, self.lanes) if self.lie == "along" else splat(line[step], self.lanes)
+
     def write(self, y: Pointer, group: Group, step: Any, value: Vector) -> None:
         value, place = cast(value, y.dtype), y + (group[0] + step * self._stride)
         if self.lie == "gathered":
@@ -103,16 +107,16 @@ class Lines:
         return [x + (group[0] + minimum(group[2] - 1, lane) * self.extent) for lane in range(self.lanes)]
 
 
-def lines_of(shape: Shape, axis: int, itemsize: int) -> Lines:
-    """`itemsize` is that of the widest type that is read."""
+def lines_of(shape: Shape, axis: int, itemsize: int, in_order: bool = False) -> Lines:
+    """`itemsize` is that of the widest type that is read. `in_order` gives each lane a whole line."""
     outer, extent, inner = math.prod(shape[:axis]), shape[axis], math.prod(shape[axis + 1 :])
     lanes = min(8 * LANES, SLACK) // itemsize
     lie: Literal["along", "across", "gathered"]
     if inner > 1:
         lanes //= 2 if inner <= lanes // 2 else 1
         lie, groups, steps = "across", outer * -(-inner // lanes), extent
-    elif extent <= LONGEST_GATHERED and outer >= 4 * LANES:
-        lanes = min(lanes, LANES)
+    elif in_order or (extent <= LONGEST_GATHERED and outer >= 4 * LANES):
+        lanes = min(lanes, LANES) if outer >= LANES else 1
         lie, groups, steps = "gathered", -(-outer // lanes), extent
     else:
         lanes //= 2 if extent <= lanes // 2 and outer > 1 else 1

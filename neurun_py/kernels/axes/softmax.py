@@ -9,24 +9,39 @@ from neurun_py.kernels.axes.lines import Fold, Group, Lines, add, fold_lines, gr
 from neurun_py.kernels.axes.reduction import SECONDS_PER_GROUP
 from neurun_py.kernels.rule import MACS_PER_SECOND, STEP_SECONDS, Context, Options, Rule, needs_float32
 from neurun_py.kernels.step import CompiledStep, buffer
-from neurun_py.simd import Kernel, Pointer, Vector, elementary, maximum, parameters, share, static, unrolled, zeros
+from neurun_py.simd import (
+    Kernel,
+    Pointer,
+    Vector,
+    elementary,
+    maximum,
+    parameters,
+    share,
+    static,
+    unrolled,
+    where,
+    zeros,
+)
 
 MACS_PER_ELEMENT = 22
 
 
 @unrolled
-def _weigh(kernel: "Softmax", group: Group, step: Any, peak: Vector) -> Vector:
-    lines = kernel.lines
+def _weigh(kernel: "Softmax", group: Group, step: Any, peak: Vector, totals: Any) -> tuple[Vector, Vector]:
+    """A logarithm counts the peaks apart from the other weights, so that it stays exact near zero."""
+    lines, (weights, peaks) = kernel.lines, totals
     below = lines.read(kernel.x, group, step) - peak
-    weight = elementary.exp_of_negative(below * kernel.beta)
+    weight = lines.masked(step, elementary.exp_of_negative(below * kernel.beta), 0.0)
     lines.write(kernel.y, group, step, below if kernel.logarithmic else weight)
-    return lines.masked(step, weight, 0.0)
+    if not kernel.logarithmic:
+        return weights + weight, peaks
+    return where(weight == 1, weights, weights + weight), where(weight == 1, peaks + 1.0, peaks)
 
 
 @unrolled
-def _correction(kernel: "Softmax", total: Vector) -> Vector:
-    total = kernel.lines.combined(total, add)
-    return elementary.log(total) if kernel.logarithmic else 1.0 / total
+def _correction(kernel: "Softmax", totals: Any) -> Vector:
+    weights, peaks = (kernel.lines.combined(total, add) for total in totals)
+    return elementary.log1p(weights + (peaks - 1.0)) if kernel.logarithmic else 1.0 / weights
 
 
 @unrolled
@@ -49,10 +64,10 @@ class Softmax(Kernel):
         for number in range(first, last):
             group = group_at(self.lines, number)
             peak = fold_lines(self.peak, self.lines, self.x, group, None)
-            total = zeros(self.lines.lanes)
+            totals = zeros(self.lines.lanes), zeros(self.lines.lanes)
             for step in range(self.lines.steps):
-                total = total + _weigh(self, group, step, peak)
-            correction = _correction(self, total)
+                totals = _weigh(self, group, step, peak, totals)
+            correction = _correction(self, totals)
             for step in range(self.lines.steps):
                 _normalize(self, group, step, correction)
 

@@ -71,8 +71,7 @@ _FORMULAS: dict[type[ops.Op], Callable[[Node], Formula]] = {
     ops.Pow: _power,
 }
 _OPERATIONS = (*FUNCTIONS, *_FORMULAS)
-# These give the same on stored values as on real ones, where all operands share their scale.
-_ORDER_ONLY = (ops.Where, ops.Maximum, ops.Minimum, ops.Comparison)
+_ON_STORED_VALUES = (ops.Cast, ops.Identity, ops.Where, ops.Maximum, ops.Minimum)
 
 
 def _formula(node: Node) -> Formula:
@@ -85,14 +84,13 @@ def _formula(node: Node) -> Formula:
 
 def _refusal(node: Node) -> str | None:
     op, operands = node.op, (*node.inputs, *node.outputs)
-    scales = {operand.quantization for operand in operands if operand.dtype.kind != "b"}
-    if isinstance(op, ops.Quantize | ops.Dequantize):
-        if isinstance(op, ops.Quantize) and (op.dtype.itemsize > 4 or not node.output.quantization):
-            return f"it has no Quantize to {'' if node.output.quantization else 'plain '}{op.dtype}"
-    elif (any(scales) or getattr(op, "rescale", None)) and not isinstance(op, ops.Cast):
-        shared = scales.pop() if len(scales) == 1 else None
-        if not (isinstance(op, _ORDER_ONLY) and shared and shared.axis is None):
-            return f"it has no {op.name} on these quantised operands"
+    if isinstance(op, ops.Quantize):
+        if op.dtype.itemsize > 4 or node.inputs[0].dtype.itemsize < 4 or not node.output.quantization:
+            return f"it has no Quantize from {node.inputs[0].dtype} to {op.dtype}"
+    elif not isinstance(op, (ops.Dequantize, *_ON_STORED_VALUES)) and (
+        getattr(op, "rescale", None) or any(operand.quantization for operand in operands)
+    ):
+        return f"it has no {op.name} on these quantised operands"
     for operand in operands:
         if operand.dtype.kind not in "bfiu" or (operand.dtype == FLOAT64 and _formula(node).function.float32_only):
             return f"it has no {op.name} on {operand.dtype}"
@@ -104,12 +102,15 @@ def _cost(node: Node, options: Options) -> float:
     return STEP_SECONDS + elementwise_seconds(node.output.type.size, nbytes, _formula(node).function.instructions)
 
 
+def can_chain(node: Node) -> bool:
+    return isinstance(node.op, _OPERATIONS) and _refusal(node) is None
+
+
 def _chain(first: Node, is_free: IsFree) -> list[Node]:
     """The largest set of nodes of one shape, around `first`, from which only one result leaves."""
 
     def joins(node: Node) -> bool:
-        fits = isinstance(node.op, _OPERATIONS) and node.output.shape == first.output.shape
-        return node is first or (fits and is_free(node) and _refusal(node) is None)
+        return node is first or (is_free(node) and can_chain(node) and node.output.shape == first.output.shape)
 
     best, last = [first], first
     for _ in range(LONGEST):
@@ -139,21 +140,31 @@ def _producers_first(nodes: Sequence[Node]) -> list[Node]:
     return _cone(last, nodes.__contains__)
 
 
+class Program(NamedTuple):
+    stages: tuple[Stage, ...]
+    sources: list[Operand | np.ndarray]
+    instructions: int
+
+
+def program_of(nodes: Sequence[Node], *first_sources: Operand) -> Program:
+    """The formula of nodes that are in running order."""
+    formulas = {id(node.output): _formula(node) for node in nodes}
+    arguments = [*first_sources, *(argument for formula in formulas.values() for argument in formula.arguments)]
+    sources = {id(argument): argument for argument in arguments if id(argument) not in formulas}
+    numbers = {key: number for number, key in enumerate([*sources, *formulas])}
+    stages = tuple(
+        Stage(function.apply, op, tuple(numbers[id(argument)] for argument in own), node.output.dtype)
+        for node, (function, op, own) in zip(nodes, formulas.values(), strict=True)
+    )
+    return Program(stages, list(sources.values()), sum(formula.function.instructions for formula in formulas.values()))
+
+
 def _build(nodes: Sequence[Node], context: Context) -> CompiledStep:
-    formulas = {node.output: _formula(node) for node in _producers_first(nodes)}
-    outside = {
-        id(a): a for f in formulas.values() for a in f.arguments if not (isinstance(a, Operand) and a in formulas)
-    }
-    numbers = {key: number for number, key in enumerate([*outside, *map(id, formulas)])}
-    stages = [
-        Stage(function.apply, op, tuple(numbers[id(argument)] for argument in arguments), result.dtype)
-        for result, (function, op, arguments) in formulas.items()
-    ]
-    *_, y = formulas
-    inputs = [input_of(source, context) for source in outside.values()]
-    instructions = sum(formula.function.instructions for formula in formulas.values())
+    nodes = _producers_first(nodes)
+    y, (stages, sources, instructions) = nodes[-1].output, program_of(nodes)
+    inputs = [input_of(source, context) for source in sources]
     kernel = elementwise_kernel(stages, inputs, buffer(y), y.shape, context, instructions)
-    operands = [source for source in outside.values() if isinstance(source, Operand) and not source.constant]
+    operands = [source for source in sources if isinstance(source, Operand) and not source.constant]
     alike = [x for x in operands if (x.type.size, x.type.nbytes) == (y.type.size, y.type.nbytes)]
     return CompiledStep([kernel], overwrites=[(y, x) for x in alike if may_overwrite(kernel)])
 

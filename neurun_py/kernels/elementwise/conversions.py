@@ -76,7 +76,7 @@ def round_away(x: Vector) -> Vector:
 
 
 def quantize(op: ops.Quantize, x: Vector, scale: Vector, zero_point: Vector) -> Vector:
-    steps = (round_even if op.rounding is Rounding.FLOAT_EVEN else round_away)(convert(x, FLOAT32) / scale)
+    steps = (round_even if op.rounding is Rounding.FLOAT_EVEN else round_away)(x / convert(scale, x.dtype))
     # The zero point's type holds every value of the result exactly.
     level = convert(where(steps == steps, steps, 0.0), zero_point.dtype) + zero_point
     bounds = np.iinfo(op.dtype)

@@ -64,15 +64,20 @@ def _rows_at(kernel: "Elementwise", offsets: Sequence[Any], row: Any) -> list[Po
     return [s.data + offset + row * s.row_stride for s, offset in zip(kernel.sources, offsets, strict=True)]
 
 
+def evaluate(stages: Sequence[Stage], inputs: Sequence[Vector]) -> Vector:
+    values = list(inputs)
+    for function, op, arguments, dtype in stages:
+        values.append(cast(function(op, *[widened(values[number]) for number in arguments]), dtype))
+    return values[-1] if stages else values[0]
+
+
 @unrolled
 def _evaluate(kernel: "Elementwise", rows: Sequence[Pointer], column: Any) -> Vector:
-    values = [
+    inputs = [
         load(row + column, kernel.lanes) if source.varies else splat(row[0], kernel.lanes)
         for source, row in zip(kernel.sources, rows, strict=True)
     ]
-    for function, op, arguments, dtype in kernel.stages:
-        values.append(cast(function(op, *[widened(values[number]) for number in arguments]), dtype))
-    return values[-1]
+    return evaluate(kernel.stages, inputs)
 
 
 @parameters

@@ -6,11 +6,11 @@ from collections.abc import Sequence
 import numpy as np
 
 from neurun_py.ir import Node, ops
-from neurun_py.kernels.movement.copy import SECONDS_PER_ROW, as_bytes, copy_run, width_for
+from neurun_py.kernels.movement.copy import SECONDS_PER_ROW, as_bytes, box_of, copy_kernel, copy_run, width_for
 from neurun_py.kernels.movement.slicing import takes_any_type
 from neurun_py.kernels.nest import Axis, Nest, dense_strides, merged_axes, nest_of, offsets_at
 from neurun_py.kernels.rule import BYTES_PER_SECOND, STEP_SECONDS, Context, Options, Rule
-from neurun_py.kernels.step import CompiledStep, buffer
+from neurun_py.kernels.step import CompiledStep
 from neurun_py.simd import Kernel, Pointer, aligned, ceil_div, parameters, share, static
 
 
@@ -30,6 +30,7 @@ class Gather(Kernel):
     nbytes: int
     depth: int = static()
     width: int = static()
+    scatters: bool = static()  # the rows of `y` go to their places in `x` instead
 
     def run(self, worker: int, workers: int) -> int:
         line, stop = share(self.planes.count * self.rows, worker, workers)
@@ -42,19 +43,20 @@ class Gather(Kernel):
                     if index < -extent or index >= extent:
                         return 1
                     x = x + (index + extent if index < 0 else index) * self.pitches[axis]
-                copy_run(x, self.y + line * self.nbytes, self.nbytes, self.width, 1)
+                y = self.y + line * self.nbytes
+                copy_run(y if self.scatters else x, x if self.scatters else y, self.nbytes, self.width, 1)
                 line += 1
         return 0
 
 
 def _walk(node: Node) -> tuple[list[Axis], range, int]:
     """The axes over the input and the indices, the input's axes that are indexed, and the elements in a row."""
-    op, (x, indices) = node.op, node.inputs
+    op, (x, indices, *_) = node.op, node.inputs
     if isinstance(op, ops.GatherElements):
         strides = [0 if axis == op.axis else stride for axis, stride in enumerate(dense_strides(x.shape))]
         return merged_axes(indices.shape, [strides, dense_strides(indices.shape)]), range(op.axis, op.axis + 1), 1
-    assert isinstance(op, ops.Gather | ops.GatherNd)
-    batch = op.batch_dims
+    assert isinstance(op, ops.Gather | ops.GatherNd | ops.ScatterNd)
+    batch = getattr(op, "batch_dims", 0)
     if isinstance(op, ops.Gather):
         indexed, count = range(op.axis, op.axis + 1), math.prod(indices.shape[batch:])
     else:
@@ -72,15 +74,16 @@ def _cost(node: Node, options: Options) -> float:
 
 def _build(nodes: Sequence[Node], context: Context) -> CompiledStep:
     (node,) = nodes
-    x, indices = node.inputs
+    x, indices, *updates = node.inputs
+    indexed_data, rows_data = map(context.weights.address, (node.output, *updates) if updates else (x, node.output))
     size = x.dtype.itemsize
     axes, indexed, run = _walk(node)
     *planes, rows = [Axis(extent, (along * size, index)) for extent, (along, index) in axes] or [Axis(1, (0, 0))]
     extents = [x.shape[axis] for axis in indexed]
     kernel = Gather(
-        x=as_bytes(context.weights.address(x)),
+        x=as_bytes(indexed_data),
         indices=context.weights.address(indices),
-        y=as_bytes(buffer(node.output)),
+        y=as_bytes(rows_data),
         planes=nest_of(planes, 2),
         rows=rows.extent,
         x_stride=rows.strides[0],
@@ -90,10 +93,18 @@ def _build(nodes: Sequence[Node], context: Context) -> CompiledStep:
         nbytes=run * size,
         depth=len(indexed),
         width=width_for(run * size),
-        parts=context.parts(_cost(node, context.options), node.output.type.size // run),
+        scatters=bool(updates),
+        # Updates of one place must keep their order.
+        parts=1 if updates else context.parts(_cost(node, context.options), node.output.type.size // run),
     )
     where = f"an axis of {extents[0]}" if len(extents) == 1 else f"axes of {extents}"
-    return CompiledStep([kernel], failure=f"an index is out of range for {where}")
+    first = [copy_kernel(box_of(x, context), box_of(node.output, context), x.shape, context)] if updates else []
+    return CompiledStep([*first, kernel], failure=f"an index is out of range for {where}")
+
+
+def _scatter_refusal(node: Node) -> str | None:
+    assert isinstance(node.op, ops.ScatterNd)
+    return None if node.op.reduction == "none" else f"it takes no {node.op.reduction} reduction"
 
 
 RULES = (
@@ -104,4 +115,5 @@ RULES = (
         cost=_cost,
         takes_empty=True,
     ),
+    Rule(operations=(ops.ScatterNd,), build=_build, refusal=_scatter_refusal),
 )

@@ -44,6 +44,7 @@ def _side_by_side(op: Any, whole: Operand, *parts: Operand) -> list[Piece]:
 _PIECES: dict[type[ops.Op], Callable[..., list[Piece]]] = {
     ops.Reshape: _whole,
     ops.Identity: _whole,
+    ops.Cast: _whole,
     ops.Slice: _slice,
     ops.StridedSlice: _slice,
     ops.Tile: _tile,
@@ -119,8 +120,13 @@ def takes_any_type(node: Node) -> str | None:
     return None
 
 
+def _cut_refusal(node: Node) -> str | None:
+    source, target = node.inputs[0].dtype, node.outputs[0].dtype
+    return None if source == target else f"it has no Cast from {source} to {target}"
+
+
 RULES = (
-    Rule(operations=tuple(_PIECES), build=_build_cut, refusal=takes_any_type, cost=_cut_cost, takes_empty=True),
+    Rule(operations=tuple(_PIECES), build=_build_cut, refusal=_cut_refusal, cost=_cut_cost, takes_empty=True),
     Rule(
         operations=(ops.Concat, ops.Pack), build=_build_join, refusal=takes_any_type, cost=_join_cost, takes_empty=True
     ),

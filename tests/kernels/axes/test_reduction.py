@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from neurun_py.ir import ops
-from support.shared_kernels import check_node, values
+from support.shared_kernels import check_node, guarded_program, node_graph, values
 
 # Lines that are long, short enough to be gathered, and across.
 LINES = [((5, 77), 1), ((70, 3), 1), ((2, 9, 21), 1)]
@@ -78,3 +78,8 @@ def test_softmax(shape, axis):
 
 def test_log_softmax():
     check_node(ops.LogSoftmax(axis=1), values(5, 77) * 50, tolerance=1e-6)
+
+
+def test_log_softmax_is_exact_near_zero():
+    graph, feed = node_graph(ops.LogSoftmax(axis=1), np.float32([[0, -50] + [-math.inf] * 75] * 5))
+    assert guarded_program(graph).run(feed)["y0"][0, 0] == pytest.approx(-math.exp(-50), rel=1e-6, abs=0)

@@ -12,6 +12,7 @@ EDGES = [0.0, -0.0, 0.5, -0.5, 1.5, 2.5, -2.5, 1.0, -1.0, 7.0, math.inf, -math.i
 BINARY = [ops.Add(clamp=(0, 6)), ops.Sub(), ops.Mul(), ops.Div(), ops.SquaredDifference(), ops.Maximum(), ops.Minimum()]
 BINARY += [ops.Mod(), ops.FloorMod(), ops.FloorDiv(), ops.PRelu()]
 COMPARISONS = [ops.Equal(), ops.NotEqual(), ops.Less(), ops.LessEqual(), ops.Greater(), ops.GreaterEqual()]
+BITWISE = [ops.BitwiseAnd(), ops.BitwiseOr(), ops.BitwiseXor(), ops.ShiftLeft(), ops.ShiftRight()]
 UNARY = [ops.Abs(), ops.Neg(), ops.Sign(), ops.Square(), ops.Relu6(), ops.Clip(low=-1e300, high=2)]
 REAL = [ops.Round(), ops.Floor(), ops.Ceil(), ops.Sqrt(), ops.Rsqrt(), ops.Reciprocal(), ops.HardSwish(), ops.Swish()]
 REAL += [ops.LeakyRelu(alpha=0.1), ops.HardSigmoid(), ops.Gelu(approximate=True), ops.Elu(alpha=2, gain=3, width=0.5)]
@@ -43,7 +44,7 @@ def test_floats_at_their_edges():
 def test_integers_at_their_edges(dtype):
     bounds = np.iinfo(dtype)
     numbers = [n for n in (bounds.min, -7, -2, -1, 0, 1, 2, 3, 7, bounds.max) if n >= bounds.min]
-    check_each([*BINARY, ops.Pow()], *pairs(numbers, dtype))
+    check_each([*BINARY, ops.Pow(), *BITWISE], *pairs(numbers, dtype))
     check_each(UNARY, np.array(numbers, dtype))
 
 
@@ -136,3 +137,8 @@ def test_dequantize_operation_quantize_is_one_step(axis):
     total = net(ops.Add(), net(ops.Dequantize(), a), net(ops.Dequantize(), b))
     y = net(ops.Quantize(dtype=np.dtype(np.int8), rounding=Rounding.FLOAT_EVEN), total, quantization=levels)
     assert len(check_graph(net.done(y))) == 1
+
+
+@pytest.mark.parametrize("x", [values(5, 77), np.abs(values(300)), np.zeros(9, np.float32), np.float32(EDGES)])
+def test_dynamic_quantize(x):
+    check_node(ops.DynamicQuantize(), x, tolerance=0)

@@ -87,6 +87,11 @@ def test_gathers(seed):
     check_exact(rng, ops.GatherElements(axis=axis), x, indices(x.shape[axis], *shape))
 
 
+def test_scattered_updates_keep_their_order():
+    indices = np.int64([[0, 1], [-1, 2], [0, 1], [3, -3]])
+    check_node(ops.ScatterNd(), values(4, 3, 5), indices, values(4, 5), tolerance=0)
+
+
 @pytest.mark.parametrize("index", [5, -6, 2**62, -(2**63)])
 @pytest.mark.parametrize("op", [ops.Gather(), ops.GatherNd(), ops.GatherElements()])
 def test_an_index_out_of_range_is_an_error(op, index):

@@ -1,0 +1,1 @@
+"""Float products of two computed tensors, alone or as attention."""

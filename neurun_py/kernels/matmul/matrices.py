@@ -1,0 +1,173 @@
+"""Batches of matrices with any strides, and the register tiles that multiply them."""
+
+from collections.abc import Container
+from typing import Any, NamedTuple
+
+from neurun_py.ir import Node, Operand, Shape, ops
+from neurun_py.ir.layout import inverse, permute
+from neurun_py.kernels.gemm import Tile, multiply_add
+from neurun_py.kernels.nest import dense_strides
+from neurun_py.kernels.rule import IsFree, needs_float32
+from neurun_py.simd import (
+    LANES,
+    REGISTERS,
+    Pointer,
+    load,
+    minimum,
+    parameters,
+    routine,
+    static,
+    store,
+    store_partial,
+    unrolled,
+    vector_of,
+    when,
+    zeros,
+)
+
+TILE_VECTORS = 2
+TILE_COLUMNS = TILE_VECTORS * LANES
+TILE_ROWS = 6 if REGISTERS == 16 else 8
+
+
+class Strided(NamedTuple):
+    """A tensor as it lies in another operand."""
+
+    operand: Operand
+    shape: Shape
+    strides: tuple[int, ...]
+    factor: float = 1.0  # by which the operand's values are still to be multiplied
+
+    def swapped(self, swap: bool = True) -> "Strided":
+        order = (
+            *range(len(self.shape) - 2),
+            *(len(self.shape) - (1 if swap else 2), len(self.shape) - (2 if swap else 1)),
+        )
+        return self._replace(shape=permute(self.shape, order), strides=permute(self.strides, order))
+
+    def batch_strides(self, rank: int) -> tuple[int, ...]:
+        return (0,) * (rank - len(self.shape)) + self.strides[:-2]
+
+
+def _constant_factor(node: Node) -> tuple[Operand, float] | None:
+    """The operand and the factor, if the node only scales it."""
+    op = node.op
+    if not isinstance(op, ops.Mul | ops.Div) or op.clamp != ops.NO_CLAMP:
+        return None
+    x, factor = node.inputs[:: -1 if isinstance(op, ops.Mul) and node.inputs[0].constant else 1]
+    if not factor.constant or factor.type.size != 1 or x.shape != node.output.shape:
+        return None
+    value = factor.data.item()
+    return (x, value if isinstance(op, ops.Mul) else 1 / value) if 1e-6 < abs(value) < 1e6 else None
+
+
+def leaders(operand: Operand, user: Node, is_free: IsFree, scaling: bool = False) -> list[Node]:
+    """The transposes, and with `scaling` the constant factors, that `user` can apply while it reads the operand."""
+    nodes = []
+    while (maker := operand.producer) and operand.sole_consumer is user and user.inputs.count(operand) == 1:
+        scaled = _constant_factor(maker) if scaling else None
+        if not (scaled or isinstance(maker.op, ops.Transpose)) or not is_free(maker) or needs_float32(maker):
+            break
+        nodes.append(maker)
+        operand, user = scaled[0] if scaled else maker.inputs[0], maker
+    return nodes
+
+
+def read_through(operand: Operand, nodes: Container[Node]) -> Strided:
+    """Where an operand's values lie, if its `leaders` are among the nodes."""
+    maker = operand.producer
+    if maker is None or maker not in nodes:
+        return Strided(operand, operand.shape, dense_strides(operand.shape))
+    if isinstance(maker.op, ops.Transpose):
+        source = read_through(maker.inputs[0], nodes)
+        return source._replace(shape=operand.shape, strides=permute(source.strides, maker.op.permutation))
+    scaled = _constant_factor(maker)
+    assert scaled
+    source = read_through(scaled[0], nodes)
+    return source._replace(factor=source.factor * scaled[1])
+
+
+def trailing_transpose(result: Operand, is_free: IsFree) -> list[Node]:
+    """A transpose that can be applied while the result is written, since it leaves the rows whole."""
+    user = result.sole_consumer
+    keeps_rows = user and isinstance(user.op, ops.Transpose) and user.op.permutation[-1] == len(result.shape) - 1
+    return [user] if user and keeps_rows and is_free(user) else []
+
+
+def written_through(result: Operand, nodes: Container[Node]) -> Strided:
+    user = result.sole_consumer
+    if user is None or user not in nodes:
+        return Strided(result, result.shape, dense_strides(result.shape))
+    assert isinstance(user.op, ops.Transpose)
+    return Strided(user.output, result.shape, permute(dense_strides(user.output.shape), inverse(user.op.permutation)))
+
+
+@parameters
+class Matrix:
+    """The first of a batch."""
+
+    data: Pointer
+    rows: int
+    columns: int
+    row_stride: int
+    column_stride: int
+    contiguous: bool = static()  # along a row
+
+
+def matrix_of(tensor: Strided, data: Pointer, for_vectors: bool = False) -> Matrix:
+    (rows, columns), (row_stride, column_stride) = tensor.shape[-2:], tensor.strides[-2:]
+    contiguous = for_vectors and (column_stride == 1 or columns == 1)
+    return Matrix(
+        data=data, rows=rows, columns=columns, row_stride=row_stride, column_stride=column_stride, contiguous=contiguous
+    )
+
+
+def row_vectors(matrix: Matrix, start: Pointer, row: Any, column: Any) -> list[Any]:
+    """A tile's width of one row. Lanes past its end hold anything."""
+    line, last = start + row * matrix.row_stride, matrix.columns - 1
+    if matrix.contiguous:
+        return [load(line + minimum(column + first, last)) for first in range(0, TILE_COLUMNS, LANES)]
+    scalars = [line[minimum(column + lane, last) * matrix.column_stride] for lane in range(TILE_COLUMNS)]
+    return [vector_of(scalars[first : first + LANES]) for first in range(0, TILE_COLUMNS, LANES)]
+
+
+@unrolled
+def _pack_row(matrix: Matrix, start: Pointer, row: Any, column: Any, panel: Pointer) -> None:
+    for number, vector in enumerate(row_vectors(matrix, start, row, column)):
+        store(panel + (row * TILE_COLUMNS + number * LANES), vector)
+
+
+@routine
+def pack_panel(matrix: Matrix, start: Pointer, column: int, panel: Pointer) -> None:
+    """Copy a tile's width of columns, row after row."""
+    for row in range(matrix.rows):
+        _pack_row(matrix, start, row, column, panel)
+
+
+@unrolled
+def _zero_tile(rows: Any, vectors: int) -> Tile:
+    return [[zeros()] * vectors] * len(rows)
+
+
+@unrolled
+def row_starts(start: Pointer, stride: Any, first: Any, last: Any, count: int) -> list[Pointer]:
+    """`count` rows from `first` on. Spare ones repeat `last`."""
+    return [start + minimum(first + row, last) * stride for row in range(count)]
+
+
+@routine
+def tile_product(rows: Any, stride: int, panel: Pointer, pitch: int, depth: int, vectors: int) -> Tile:
+    """Rows whose elements lie `stride` apart, times a panel whose rows lie `pitch` apart."""
+    tile = _zero_tile(rows, vectors)
+    for index in range(depth):
+        tile = multiply_add(tile, rows, index * stride, panel + index * pitch)
+    return tile
+
+
+@unrolled
+def store_tile(tile: Tile, target: Pointer, stride: Any, rows: Any, columns: Any) -> None:
+    """Store as much of the tile as is within so many rows and columns."""
+    for row, totals in enumerate(tile):
+        with when(rows > row):
+            for number, total in enumerate(totals):
+                store_partial(target + (row * stride + number * LANES), total, columns - number * LANES)

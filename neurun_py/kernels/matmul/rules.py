@@ -1,0 +1,25 @@
+"""A BatchMatMul is the start of attention, or a product of its own."""
+
+from collections.abc import Sequence
+
+from neurun_py.ir import Node, ops
+from neurun_py.kernels.matmul.attention import build_attention, rest_of_attention
+from neurun_py.kernels.matmul.product import build_product, product_seconds, with_transposes
+from neurun_py.kernels.rule import Context, Rule
+from neurun_py.kernels.step import CompiledStep
+
+
+def _build(nodes: Sequence[Node], context: Context) -> CompiledStep:
+    attends = any(isinstance(node.op, ops.Softmax) for node in nodes)
+    return (build_attention if attends else build_product)(nodes, context)
+
+
+RULES = (
+    Rule(
+        operations=(ops.BatchMatMul,),
+        build=_build,
+        cost=lambda node, options: product_seconds(node),
+        extend=lambda node, is_free: rest_of_attention(node, is_free) or with_transposes(node, is_free),
+        priority=2,
+    ),
+)
