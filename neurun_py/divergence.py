@@ -44,7 +44,7 @@ def compare(
 
     def look(at: Collection[Source] | None) -> tuple[int, Parting | None]:
         graphs = [imported() for _ in configs]
-        tensors = [_expose(graph, at) for graph in graphs][0]  # noqa: RUF015 (each graph needs it done)
+        tensors, *_ = (_expose(graph, at) for graph in graphs)
         ours, theirs = (build_program(graph, config).run(feed) for graph, config in zip(graphs, configs, strict=True))
         for key, (node, name) in tensors.items():
             if problem := difference(ours[key], theirs[key], tolerance):
@@ -60,7 +60,7 @@ def compare(
 
 def _expose(graph: Graph, at: Collection[Source] | None) -> dict[str, tuple[Node, str]]:
     """Make outputs of these nodes' results. Returns each one's node, as it is now, and name, in running order."""
-    tensors = {}
+    tensors: dict[str, tuple[Node, str]] = {}
     for node in graph.nodes:
         if node.sources and not node.implied and (at is None or node.sources[0] in at):
             for operand in node.outputs:

@@ -30,10 +30,7 @@ def declare(parser: argparse.ArgumentParser) -> None:
 
 def execute(arguments: argparse.Namespace) -> int:
     session = options.open_session(arguments)
-    given = inputs.Inputs(arguments, session.inputs)
-    if arguments.trace:
-        files.check_target(arguments.trace, *options.files_read(arguments), *given.paths)
-    feed = session._checked(given.only())
+    feed = inputs.one_feed(arguments, session, arguments.trace)
     program = session._program_for(feed)
     (times,) = timing.interleaved([lambda: session.run(feed)], arguments.seconds, arguments.runs)
     least, median, ninetieth = np.percentile(times, (0, 50, 90)).tolist()

@@ -1,6 +1,7 @@
 """`neurun compare`: the first operation at which two placements part."""
 
 import argparse
+from typing import Any
 
 from neurun_py.cli import console, inputs, options
 from neurun_py.config import Config
@@ -14,11 +15,9 @@ REFERENCE = Config(backends=["reference"], optimize=False, origin="reference")
 def declare(parser: argparse.ArgumentParser) -> None:
     options.declare_model(parser, placement=False)
     group = parser.add_argument_group("placements", "Give two, or one to compare with `reference`, or none.")
-    side = {"dest": "sides", "action": "extend", "nargs": "+", "default": []}
-    group.add_argument(
-        "-c", "--config", type=lambda file: (file, None), metavar="FILE", help=options.CONFIG_HELP, **side
-    )  # type: ignore[arg-type]
-    group.add_argument("-b", "--backend", type=lambda name: (None, name), metavar="NAME", help="one backend", **side)  # type: ignore[arg-type]
+    side: dict[str, Any] = {"dest": "sides", "action": "extend", "nargs": "+", "default": []}
+    group.add_argument("-c", "--config", type=lambda f: (f, None), metavar="FILE", help=options.CONFIG_HELP, **side)
+    group.add_argument("-b", "--backend", type=lambda name: (None, name), metavar="NAME", help="one backend", **side)
     inputs.declare(parser)
     options.declare_tolerance(parser)
 
@@ -30,8 +29,8 @@ def execute(arguments: argparse.Namespace) -> int:
     names, configs = zip(*[*(sides or [("default", Config())]), (REFERENCE.origin, REFERENCE)][:2], strict=True)
     sessions = [options.open_session(arguments, config) for config in configs]
     session = sessions[0]
-    feed = session._checked(inputs.Inputs(arguments, session.inputs).only())
-    found = compare(options.importer(session, feed), [s._config for s in sessions], feed, arguments.tolerance)
+    feed = inputs.one_feed(arguments, session)
+    found = compare(options.importer(session), [s._config for s in sessions], feed, arguments.tolerance)
     lines = [f"{names[0]} against {names[1]}"]
     lines += [f'output "{printable(name)}": {problem or "agrees"}' for name, problem in found.outputs.items()]
     differs = any(found.outputs.values())

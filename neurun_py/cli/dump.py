@@ -28,10 +28,7 @@ def execute(arguments: argparse.Namespace) -> int:
         if wanted and form != serves:
             raise ConfigError(f"{option} is for --format {serves}, not {form}")
     session = options.open_session(arguments)
-    given = inputs.Inputs(arguments, session.inputs)
-    if arguments.output:
-        files.check_target(arguments.output, *options.files_read(arguments), *given.paths)
-    feed = given.only()
+    feed = inputs.one_feed(arguments, session, arguments.output)
     program = session._program_for(feed)
     renderers = {
         "lir": lambda: session.lir(arguments.verbose),

@@ -73,7 +73,7 @@ def write_arrays(path: Path, arrays: Mapping[str, np.ndarray]) -> None:
 
     with replacing(path) as stream:
         if path.suffix.lower() == ".npy":
-            np.save(stream, *arrays.values())
+            np.save(stream, next(iter(arrays.values())))
             return
         # np.savez takes names as keywords, and so fails on a tensor called "file".
         with zipfile.ZipFile(stream, "w") as archive:

@@ -12,10 +12,11 @@ import numpy as np
 
 from neurun_py import limits
 from neurun_py.cli import images
-from neurun_py.cli.files import located
+from neurun_py.cli.files import check_target, located
 from neurun_py.cli.options import at_least
 from neurun_py.errors import InputError, printable
 from neurun_py.ir import Shape, TensorSpec
+from neurun_py.session import Session
 
 logger = logging.getLogger("neurun_py")
 
@@ -56,6 +57,7 @@ class Inputs:
         self._saw_image = False
         self.files: list[Path] = []
         self.many = False
+        self.random: set[str] = set()  # the inputs that have been made from the seed
         self.paths: list[Path] = []  # of all files that are read
         for argument in arguments.input:
             self._add(argument)
@@ -121,6 +123,7 @@ class Inputs:
                 name = printable(missing[0])
                 raise InputError(f'input "{name}" is not given; add --input {name}=FILE, or --seed N for random values')
             rng = np.random.default_rng(self._seed)
+            self.random.update(missing)
             feed |= {name: _random(self._specs[name], rng, feed, self._specs) for name in missing}
         return feed
 
@@ -157,6 +160,21 @@ class Inputs:
         return array
 
 
+def one_feed(arguments: argparse.Namespace, session: Session, target: Path | None = None) -> Feed:
+    """The checked inputs of a command that looks at one plan, which becomes the session's current one.
+
+    `target` is the file that the command will write.
+    """
+    given = Inputs(arguments, session.inputs)
+    if target:
+        check_target(target, arguments.model, *given.paths)
+    feed = session._checked(given.only())
+    session._program_for(feed)
+    for name in map(printable, given.random.intersection(session._bound_by_value)):
+        logger.warning(f'the value of "{name}" decides the plan, but is random; give it with --input {name}=VALUE')
+    return feed
+
+
 def _is_npz(path: Path) -> bool:
     return path.suffix.lower() == ".npz"
 
@@ -181,7 +199,7 @@ def _shape(spec: TensorSpec, known: dict[str, int]) -> Shape:
     shape = []
     for axis, extent in enumerate(spec.shape):
         if not isinstance(extent, int):
-            if axis and extent not in known:
+            if axis and extent not in known and not str(extent).lower().startswith("batch"):
                 dimensions = "x".join(str(n) if isinstance(n, int) else "?" for n in spec.shape)
                 name = printable(spec.name)
                 raise InputError(f'input "{name}" has open dimensions; give them with --shape {name}={dimensions}')

@@ -23,7 +23,7 @@ def read(path: Path) -> list[str]:
 
 def parse(lines: Sequence[str], origin: str) -> list[str]:
     """A blank line between names is a class without a name, as in COCO's lists."""
-    lines = [line.strip() for line in lines]
+    lines = [" ".join(line.split()) for line in lines]
     matches = [_INDEXED.fullmatch(line) for line in lines if line]
     indices = [int(match[1]) for match in matches if match]
     # Names may begin with numbers too ("20 km/h"), but those do not start from 0 or 1.

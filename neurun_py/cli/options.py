@@ -3,12 +3,10 @@
 import argparse
 import math
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Sequence
 from dataclasses import replace
-from pathlib import Path
 
-import numpy as np
-
+from neurun_py import frontends
 from neurun_py.cli.files import located
 from neurun_py.config import Config
 from neurun_py.errors import ConfigError, printable
@@ -63,23 +61,34 @@ def config_from(file: str | None, backends: str | None = None) -> Config:
 
 def open_session(arguments: argparse.Namespace, config: Config | None = None) -> Session:
     config = config or config_from(arguments.config, arguments.backend)
-    shapes = {}
-    for name, shape in arguments.shape:
-        name = name or _only_input(arguments)
-        if name in shapes:
-            raise ConfigError(f"--shape is given twice for {printable(name)}")
-        shapes[name] = shape
+    shapes = _shapes(arguments) if arguments.shape else None
     return load(arguments.model, config, threads=arguments.threads, shapes=shapes, outputs=arguments.outputs)
 
 
-def _only_input(arguments: argparse.Namespace) -> str:
-    from neurun_py import frontends
-
+def _shapes(arguments: argparse.Namespace) -> dict[str, Shape]:
+    """The shapes that are given, and those that follow from them through the names of open dimensions."""
     model = frontends.read(arguments.model)
-    names = [spec.name for spec in (model.select(arguments.outputs) if arguments.outputs else model).inputs]
-    if len(names) != 1:
-        raise ConfigError(f"--shape needs NAME=, since {model.origin} has the inputs {printable(', '.join(names))}")
-    return names[0]
+    model = model.select(arguments.outputs) if arguments.outputs else model
+    specs = {spec.name: spec.shape for spec in model.inputs}
+    shapes: dict[str, Shape] = {}
+    for name, shape in arguments.shape:
+        fitting = [n for n, declared in specs.items() if len(declared) == len(shape) and not _is_fixed(declared)]
+        names = [name] if name else list(specs) if len(specs) == 1 else fitting
+        if not names:
+            raise ConfigError(f"--shape needs NAME=, since {model.origin} has the inputs {printable(', '.join(specs))}")
+        if twice := [each for each in names if each in shapes]:
+            raise ConfigError(f"--shape is given twice for {printable(twice[0])}")
+        shapes |= dict.fromkeys(names, shape)
+    pairs = (pair for name, shape in shapes.items() for pair in zip(specs.get(name, ()), shape, strict=False))
+    known: dict[object, int] = {label: extent for label, extent in pairs if isinstance(label, str) and label != "?"}
+    for name, declared in specs.items():
+        if not _is_fixed(declared) and all(isinstance(extent, int) or extent in known for extent in declared):
+            shapes.setdefault(name, tuple(extent if isinstance(extent, int) else known[extent] for extent in declared))
+    return shapes
+
+
+def _is_fixed(shape: Sequence[object]) -> bool:
+    return all(isinstance(extent, int) for extent in shape)
 
 
 def declare_tolerance(parser: argparse.ArgumentParser) -> None:
@@ -92,13 +101,7 @@ def declare_tolerance(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def files_read(arguments: argparse.Namespace) -> list[Path]:
-    """Those that no output may overwrite."""
-    return [arguments.model, *([located(arguments.config)] if arguments.config else [])]
-
-
-def importer(session: Session, feed: Mapping[str, np.ndarray]) -> Callable[[], Graph]:
-    """A source of new graphs, as imported for these inputs."""
-    session._program_for(feed)
+def importer(session: Session) -> Callable[[], Graph]:
+    """A source of new graphs, as imported for the session's current plan."""
     _, binding = session._current()
     return lambda: session._model.build(binding)

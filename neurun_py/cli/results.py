@@ -53,7 +53,11 @@ class Reading:
                 summary |= {name: _number(getattr(real, name)()) for name in ("min", "max", "mean")}
         if names and array.size == 1 and real.dtype.kind == "i":
             summary["label"] = names[array.item()]
-        elif real.dtype.kind == "f" and rows.shape[1] > 1 and 0 < len(rows) <= (SHOWN_IN_FULL if names else 1):
+        elif (
+            real.dtype.kind == "f"
+            and rows.shape[1] > 1
+            and 0 < len(rows) <= (SHOWN_IN_FULL if names or array.ndim == 2 else 1)
+        ):
             summary["top"] = [
                 [_class(int(index), row[index], names) for index in np.argsort(-row, kind="stable")[: self.top]]
                 for row in rows

@@ -29,11 +29,8 @@ def execute(arguments: argparse.Namespace) -> int:
         logger.info(f"{config.origin} was tuned before, so its pins by index are measured afresh")
         config = replace(config, tuned_for=None, nodes={k: v for k, v in config.nodes.items() if isinstance(k, str)})
     session = options.open_session(arguments, config)
-    given = inputs.Inputs(arguments, session.inputs)
-    if arguments.output:
-        files.check_target(arguments.output, arguments.model, *given.paths)
-    feed = session._checked(given.only())
-    tuned = tuning.tune(options.importer(session, feed), session._config, feed, arguments.seconds)
+    feed = inputs.one_feed(arguments, session, arguments.output)
+    tuned = tuning.tune(options.importer(session), session._config, feed, arguments.seconds)
 
     winner = tuned.winner
     rows = [[printable(c.title), facts.duration(c.seconds), "<- chosen" * (c is winner)] for c in tuned.contenders]

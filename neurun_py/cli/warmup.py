@@ -19,7 +19,7 @@ def execute(arguments: argparse.Namespace) -> int:
         started = time.perf_counter()
         session = options.open_session(arguments)
         given = inputs.Inputs(arguments, session.inputs)
-        for path in given.files or [None]:
-            session.run(given.feed(path))
+        for feed in map(given.feed, given.files) if given.files else [given.only()]:
+            session.run(feed)
         console.result(f"{printable(str(arguments.model))}: ready after {time.perf_counter() - started:.1f} s")
     return 0

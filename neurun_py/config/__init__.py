@@ -4,7 +4,7 @@ import hashlib
 import logging
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal, Self, TypeAlias
 
 from neurun_py.config import onert, schema
@@ -85,10 +85,8 @@ class Config:
             if packaged.backends or packaged.ops or packaged.nodes:
                 logger.warning(f"{self.origin} places the operations, so the placement in {origin} is not used")
             return replace(self, threads=self.threads or packaged.threads)
-        defaults = Config()
-        given = {f.name: getattr(self, f.name) for f in fields(self)}
-        changed = {key: value for key, value in given.items() if value != getattr(defaults, key)}
-        return replace(packaged, **{**changed, "origin": both, "_settings": None})
+        placed = {key: getattr(packaged, key) for key in ("backends", "ops", "nodes")}
+        return replace(self, **placed, threads=self.threads or packaged.threads, origin=both)
 
 
 def model_digest(source: str | os.PathLike[str] | bytes) -> str:

@@ -82,6 +82,7 @@ class _Reader:
     def _mapping(self, depth: int) -> Located:
         mapping = Located()
         for event in self._members():
+            line = event.start_mark.line + 1
             if not isinstance(event, yaml.ScalarEvent):
                 self._value(event, depth)
                 raise self._error(event, "a key is a name or a number; put one with [ ], { } or * in quotes")
@@ -90,5 +91,5 @@ class _Reader:
             if key in mapping:
                 raise self._error(event, f"duplicate key {shown(key)}, first given on line {mapping.lines[key]}")
             mapping[key] = self._value(next(self._events), depth)
-            mapping.lines[key] = event.start_mark.line + 1
+            mapping.lines[key] = line
         return mapping

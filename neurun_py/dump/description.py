@@ -25,14 +25,14 @@ def describe_step(step: PlannedStep) -> dict[str, Any]:
     if isinstance(op, ops.Permute):
         return {"op": op.name, "type": op.type.value, "from": op.source, "to": op.target, **moved}
     assert placement
-    own, *absorbed = facts.sources(step) or [None]
+    sources = facts.sources(step)
     return {
         "op": op.name,
-        "node": own.index if own else None,
-        "name": own.name if own else "",
+        "node": sources[0].index if sources else None,
+        "name": sources[0].name if sources else "",
         "backend": placement.backend,
         "layout": placement.layout.value,
-        "fused": [source.index for source in absorbed if source],
+        "fused": [source.index for source in sources[1:]],
         **moved,
         "reason": placement.reason,
         "refusals": dict(placement.refusals),

@@ -2,6 +2,7 @@
 
 import json
 import posixpath
+import re
 import zipfile
 from abc import ABC, abstractmethod
 from pathlib import Path
@@ -17,6 +18,9 @@ MAJOR_VERSION = 1
 MODEL_TYPES = ("tflite", "circle", "onnx", "tosa")
 # Deflate shrinks by at most about 1,030 to 1; a header that claims more is wrong.
 MOST_COMPRESSION = 1100
+# Comments and trailing commas, which hand-edited manifests have. Each pattern passes over strings.
+_STRING = r'("(?:[^"\\]|\\.?)*+"?)'
+_LIBERTIES = (rf"{_STRING}|//[^\n]*|/\*.*?(?:\*/|\Z)", rf"{_STRING}|,(?=\s*+[]}}])")
 
 
 class _Files(ABC):
@@ -139,6 +143,8 @@ def _manifest(text: str, where: str) -> dict[str, Any]:
             members[key] = value
         return members
 
+    for liberty in _LIBERTIES:
+        text = re.sub(liberty, r"\1", text, flags=re.DOTALL)
     try:
         manifest = json.loads(text, object_pairs_hook=without_duplicates)
     except RecursionError:

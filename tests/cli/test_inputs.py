@@ -8,6 +8,7 @@ from neurun_py import InputError, Quantization, TensorSpec
 from neurun_py.cli import inputs, labels
 from support.commands import DIGITS, neurun
 from support.compare import assert_close, assert_equal
+from support.onnx_builder import OnnxBuilder
 from support.peers import run_litert
 
 RGB = np.random.default_rng(0).integers(0, 256, (6, 8, 3), np.uint8)
@@ -155,3 +156,11 @@ def test_a_wrong_label_file_is_refused(tmp_path, text):
 def test_a_background_label_is_dropped_where_the_model_has_no_such_class():
     assert labels.fitted(["background", "cat", "dog"], 2) == ["cat", "dog"]
     assert labels.fitted(["bird", "cat", "dog"], 2) is None
+
+
+@pytest.mark.parametrize("shape", ["2x5", "a=[2, 5]"])
+def test_one_shape_serves_all_inputs_with_the_same_dimensions(tmp_path, shape):
+    b = OnnxBuilder()
+    y = b.Add(*(b.input((1, 1), name, ["batch", "length"]) for name in "ab"))
+    (tmp_path / "m.onnx").write_bytes(b.model(y).SerializeToString())
+    assert "float32[2, 5]" in neurun("run", "m.onnx", "--shape", shape, "--backend", "reference")

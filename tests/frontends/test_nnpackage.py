@@ -55,6 +55,11 @@ def test_a_package_runs_with_its_own_settings(tmp_path, form):
     assert_close(session.run(image), run_litert(DIGITS, image))
 
 
+def test_a_manifest_may_have_comments_and_trailing_commas(tmp_path):
+    manifest = '// ours\n{"models": [".//digits.tflite", /* "old" */], "note": "\\",]", "configs": ["config.cfg"],}'
+    assert backends(neurun_py.load(write_package(tmp_path, manifest)))["Conv2D"] == "acl_like"
+
+
 def test_the_environment_wins_setting_by_setting(tmp_path):
     session = neurun_py.load(write_package(tmp_path), Config.from_env({"BACKENDS": "reference"}))
     assert backends(session) == {"Conv2D": "acl_like", "Softmax": "reference"}
