@@ -133,9 +133,8 @@ def test_equals_brute_force_over_the_plans_that_really_run():
         graph, backends = wrapped_convolutions(seed), stand_ins()
         compile_graph(graph, Config(backends=names, **config), backends, costs=costs)
         kernels = [costs.kernel(n, backends[n.placement.backend]) for n in graph.nodes if n.op.name == "Conv2D"]
-        return sum(kernels) + sum(
-            costs.permute(n.output.type) for n in graph.nodes if n.op.name in ("Permute", "Transpose")
-        )
+        permutes = [costs.permute(n.output.type) for n in graph.nodes if n.op.name in ("Permute", "Transpose")]
+        return sum(kernels) + sum(permutes)
 
     for seed in seeds(40):
         costs = Table(random_table(np.random.default_rng(seed), 12, names))
