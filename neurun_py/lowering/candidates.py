@@ -1,6 +1,6 @@
 """The backends among which each node's placement is chosen, or one error that lists every node without any."""
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass
 
 from neurun_py.errors import ConfigError, UnsupportedError
@@ -21,6 +21,11 @@ def find_candidates(graph: Graph, support: Support, all_that_fit: bool) -> tuple
     """Each node's candidates, and the warnings that they call for. Without `all_that_fit`, just the first."""
     found: dict[Node, Candidates] = {}
     broken_pins, unsupported, slow = [], [], []
+    names, passed_over, usual = support.allowed, set(support.allowed), "the first listed backend that takes it"
+    if all_that_fit:
+        names = tuple(sorted(names, key=support.is_last_resort))
+        usual = "auto: no other backend has a kernel of its own for it"
+        passed_over = {*filter(support.is_last_resort, names), *support.redundant_backends(graph)}
     for node in graph.nodes:
         refusals: Refusals = ()
         if pin := node.pin:
@@ -30,12 +35,14 @@ def find_candidates(graph: Graph, support: Support, all_that_fit: bool) -> tuple
                 continue
             refusals = ((pin.backend, refusal),)
             broken_pins.append((node, f'"{pin.key}" pins it to {pin.backend}, which cannot take it ({refusal})'))
-        found[node] = candidates = _unpinned(node, support, refusals, all_that_fit)
-        problem = "; ".join([f"{backend}: {why}" for backend, why in candidates.refusals])
-        if not candidates.backends:
+        fitting, refusals = _unpinned(node, support, names, passed_over, refusals)
+        reason, problem = usual, "; ".join([f"{backend}: {why}" for backend, why in refusals])
+        if not fitting:
             unsupported.append((node, problem))
-        elif problem and support.is_last_resort(candidates.backends[0]):
-            slow.append((node, f"it runs on {candidates.backends[0]}, which is slow ({problem})"))
+        elif problem and support.is_last_resort(fitting[0]):
+            reason = "nothing faster takes it"
+            slow.append((node, f"it runs on {fitting[0]}, which is slow ({problem})"))
+        found[node] = Candidates(fitting, f'{reason}, in place of "{pin.key}"' if pin else reason, refusals)
 
     if unsupported:
         raise UnsupportedError(f"{graph.origin}: no allowed backend takes {_listing(unsupported)}")
@@ -46,23 +53,20 @@ def find_candidates(graph: Graph, support: Support, all_that_fit: bool) -> tuple
     return found, [f"{graph.origin}: {_listing(group)}" for group in (broken_pins, slow) if group]
 
 
-def _unpinned(node: Node, support: Support, refusals: Refusals, all_that_fit: bool) -> Candidates:
-    fitting: list[str] = []
-    names = sorted(support.allowed, key=support.is_last_resort) if all_that_fit else support.allowed
+def _unpinned(
+    node: Node, support: Support, names: Sequence[str], passed_over: Container[str], refusals: Refusals
+) -> tuple[tuple[str, ...], Refusals]:
+    """The backends that take the node. Once one does, those that are `passed_over` are not asked."""
+    fitting: tuple[str, ...] = ()
     for backend in names:
-        if fitting and (not all_that_fit or support.is_last_resort(backend)):
-            break
-        if node.pin and backend == node.pin.backend:
+        if (fitting and backend in passed_over) or (node.pin and backend == node.pin.backend):
             continue
         refusal = support.refusal(backend, node)
         if refusal is None:
-            fitting.append(backend)
+            fitting += (backend,)
         else:
             refusals += ((backend, refusal),)
-    reason = "the only backend that takes it" if all_that_fit else "the first listed backend that takes it"
-    if fitting and support.is_last_resort(fitting[0]) and refusals:
-        reason = "nothing faster takes it"
-    return Candidates(tuple(fitting), f'{reason}, in place of "{node.pin.key}"' if node.pin else reason, refusals)
+    return fitting, refusals
 
 
 def _listing(problems: Sequence[tuple[Node, str]]) -> str:

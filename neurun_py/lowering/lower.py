@@ -12,7 +12,7 @@ def lower(graph: Graph, support: Support, costs: CostModel) -> list[str]:
     config = support.config
     is_auto = config.placement == "auto" or not (config.placement or config.backends)
     candidates, warnings = find_candidates(graph, support, all_that_fit=is_auto)
-    if not is_auto:
+    if all(len(found.backends) == 1 for found in candidates.values()):
         for node, found in candidates.items():
             backend = found.backends[0]
             node.placement = Placement(backend, support.layout(backend, node), found.reason, found.refusals)

@@ -3,11 +3,12 @@
 from collections.abc import Callable, Iterable
 from typing import TypeVar
 
+from neurun_py.backends.compiled import CompiledBackend
 from neurun_py.backends.interface import Backend
 from neurun_py.backends.registry import BackendSet, blamed_on
 from neurun_py.config import Config
 from neurun_py.errors import UnsupportedError
-from neurun_py.ir import HOST, Layout, Node, Operand, Pin, Placement, ops
+from neurun_py.ir import HOST, Graph, Layout, Node, Operand, Pin, Placement, ops
 from neurun_py.ir.layout import NHWC_TO_NCHW, identity
 from neurun_py.lowering.pins import type_pin
 from neurun_py.passes.constants import expanded
@@ -41,6 +42,21 @@ class Support:
 
     def is_last_resort(self, backend: str) -> bool:
         return self.backends[backend].last_resort
+
+    def redundant_backends(self, graph: Graph) -> set[str]:
+        """Those that no node is pinned to, and that would run this whole graph on the kernels of an earlier one."""
+        kinds = {type(node.op) for node in graph.nodes}
+        if any(issubclass(kind, ops.Spatial) for kind in kinds):
+            return set()  # one rule may serve two layouts
+        redundant, seen = set(), []
+        for name in self.allowed:
+            backend = self.backends[name]
+            if isinstance(backend, CompiledBackend):
+                rules = [rule for rule in backend.rules if any(issubclass(kind, rule.operations) for kind in kinds)]
+                if rules in seen:
+                    redundant.add(name)
+                seen.append(rules)
+        return redundant - {node.pin.backend for node in graph.nodes if node.pin}
 
     def memory_of(self, backend: str) -> str:
         return self.backends[backend].memory.name

@@ -4,6 +4,7 @@ Conv2D(W, b) -> Mul(s) -> Add(o)        Conv2D(W * s, b * s + o)
 Mul(s) -> Add(o) -> Conv2D(W, b)        Conv2D(W * s, b + W . o), where there is no padding
 """
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
@@ -140,7 +141,7 @@ def _into_normalization(affine: _Affine, norm: Node, rewriter: Rewriter) -> bool
     if affine.clamp != ops.NO_CLAMP or not (scale.constant and offset.constant) or scale.shape != offset.shape:
         return False
     shape = scale.shape
-    if np.prod(broadcast(shape, *[constant.shape for constant in affine.constants])) != scale.type.size:
+    if math.prod(broadcast(shape, *[constant.shape for constant in affine.constants])) != scale.type.size:
         return False
     scale = affine.derive(rewriter.graph, "scale", lambda s, _, old: (old * s).reshape(shape), scale)
     offset = affine.derive(rewriter.graph, "offset", lambda s, o, old: (old * s + o).reshape(shape), offset)
