@@ -38,10 +38,8 @@ class Box(NamedTuple):
     strides: Sequence[int]
 
 
-def box_of(operand: Operand, context: Context, corner: Sequence[int] = ()) -> Box:
-    strides = dense_strides(operand.shape)
-    start = sum(index * stride for index, stride in zip(corner, strides, strict=False))
-    return Box(context.weights.address(operand), start, strides)
+def box_of(operand: Operand, context: Context) -> Box:
+    return Box(context.weights.address(operand), 0, dense_strides(operand.shape))
 
 
 def as_bytes(pointer: Pointer) -> Pointer:

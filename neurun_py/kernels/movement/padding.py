@@ -4,11 +4,13 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from neurun_py.ir import Node, ops
-from neurun_py.kernels.movement.copy import Copy, box_of, copy_kernel, fill_kernel
+from neurun_py.ir import Node, Shape, ops
+from neurun_py.kernels.movement.copy import Box, Copy, copy_kernel, fill_kernel
 from neurun_py.kernels.movement.slicing import takes_any_type
+from neurun_py.kernels.nest import dense_strides
 from neurun_py.kernels.rule import Context, Rule
-from neurun_py.kernels.step import CompiledStep
+from neurun_py.kernels.step import CompiledStep, buffer
+from neurun_py.simd import Pointer
 
 
 def _stretches(mode: str, extent: int, border: int) -> Iterator[tuple[int, int, int, int]]:
@@ -32,35 +34,34 @@ def _stretches(mode: str, extent: int, border: int) -> Iterator[tuple[int, int, 
         edge += count
 
 
-def _borders(node: Node, op: ops.Pad, axis: int, context: Context) -> Iterator[Copy]:
-    """Along one axis, once all later ones are complete."""
-    (x,), y = node.inputs, node.output
-    before, after = op.pads[axis]
-    corner = [pair[0] for pair in op.pads[:axis]]
-    for edge, outward, border in ((before, -1, before), (before + x.shape[axis] - 1, 1, after)):
-        for first, count, origin, step in _stretches(op.mode, x.shape[axis], border):
-            shape = (*x.shape[:axis], count, *y.shape[axis + 1 :])
-            lowest = 0 if outward > 0 else count - 1
-            target = box_of(y, context, [*corner, edge + outward * (first + lowest)])
-            if 0 in shape:
-                continue
-            if op.mode == "constant":
-                yield fill_kernel(np.asarray(op.value).astype(y.dtype), target, shape, context)
-            else:
-                source = box_of(y, context, [*corner, edge + outward * (origin + step * lowest)])
-                strides = [stride * step if number == axis else stride for number, stride in enumerate(source.strides)]
-                yield copy_kernel(source._replace(strides=strides), target, shape, context)
+def pad_kernels(op: ops.Pad, x: Pointer, y: Pointer, shape: Shape, context: Context) -> list[Copy]:
+    """`shape` is the input's."""
+    padded = tuple(extent + sum(pair) for extent, pair in zip(shape, op.pads, strict=True))
+    strides, corner = dense_strides(padded), [before for before, _ in op.pads]
+
+    def box(*indices: int) -> Box:
+        return Box(y, sum(index * stride for index, stride in zip(indices, strides, strict=False)), strides)
+
+    kernels = [] if 0 in shape else [copy_kernel(Box(x, 0, dense_strides(shape)), box(*corner), shape, context)]
+    for axis, (before, after) in reversed(list(enumerate(op.pads))):
+        for edge, outward, border in ((before, -1, before), (before + shape[axis] - 1, 1, after)):
+            for first, count, origin, step in _stretches(op.mode, shape[axis], border if all(shape[:axis]) else 0):
+                part, lowest = (*shape[:axis], count, *padded[axis + 1 :]), 0 if outward > 0 else count - 1
+                target = box(*corner[:axis], edge + outward * (first + lowest))
+                if op.mode == "constant":
+                    kernels.append(fill_kernel(np.asarray(op.value).astype(y.dtype), target, part, context))
+                else:
+                    source = box(*corner[:axis], edge + outward * (origin + step * lowest))
+                    steps = [stride * step if number == axis else stride for number, stride in enumerate(strides)]
+                    kernels.append(copy_kernel(source._replace(strides=steps), target, part, context))
+    return kernels
 
 
 def _build(nodes: Sequence[Node], context: Context) -> CompiledStep:
     (node,) = nodes
     op, (x,) = node.op, node.inputs
     assert isinstance(op, ops.Pad)
-    middle = box_of(node.output, context, [before for before, _ in op.pads])
-    kernels = [copy_kernel(box_of(x, context), middle, x.shape, context)] if x.type.size else []
-    for axis in reversed(range(len(op.pads))):
-        kernels += _borders(node, op, axis, context)
-    return CompiledStep(kernels)
+    return CompiledStep(pad_kernels(op, context.weights.address(x), buffer(node.output), x.shape, context))
 
 
 RULES = (Rule(operations=(ops.Pad,), build=_build, refusal=takes_any_type, takes_empty=True),)
