@@ -73,7 +73,9 @@ def softmax(op: ops.Softmax, x: np.ndarray) -> np.ndarray:
 @defines(ops.LogSoftmax)
 def log_softmax(op: ops.LogSoftmax, x: np.ndarray) -> np.ndarray:
     shifted = _below_peak(x, op.axis)
-    return shifted - np.log(np.exp(shifted).sum(op.axis, keepdims=True))
+    # The sum less the peak's own 1, so that a result near zero keeps its digits.
+    rest = np.where(shifted == 0, 0, np.exp(shifted)).sum(op.axis, keepdims=True)
+    return shifted - np.log1p(rest + ((shifted == 0).sum(op.axis, shifted.dtype, keepdims=True) - 1))
 
 
 @defines(ops.CumSum)

@@ -18,8 +18,13 @@ from neurun_py.ir import Graph
 class TfliteModel(Model):
     resizable = True
 
-    def __init__(self, file: File, subgraph: int = 0, selected: Sequence[int] | None = None) -> None:
-        """`selected` are tensors to compute in place of the subgraph's outputs."""
+    def __init__(
+        self, file: File, subgraph: int = 0, selected: Sequence[int] | None = None, stateful: bool = False
+    ) -> None:
+        """`selected` are tensors to compute in place of the subgraph's outputs.
+
+        With `stateful`, each variable is both an input and an output, so that the caller can carry it along.
+        """
         self.file = file
         self.origin = file.origin
         self._subgraph_index = subgraph
@@ -29,6 +34,10 @@ class TfliteModel(Model):
             raise ModelError(f"{self.origin}: it has no outputs")
         self._operators, needed = _needed_for(whole.operators, outputs)
         inputs = [index for index in whole.inputs if selected is None or index in needed]
+        self.variables = [
+            index for index in sorted(needed) if index >= 0 and stateful and whole.tensors[index].is_variable
+        ]
+        inputs, outputs = [*inputs, *self.variables], [*outputs, *self.variables]
         self._inputs = [whole.tensors[index] for index in dict.fromkeys(inputs)]
         self._outputs = [whole.tensors[index] for index in dict.fromkeys(outputs)]
         self.inputs = tuple(tensor.spec for tensor in self._inputs)

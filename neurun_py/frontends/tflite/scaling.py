@@ -1,11 +1,9 @@
 """How TFLite derives each operator's multipliers and activation bounds.
 
-Its C++ mixes float and double, and the last bit of a multiplier shows in the results. So scales are float32 here,
-and each `float(...)` marks where TFLite widens.
+The last bit of a multiplier shows in the results: each is worked out in float64, in the order written here.
 """
 
 import math
-from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -13,7 +11,7 @@ import numpy as np
 from neurun_py.frontends.tflite.importer import Site, Unsupported
 from neurun_py.ir import Operand, Rescale, Rounding, TensorType, ops
 from neurun_py.ir.ops import InvalidOperation, require
-from neurun_py.ir.tensor import INT16, UINT8
+from neurun_py.ir.tensor import INT16
 from neurun_py.semantics.elementwise import round_away
 from neurun_py.semantics.quantized.rescaling import LARGEST_FACTOR, for_wide_totals
 
@@ -21,19 +19,18 @@ _ACTIVATIONS: dict[int, ops.Clamp] = {0: ops.NO_CLAMP, 1: (0.0, math.inf), 2: (-
 _ALMOST_ONE = (1 << 31) - 1
 
 
-def scale_of(tensor: Operand | TensorType) -> np.float32:
+def scale_of(tensor: Operand | TensorType) -> float:
     if not tensor.quantization:
         raise InvalidOperation("it is quantised, but one of its tensors has no scale")
     if tensor.quantization.axis is not None:
         raise InvalidOperation("only its weights may have a scale for each channel")
-    return np.float32(tensor.quantization.scale)
+    return tensor.quantization.scale
 
 
-def rescale(factors: Iterable[Any], rounding: Rounding = Rounding.DOUBLE) -> Rescale:
-    values = [float(factor) for factor in factors]
-    if not all(value < LARGEST_FACTOR for value in values):
-        raise InvalidOperation(f"its scales differ by a factor of {max(values):.3g}, which no multiplier holds")
-    return Rescale.from_scales(values, rounding)
+def rescale(factors: list[float], rounding: Rounding = Rounding.DOUBLE) -> Rescale:
+    if not all(factor < LARGEST_FACTOR for factor in factors):
+        raise InvalidOperation(f"its scales differ by a factor of {max(factors):.3g}, which no multiplier holds")
+    return Rescale.from_scales(factors, rounding)
 
 
 def fused_clamp(site: Site) -> ops.Clamp:
@@ -54,8 +51,6 @@ def convolution_rescale(site: Site, x: Operand, weights: Operand) -> Rescale | N
     if x.dtype.kind == "f":
         return None
     output = site.output_tensor().type
-    if x.dtype == UINT8 and weights.quantization and weights.quantization.axis is None:
-        return _tensor_product_rescale(x, weights, output)
     result = rescale(_channel_factors(x, weights, output))
     narrow_totals = site.option("quantizedBiasType") == 2 or _has_int32_bias(site)
     return for_wide_totals(result) if x.dtype == INT16 and not narrow_totals else result
@@ -75,18 +70,14 @@ def fully_connected_rescale(site: Site, x: Operand, weights: Operand) -> Rescale
 def matmul_rescale(lhs: Operand, rhs: Operand, output: TensorType) -> Rescale | None:
     if lhs.dtype.kind == "f" or output.dtype.itemsize >= 4:
         return None
-    result = _tensor_product_rescale(lhs, rhs, output)
+    result = rescale([scale_of(lhs) * scale_of(rhs) / scale_of(output)])
     return for_wide_totals(result) if lhs.dtype == INT16 else result
-
-
-def _tensor_product_rescale(lhs: Operand, rhs: Operand, output: TensorType) -> Rescale:
-    return rescale([float(scale_of(lhs) * scale_of(rhs)) / float(scale_of(output))])
 
 
 def _channel_factors(x: Operand, weights: Operand, output: TensorType) -> list[float]:
     if not weights.quantization:
         raise InvalidOperation("its input is an integer, but its weights have no scale")
-    input_scale, output_scale = float(scale_of(x)), float(scale_of(output))
+    input_scale, output_scale = scale_of(x), scale_of(output)
     return [input_scale * scale / output_scale for scale in weights.quantization.scales]
 
 
@@ -102,21 +93,21 @@ def arithmetic_fields(site: Site, kind: type[ops.Arithmetic], lhs: Operand, rhs:
         return {"rescale": rescale([first * second / result])}
     if kind is ops.Div:
         return {"rescale": rescale([first / (second * result)])}
-    if kind is not ops.SquaredDifference and output.dtype == INT16 and site.option("potScaleInt16", True):
-        if fields := _power_of_two_fields(first, second, result):
-            return fields
-    common = 2 * float(max(first, second))
+    may_shift = kind is not ops.SquaredDifference and output.dtype == INT16 and site.option("potScaleInt16")
+    if may_shift and (fields := _power_of_two_fields(first, second, result)):
+        return fields
+    common = 2 * max(first, second)
     if kind is ops.SquaredDifference:
         shift = 0 if output.dtype == INT16 else 7
-        factor = common * common / (float(result) * 4**shift)
+        factor = common * common / (result * 4**shift)
     else:
         shift = 15 if output.dtype == INT16 else 20
-        factor = common / (float(result) * 2**shift)
-    inputs = (rescale([float(first) / common]), rescale([float(second) / common]))
+        factor = common / (result * 2**shift)
+    inputs = (rescale([first / common]), rescale([second / common]))
     return {"left_shift": shift, "input_rescales": inputs, "rescale": rescale([factor])}
 
 
-def _power_of_two_fields(*scales: np.float32) -> dict[str, Any] | None:
+def _power_of_two_fields(*scales: float) -> dict[str, Any] | None:
     """Where all scales are powers of two, 16-bit inputs are only shifted right, to the output's scale."""
     exponents = np.log2(scales)
     if np.abs(exponents - np.rint(exponents)).max() >= 1e-3:
@@ -133,7 +124,7 @@ def summation_rescale(x: Operand, output: TensorType, count: int) -> Rescale | N
     if not (x.quantization or output.quantization):
         return None
     require(x.dtype == output.dtype, "its input and output differ in type")
-    whole = rescale([float(scale_of(x)) / float(scale_of(output))])
+    whole = rescale([scale_of(x) / scale_of(output)])
     (multiplier,), (shift,) = whole.multipliers, whole.shifts
     headroom = min(max(count, 1).bit_length() - 1, 32, 31 + shift)
     return Rescale(((multiplier << headroom) // max(count, 1),), (shift - headroom,))

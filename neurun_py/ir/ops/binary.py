@@ -4,6 +4,7 @@ from neurun_py.ir.ops.base import (
     NO_CLAMP,
     Clamp,
     Elementwise,
+    InvalidOperation,
     broadcast,
     family,
     operation,
@@ -23,7 +24,8 @@ class Binary(Elementwise):
     def infer(self, *inputs: TensorType) -> TensorType:
         lhs, rhs = inputs
         require_same_dtype(lhs, rhs)
-        require(lhs.dtype.kind in self.kinds, f"it does not take {lhs.dtype}")
+        if lhs.dtype.kind not in self.kinds:
+            raise InvalidOperation(f"it does not take {lhs.dtype}")
         return lhs.with_shape(broadcast(lhs.shape, rhs.shape))
 
 

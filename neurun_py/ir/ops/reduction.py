@@ -7,7 +7,7 @@ from typing import Self
 import numpy as np
 
 from neurun_py.ir.layout import Permutation
-from neurun_py.ir.ops.base import AxisBearing, family, operation, require, require_axes
+from neurun_py.ir.ops.base import AxisBearing, InvalidOperation, family, operation, require, require_axes
 from neurun_py.ir.quantization import Rescale
 from neurun_py.ir.tensor import INT64, TensorType
 
@@ -21,7 +21,8 @@ class Reduction(AxisBearing):
 
     def infer(self, *inputs: TensorType) -> TensorType:
         (x,) = inputs
-        require(x.dtype.kind in self.kinds, f"it does not take {x.dtype}")
+        if x.dtype.kind not in self.kinds:
+            raise InvalidOperation(f"it does not take {x.dtype}")
         require_axes(self.axes, x)
         if self.keep_dims:
             return x.with_shape(tuple(1 if axis in self.axes else n for axis, n in enumerate(x.shape)))

@@ -46,7 +46,7 @@ def divide(node: Node, lhs: np.ndarray, rhs: np.ndarray) -> np.ndarray:
 
 def prelu_rescales(node: Node) -> tuple[Rescale, Rescale]:
     """For an input that is not negative, and for the product of a negative one with its alpha."""
-    x, alpha, output = (scale(operand) for operand in (*node.inputs, node.output))
+    x, alpha, output = (float(scale(operand)) for operand in (*node.inputs, node.output))
     return rescale_of(x / output), rescale_of(x * alpha / output)
 
 

@@ -82,12 +82,12 @@ def _in_floats(
     return lambda totals, rescale: _whole(to_whole(totals.astype(dtype) * np.array(rescale.scales, dtype)))
 
 
-_ROUNDINGS: dict[str, Callable[[np.ndarray, Rescale], np.ndarray]] = {
+_ROUNDINGS: dict[Rounding, Callable[[np.ndarray, Rescale], np.ndarray]] = {
     Rounding.DOUBLE: lambda totals, r: fixed_point.multiply(totals, np.array(r.multipliers), np.array(r.shifts)),
     Rounding.SINGLE: _single,
     Rounding.FLOAT_EVEN: _in_floats(np.float32, np.rint),
     Rounding.FLOAT_AWAY: _in_floats(np.float32, round_away),
-    "float64_away": _in_floats(np.float64, round_away),
+    Rounding.FLOAT64_AWAY: _in_floats(np.float64, round_away),
 }
 
 

@@ -59,7 +59,7 @@ def _softmax_of_16_bits(node: Node, op: ops.Softmax, x: np.ndarray) -> np.ndarra
     per_unit = np.array((span + 1) / (2 / span * most + 2 / span * (most + 1)))
     exp = tables.sample(np.exp, np.array(10 / span * -span), np.array(0.0), per_unit)
     inverse = tables.sample(lambda value: 1 / (1 + value), np.array(0.0), np.array(1 / span * span), per_unit)
-    to_table = rescale_of(float(scale(node.inputs[0]) * np.float32(op.beta)) / (10 / span))
+    to_table = rescale_of(float(scale(node.inputs[0])) * op.beta / (10 / span))
     positions = np.clip(rescaled(-_distances(x, op.axis), to_table) + most, -most - 1, most)
     weights = tables.interpolate(exp, positions).astype(np.int64)
     sums = np.clip(weights.sum(op.axis, keepdims=True), 1, fixed_point.INT32_MAX)

@@ -7,7 +7,7 @@ import numpy as np
 
 from neurun_py.ir import Node, ops
 from neurun_py.ir.tensor import INT16
-from neurun_py.semantics.elementwise import round_away
+from neurun_py.semantics.elementwise import erfc, round_away
 from neurun_py.semantics.quantized import fixed_point, tables
 from neurun_py.semantics.quantized.rescaling import (
     centred,
@@ -22,8 +22,6 @@ from neurun_py.semantics.quantized.rescaling import (
 from neurun_py.semantics.quantized.tables import RealFunction, rounded_once
 from neurun_py.semantics.registry import defines, evaluate, plain_definition
 
-_erfc = np.vectorize(math.erfc, otypes=[np.float64])
-
 
 def table_of(node: Node) -> np.ndarray:
     """A unary node's result for every value of its 8-bit or 16-bit input, from the least on."""
@@ -31,8 +29,8 @@ def table_of(node: Node) -> np.ndarray:
     return evaluate(node, [np.arange(limits.min, limits.max + 1, dtype=limits.dtype)])[0]
 
 
-def _ratio(node: Node) -> np.ndarray:
-    return scale(node.inputs[0]) / scale(node.output)
+def _ratio(node: Node, slope: float = 1.0) -> float:
+    return float(scale(node.inputs[0])) * slope / float(scale(node.output))
 
 
 @defines(ops.Clip, quantized=True, unless=not_narrow)
@@ -52,7 +50,7 @@ def absolute(node: Node, x: np.ndarray) -> np.ndarray:
 def leaky_relu(node: Node, x: np.ndarray) -> np.ndarray:
     assert isinstance(node.op, ops.LeakyRelu)
     x = centred(node.inputs[0], x)
-    below = rescale_of(scale(node.inputs[0]) * np.float32(node.op.alpha) / scale(node.output))
+    below = rescale_of(_ratio(node, node.op.alpha))
     return stored(node.output, np.where(x < 0, rescaled(x, below), rescaled(x, rescale_of(_ratio(node)))))
 
 
@@ -69,7 +67,7 @@ def inverse_square_root(node: Node, x: np.ndarray) -> np.ndarray:
     x, fraction_bits = centred(node.inputs[0], x), 20
     multiplier, shift = fixed_point.inverse_sqrt(x)
     root = fixed_point.multiply(1, multiplier, shift + fraction_bits)
-    outer = rescale_of(1 / np.float64(np.sqrt(scale(node.inputs[0])) * scale(node.output)))
+    outer = rescale_of(1 / (math.sqrt(scale(node.inputs[0])) * float(scale(node.output))))
     steps = fixed_point.multiply(root, outer.multipliers[0], outer.shifts[0] - fraction_bits)
     return stored(node.output, np.where(x > 0, steps, fixed_point.INT32_MAX))
 
@@ -94,17 +92,48 @@ def hard_swish(node: Node, x: np.ndarray) -> np.ndarray:
     return stored(node.output, fixed_point.shift_right(truncated << max(shift, 0), max(-shift, 0)))
 
 
+def _logistic_samples() -> np.ndarray:
+    """The logistic function at `i / 24` in 16 bits, each moved to halve the error midway to the next."""
+    here, midway, onward = (65536 / (1 + np.exp(-(np.arange(256) + part) / 24)) for part in (0, 0.5, 1))
+    samples = np.rint(here + (midway - (here + onward) / 2) / 2).astype(np.int64)
+    samples[-1] = 0xFFFF
+    return samples
+
+
+@defines(ops.Sigmoid, ops.Tanh, quantized=True, unless=not_narrow)
+def sigmoid_or_tanh(node: Node, x: np.ndarray) -> np.ndarray:
+    """For 16 bits, both read one table, as `tanh(x) = 2 * sigmoid(2 * x) - 1`. The output's scale is `2 ** -15`."""
+    if x.dtype != INT16:
+        return tabulated(node, x)
+    is_tanh = isinstance(node.op, ops.Tanh)
+    factor = float(scale(node.inputs[0])) * 4096
+    exponent = round(math.log2(factor))
+    if abs(math.log2(factor) - exponent) < 1e-3 and 0 <= exponent <= is_tanh:
+        factor = 2.0**exponent
+    shift = next((shift for shift in range(31) if 3 * factor * 2**shift > 32767 / 2), 31)
+    multiplier = int(min(3 * factor * 2**shift, fixed_point.INT32_MAX))
+    position = (x.astype(np.int64) * multiplier + ((1 << shift) >> 1)) >> shift
+    bits = 8 if is_tanh else 9
+    interval, offset = np.divmod(np.abs(position), 1 << bits)
+    samples, inside = _logistic_samples(), np.minimum(interval, 254)
+    level = (samples[inside] << bits) + offset * (samples[inside + 1] - samples[inside])
+    if is_tanh:
+        level = np.where(interval == inside, level, 0xFFFF << 8)
+        return np.where(position < 0, -1, 1) * fixed_point.shift_right(level - (1 << 23), 8)
+    level = fixed_point.shift_right(np.where(interval == inside, level, 0x7FFF << 10), 10)
+    return np.where(position < 0, (1 << 15) - level, level)
+
+
 def _real_function(node: Node) -> RealFunction:
     """The operation on float32, rounded where TFLite's C++ rounds."""
     op, output = node.op, node.output
-    lowest, highest = (
-        real(output, np.array(limit)) for limit in (np.iinfo(output.dtype).min, np.iinfo(output.dtype).max)
-    )
+    limits = np.iinfo(output.dtype)
+    lowest, highest = real(output, np.array([limits.min, limits.max]))
     in_steps: dict[ops.Op, RealFunction] = {
         ops.Sigmoid(): lambda x: 1 / (1 + rounded_once(np.exp, -x)),
         ops.Log(): lambda x: np.where(x > 0, rounded_once(np.log, x), lowest),
         ops.Rsqrt(): lambda x: np.where(x > 0, 1 / np.sqrt(x), highest),
-        ops.Gelu(): lambda x: 0.5 * x * rounded_once(_erfc, x * -math.sqrt(0.5)),
+        ops.Gelu(): lambda x: 0.5 * x * rounded_once(erfc, x * -math.sqrt(0.5)),
         ops.Gelu(approximate=True): lambda x: (
             0.5 * x * (1 + rounded_once(np.tanh, math.sqrt(2 / math.pi) * (x + 0.044715 * x * x * x)))
         ),

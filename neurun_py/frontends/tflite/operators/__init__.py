@@ -3,13 +3,29 @@
 from neurun_py.frontends.tflite.operators import (
     control,
     conversion,
+    detection,
     elementwise,
     images,
     products,
+    recurrent,
     reduction,
     shapes,
+    signal,
     slicing,
 )
 from neurun_py.frontends.tflite.operators.table import CONVERTERS
 
-__all__ = ["CONVERTERS", "control", "conversion", "elementwise", "images", "products", "reduction", "shapes", "slicing"]
+__all__ = [
+    "CONVERTERS",
+    "control",
+    "conversion",
+    "detection",
+    "elementwise",
+    "images",
+    "products",
+    "recurrent",
+    "reduction",
+    "shapes",
+    "signal",
+    "slicing",
+]

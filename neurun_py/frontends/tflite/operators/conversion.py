@@ -36,7 +36,7 @@ def quantize(site: Site) -> Operand:
     if x.dtype.kind == "f":
         return site.add(ops.Quantize(dtype=output.dtype), x, like=target)
     source = TensorType(x.shape, x.dtype, x.quantization or site.input_tensor(0).quantization)
-    factor = float(scaling.scale_of(source)) / float(scaling.scale_of(target))
+    factor = scaling.scale_of(source) / scaling.scale_of(target)
     ops.require(all(map(_holds_zero_point, (source, target))), "a 32-bit tensor has a zero point")
     return site.result(ops.Requantize(dtype=output.dtype, rescale=scaling.rescale([factor])), x)
 

@@ -18,9 +18,9 @@ def _weights(site: Site, position: int, x: Operand) -> Operand:
     weights = site.input(position)
     if x.dtype.kind == "f" and weights.dtype.kind == "f" and weights.dtype != x.dtype:
         return site.add(ops.Cast(dtype=x.dtype), weights, implied=True)
-    if x.dtype.kind == "f" and weights.dtype == UINT8 and weights.quantization:
-        if not any(weights.quantization.zero_points):  # early hybrid models declare their int8 weights uint8
-            return site.add(ops.Cast(dtype=INT8), weights, like=replace(weights.type, dtype=INT8), implied=True)
+    symmetric = weights.quantization and not any(weights.quantization.zero_points)
+    if x.dtype.kind == "f" and weights.dtype == UINT8 and symmetric:  # as early hybrid models declare int8
+        return site.add(ops.Cast(dtype=INT8), weights, like=replace(weights.type, dtype=INT8), implied=True)
     return weights
 
 

@@ -28,7 +28,7 @@ def _on_output_scale(site: Site, x: Operand) -> Operand:
         return x
     if x.dtype.itemsize != 1 or x.dtype != output.dtype:
         return x
-    factor = scaling.scale_of(x) * (1 / scaling.scale_of(output))
+    factor = np.float32(scaling.scale_of(x)) * (1 / np.float32(scaling.scale_of(output)))
     limits = np.iinfo(x.dtype)
     stored = np.arange(limits.min, limits.max + 1, dtype=np.float32)
     steps = np.nan_to_num(round_away(stored * factor + np.float32(-x.quantization.zero_point) * factor))

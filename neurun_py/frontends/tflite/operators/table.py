@@ -2,7 +2,8 @@
 
 from collections.abc import Callable
 
-from neurun_py.frontends.tflite.importer import Converter
+from neurun_py.frontends.tflite.importer import Converter, Site
+from neurun_py.ir import Operand, ops
 from neurun_py.ir.ops import InvalidOperation
 
 CONVERTERS: dict[str, Converter] = {}
@@ -20,3 +21,7 @@ def resolve_axis(axis: int, rank: int) -> int:
     if not -rank <= axis < rank:
         raise InvalidOperation(f"axis {axis} is out of range for rank {rank}")
     return axis % rank
+
+
+def as_real(site: Site, x: Operand) -> Operand:
+    return site.add(ops.Dequantize(), x, implied=True) if x.quantization else x
