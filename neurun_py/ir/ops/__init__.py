@@ -6,6 +6,7 @@ from neurun_py.ir.ops.binary import *
 from neurun_py.ir.ops.bitwise import *
 from neurun_py.ir.ops.conversion import *
 from neurun_py.ir.ops.convolution import *
+from neurun_py.ir.ops.detection import *
 from neurun_py.ir.ops.gather import *
 from neurun_py.ir.ops.matrix import *
 from neurun_py.ir.ops.normalization import *
@@ -14,5 +15,6 @@ from neurun_py.ir.ops.recurrent import *
 from neurun_py.ir.ops.reduction import *
 from neurun_py.ir.ops.resampling import *
 from neurun_py.ir.ops.shape import *
+from neurun_py.ir.ops.signal import *
 from neurun_py.ir.ops.slicing import *
 from neurun_py.ir.ops.unary import *

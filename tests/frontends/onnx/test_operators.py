@@ -216,3 +216,30 @@ def test_recurrent(kind, attributes, direction, lengths):
     states = [b.input((sides, 3, 6)), *([b.input((sides, 3, 6)), b.noise(sides, 18)] if kind == "LSTM" else [])]
     inputs = [b.input((5, 3, 4)), *weights, lengths and b.input(np.array(lengths, np.int32)), *states]
     b.check(*b.node(kind, *inputs, outputs=2 + (kind == "LSTM"), hidden_size=6, direction=direction, **attributes))
+
+
+@pytest.mark.parametrize("mode", ["linear", "nearest"])
+@pytest.mark.parametrize("padding", ["zeros", "border", "reflection"])
+def test_grid_sample(mode, padding):
+    b = OnnxBuilder(20)
+    cases = itertools.product([((2, 3, 5, 7), (2, 6, 9, 2)), ((1, 2, 3, 4, 5), (1, 2, 3, 4, 3))], (0, 1))
+    outputs = [
+        b.GridSample(
+            b.input(image), b.input(3 * b.noise(*grid)), mode=mode, padding_mode=padding, align_corners=aligned
+        )
+        for (image, grid), aligned in cases
+    ]
+    b.check(*outputs)
+
+
+def test_fourier_transforms():
+    b = OnnxBuilder()
+    real, both = b.input((2, 40, 1)), b.input((2, 6, 5, 2))
+    b.check(
+        b.STFT(real, 6, b.noise(16)),
+        b.STFT(real, 5, None, 12, onesided=0),
+        b.DFT(real, 32, onesided=1),
+        b.DFT(both, 8, axis=2),
+        b.DFT(both),
+        tolerance=1e-4,
+    )

@@ -121,7 +121,7 @@ def test_an_input_that_decides_a_shape_is_bound_by_its_value():
     for shape in ([3, 4], [12, 1], [3, 4]):
         (result,) = session.run({**b.feed, "shape": -np.int64(shape)}).values()
         assert_equal(result, b.feed["x"].reshape(shape))
-    with pytest.raises(InputError, match='cannot take the shape .*"shape"'):
+    with pytest.raises(InputError, match=r'cannot take the shape .*"shape"'):
         session.run({**b.feed, "shape": np.int64([-5, -5])})
 
 

@@ -1,0 +1,61 @@
+"""GridSample, as one weighted Gather for each corner of a cell."""
+
+import functools
+import itertools
+import math
+
+from neurun_py.frontends.onnx.builder import Builder
+from neurun_py.frontends.onnx.converters.registry import converts
+from neurun_py.ir import Operand, ops
+from neurun_py.ir.ops import require
+from neurun_py.ir.tensor import INT32
+
+Tap = tuple[Operand, Operand]  # an index and a weight for each point
+
+
+@converts("GridSample")
+def grid_sample(node: Builder, x: Operand, grid: Operand) -> Operand:
+    batch, channels, *image = x.shape
+    fits = len(grid.shape) == len(x.shape) and (grid.shape[0], grid.shape[-1]) == (batch, len(image))
+    require(fits and math.prod(image), f"its grid {grid.type} does not fit its input {x.type}")
+    points = node.reshape(node.cast(grid, x.dtype), (batch, math.prod(grid.shape[1:-1]), len(image)))
+    pixels = node.transpose(node.reshape(x, (batch, channels, math.prod(image))), (0, 2, 1))
+    # A point lists its coordinates from the last axis to the first.
+    taps = [
+        _taps(node, node.pick(points, 2, len(image) - 1 - axis), extent, math.prod(image[axis + 1 :]))
+        for axis, extent in enumerate(image)
+    ]
+    add, multiply = functools.partial(node.emit, ops.Add()), functools.partial(node.emit, ops.Mul())
+    terms = []
+    for corner in itertools.product(*taps):
+        offsets, weights = zip(*corner, strict=True)
+        values = node.emit(ops.Gather(axis=1, batch_dims=1), pixels, functools.reduce(add, offsets))
+        terms.append(multiply(values, node.reshape(functools.reduce(multiply, weights), (*points.shape[:2], 1))))
+    return node.reshape(node.transpose(functools.reduce(add, terms), (0, 2, 1)), (batch, channels, *grid.shape[1:-1]))
+
+
+def _taps(node: Builder, coordinates: Operand, extent: int, stride: int) -> list[Tap]:
+    """The pixels along one axis that each point reads. Coordinates run from -1 to 1."""
+    aligned = node["align_corners"]
+    span = extent - 1 if aligned else extent
+    position = node.emit(ops.Mul(), node.emit(ops.Add(), coordinates, 1), span / 2)
+    position = position if aligned else node.emit(ops.Sub(), position, 0.5)
+    if node.choose("mode", {"nearest": True, "linear": False, "bilinear": False}):
+        taps = [(node.emit(ops.Round(), position), node.full(position.shape, 1, position.dtype))]
+    else:
+        low = node.emit(ops.Floor(), position)
+        share = node.emit(ops.Sub(), position, low)
+        taps = [(low, node.emit(ops.Sub(), 1, share)), (node.emit(ops.Add(), low, 1), share)]
+    padding = node.choose("padding_mode", {name: name for name in ("zeros", "border", "reflection")})
+    results = []
+    for index, weight in taps:
+        if padding == "reflection" and span:
+            index = node.emit(ops.FloorMod(), index, 2 * span)
+            index = node.emit(ops.Minimum(), index, node.emit(ops.Sub(), span + extent - 1, index))
+        inside = node.emit(ops.Clip(low=0, high=extent - 1), index)
+        if padding == "zeros":
+            weight = node.emit(ops.Where(), node.emit(ops.Equal(), inside, index), weight, 0)
+        # Once more as integers, since a NaN converts to anything.
+        inside = node.emit(ops.Clip(low=0, high=extent - 1), node.cast(inside, INT32))
+        results.append((node.emit(ops.Mul(), inside, stride), weight))
+    return results
