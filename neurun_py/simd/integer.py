@@ -4,7 +4,8 @@ Each has a generic form with the same result, which serves any machine that lack
 """
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from llvmlite import binding, ir
@@ -22,7 +23,8 @@ _VNNI = TARGET.has("avx512vnni", "avx512vl") or (TARGET.has("avxvnni") and _NATI
 BYTES = 4 * LANES  # in a vector
 
 
-class Dot(NamedTuple):
+@dataclass(frozen=True)
+class Dot:
     """How a 32-bit word holds the factors that one instruction multiplies and adds into a lane."""
 
     depth: int  # factors in a word
@@ -121,8 +123,9 @@ def bits_of(even: Vector, odd: Vector, lowest: int) -> Vector:
 
 def with_sign(magnitude: Vector, sign: Vector) -> Vector:
     """`-magnitude` where `sign` is negative. The magnitude must be 0 where the sign is."""
-    if _NATIVE == LANES == 8:
-        return _call("llvm.x86.avx2.psign.d", np.int32, magnitude, sign)
+    if _NATIVE == 8 and sign.lanes % 8 == 0:
+        pairs = zip(_registers(magnitude), _registers(sign), strict=True)
+        return join([_call("llvm.x86.avx2.psign.d", np.int32, *pair) for pair in pairs])
     return where(sign < 0, -magnitude, magnitude)
 
 
@@ -197,3 +200,7 @@ def least_lane(value: Vector) -> Any:
     """The least of an unsigned vector's lanes."""
     kind = ir.IntType(8 * value.dtype.itemsize)
     return Value(call_intrinsic(f"llvm.vector.reduce.umin.{type_suffix(value)}", kind, value.llvm), value.dtype)
+
+
+def leading_zeros(value: Vector) -> Vector:
+    return value.like(call_intrinsic(f"llvm.ctlz.{type_suffix(value)}", value.llvm.type, value.llvm, ir.IntType(1)(0)))

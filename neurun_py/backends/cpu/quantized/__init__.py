@@ -1,5 +1,6 @@
-"""Quantised kernels."""
+"""Quantised NHWC kernels."""
 
+from neurun_py.backends.cpu.quantized import convolution
 from neurun_py.kernels.rule import Rule
 
-RULES: tuple[Rule, ...] = ()
+RULES: tuple[Rule, ...] = (convolution.RULE,)

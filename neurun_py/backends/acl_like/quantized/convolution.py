@@ -1,0 +1,168 @@
+"""Plan convolutions of 8-bit NCHW images."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from neurun_py.backends.acl_like.quantized.product import PlanarProduct, PlanarTiles, Target
+from neurun_py.backends.acl_like.quantized.staging import Geometry
+from neurun_py.ir import Node, ops
+from neurun_py.kernels.quantized.encoding import bytes_of, table_of
+from neurun_py.kernels.quantized.followers import followers, with_followers
+from neurun_py.kernels.quantized.product import (
+    INSTRUCTIONS_FOR_A_DOT,
+    INSTRUCTIONS_PER_SECOND,
+    INSTRUCTIONS_TO_FINISH,
+    Product,
+    convolution_products,
+    product_refusal,
+)
+from neurun_py.kernels.quantized.rescaling import each_channel, finish_of
+from neurun_py.kernels.quantized.tiling import Shape
+from neurun_py.kernels.rule import STEP_SECONDS, Context, Options, Rule
+from neurun_py.kernels.step import CompiledStep
+from neurun_py.simd import LANES, REGISTERS, Kernel, scratch
+from neurun_py.simd.integer import BYTES
+
+SHAPES = {16: (Shape(6, 2), Shape(4, 2), Shape(1, 4)), 32: (Shape(6, 4), Shape(8, 2), Shape(1, 4))}[REGISTERS]
+BAND_BYTES = 24_000
+LEAST_BAND_PIXELS = 24 * LANES
+
+
+def _geometry(product: Product) -> Geometry:
+    pixels = (product.size[0] * product.size[1], 1)
+    return Geometry(replace(product, image=pixels, size=pixels) if product.is_pointwise else product)
+
+
+def _seconds(geometry: Geometry, shape: Shape) -> float:
+    product, steps = geometry.product, len(geometry.steps[0])
+    height, flat = product.size[0], (product.size[0] - 1) * geometry.pitch + product.size[1]
+    dots = shape.rows * shape.vectors
+    step = max(dots * INSTRUCTIONS_FOR_A_DOT, 2 * (shape.rows + shape.vectors + 1), 16 if product.dot.depth == 4 else 8)
+    panel = -(-flat // shape.columns) * (steps * step + dots * INSTRUCTIONS_TO_FINISH + 24)
+    panel += 150 + shape.rows * (
+        60 + 8 * steps / LANES + 8 * flat / BYTES + (0 if product.is_pointwise else 16 * height)
+    )
+    padded_rows = 0 if product.is_pointwise else geometry.phase_count * (height + geometry.halo)
+    plane = padded_rows * 24 + geometry.phase_count * flat / LANES * (8 if geometry.joins_taps else 4)
+    group = -(-product.channels // product.groups // shape.rows) * panel + product.depth * plane
+    return STEP_SECONDS + product.batch * product.groups * group / INSTRUCTIONS_PER_SECOND
+
+
+def _shape(geometry: Geometry) -> Shape:
+    fitting = [shape for shape in SHAPES if shape.rows <= geometry.product.channels // geometry.product.groups]
+    return min(fitting, key=lambda shape: _seconds(geometry, shape))
+
+
+def _units(geometry: Geometry, shape: Shape, parts: int) -> tuple[int, int, int]:
+    """The groups of a block, the rows of a band, and the parts that a block's panels are cut in."""
+    product, height = geometry.product, geometry.product.size[0]
+    row_bytes = 4 * len(set(geometry.steps[0][:, 0])) * geometry.phase_count * geometry.pitch
+    most = max(BAND_BYTES // row_bytes - geometry.halo, -(-LEAST_BAND_PIXELS // geometry.pitch), 2 * geometry.halo)
+    bands, wholes = -(-height // most), product.batch * product.groups
+    if wholes < parts and height * geometry.pitch >= parts * LEAST_BAND_PIXELS:
+        bands = -(-bands // parts) * parts
+    band = -(-height // bands)
+    if product.is_pointwise:
+        band = min(-(-band // shape.columns) * shape.columns, height)
+    block = max(1, min(BAND_BYTES // (row_bytes * (band + geometry.halo)), product.groups // (4 * parts)))
+    return block, band, parts if wholes * bands < 4 * parts and wholes * -(-height // band) % parts else 1
+
+
+def _tiles(geometry: Geometry, shape: Shape, offsets: np.ndarray, result_pitch: int, context: Context) -> PlanarTiles:
+    product, (_, indices) = geometry.product, geometry.steps
+    dot, zeros = product.dot, product.weight_zeros
+
+    def pack(weights: np.ndarray) -> np.ndarray:
+        matrix = np.pad(product.centred(weights).reshape(product.channels, -1), ((0, 0), (0, 1)))
+        return (matrix.take(indices.ravel(), axis=1) + zeros[:, None]).astype(np.int8)
+
+    key = product.key("planar", dot, geometry.joins_taps, product.stride, product.dilation, product.staged_zero(dot))
+    return PlanarTiles(
+        dot=dot,
+        rows=shape.rows,
+        vectors=shape.vectors,
+        weights=context.weights.packed(key, pack, product.weights),
+        zeros=table_of(zeros, np.int16),
+        starts=context.weights.packed(key, lambda *arrays: product.starts(dot, *arrays), *product.constants),
+        steps=len(offsets),
+        offsets=table_of(offsets),
+        finish=finish_of(product.rescale, product.y, product.clamp, each_channel(product.channels)),
+        result_pitch=result_pitch,
+    )
+
+
+def _lines(nbytes: int) -> int:
+    """With room for the vectors that run past the end."""
+    return (nbytes + 4 * BYTES) // 64 * 64 + 64
+
+
+def _kernel(product: Product, context: Context) -> Kernel:
+    geometry = _geometry(product)
+    product, shape = geometry.product, _shape(geometry)
+    (height, width), channels, itemsize = product.size, product.channels // product.groups, product.y.dtype.itemsize
+    parts = context.parts(_seconds(geometry, shape))
+    block, band, cuts = _units(geometry, shape, parts)
+    planes, offsets, group_size = geometry.planes(band, block, context)
+    result_pitch = _lines(band * geometry.pitch * itemsize)
+    factors_start = planes.words_start + _lines(block * group_size)
+    results_start = factors_start + _lines(4 * shape.rows * len(offsets))
+    room_size = results_start + shape.rows * result_pitch
+    tiles, (row_step, pixel_step) = _tiles(geometry, shape, offsets, result_pitch, context), product.steps or (width, 1)
+    firsts = np.arange(0, channels, shape.rows)
+    repeated = (firsts + shape.rows - channels).clip(0)
+    target = Target(
+        y=bytes_of(product.target, context.weights, product.first),
+        plane_size=product.y.type.nbytes // (product.batch * product.channels),
+        row_pitch=row_step * itemsize,
+        pixel_pitch=pixel_step * itemsize,
+        itemsize=itemsize,
+        row_size=width * itemsize,
+        padded_size=geometry.pitch * itemsize,
+    )
+    return PlanarProduct(
+        stage=planes,
+        tiles=tiles,
+        follow=product.follower or tiles,
+        follows=product.follower is not None,
+        target=target,
+        panels=table_of(np.column_stack([firsts - repeated, repeated])),
+        panel_count=len(firsts),
+        tile_rows=shape.rows,
+        batch=product.batch,
+        groups=product.groups,
+        depth=product.depth,
+        channels=channels,
+        block=block,
+        height=height,
+        band=band,
+        cuts=cuts,
+        width=width,
+        pitch=geometry.pitch,
+        room=scratch(parts * room_size, np.uint8),
+        room_size=room_size,
+        words_start=planes.words_start,
+        group_size=group_size,
+        factors_start=factors_start,
+        results_start=results_start,
+        result_pitch=result_pitch,
+        parts=parts,
+    )
+
+
+def _build(nodes: Sequence[Node], context: Context) -> CompiledStep:
+    products = [with_followers(product, nodes[1:], context) for product in convolution_products(nodes[0])]
+    return CompiledStep([_kernel(product, context) for product in products])
+
+
+def _refusal(node: Node) -> str | None:
+    is_constant = all(operand.constant for operand in node.inputs[1:])
+    return product_refusal(node) or (None if is_constant else "it takes no dynamic weights of 8 bits")
+
+
+def _cost(node: Node, options: Options) -> float:
+    return sum(_seconds(geometry, _shape(geometry)) for geometry in map(_geometry, convolution_products(node)))
+
+
+RULE = Rule(operations=(ops.Convolution,), build=_build, refusal=_refusal, cost=_cost, extend=followers, priority=2)

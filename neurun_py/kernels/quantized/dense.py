@@ -1,0 +1,167 @@
+"""Dense products of interleaved channels: NHWC convolutions, fully connected layers and matrix products."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from neurun_py.kernels.quantized.encoding import bytes_of, table_of
+from neurun_py.kernels.quantized.packing import pack_at_run_time, packing_seconds
+from neurun_py.kernels.quantized.product import Product
+from neurun_py.kernels.quantized.tiling import Shape, Staging, Tiling, banded_kernels
+from neurun_py.kernels.rule import BYTES_PER_SECOND, Context
+from neurun_py.simd import (
+    REGISTERS,
+    Kernel,
+    Pointer,
+    Subkernel,
+    Vector,
+    convert,
+    load,
+    parameters,
+    reinterpret,
+    splat,
+    static,
+    store,
+    unrolled,
+)
+from neurun_py.simd.integer import BYTES, Dot
+
+# Totals, one step's weights, a broadcast and a product must fit the registers.
+SHAPES = {
+    16: (Shape(6, 2), Shape(5, 2), Shape(3, 3), Shape(8, 1), Shape(1, 4)),
+    32: (Shape(6, 4), Shape(5, 4), Shape(8, 3), Shape(8, 2), Shape(8, 1), Shape(1, 8)),
+}[REGISTERS]
+# A shape that is not listed first must save this much, since each one costs a compilation.
+_WORTH_ANOTHER_SHAPE = 0.96
+
+
+@parameters
+class Rows(Subkernel):
+    """A staged row is `before` bytes of padding, `used` bytes from `skip` into an input row, and padding to `pitch`."""
+
+    dot: Dot = static()
+    lanes: int = static()
+    x: Pointer
+    images: Pointer  # where each image starts
+    height: int
+    length: int  # of an input row
+    top: int
+    stride: int
+    reach: int
+    before: int
+    skip: int
+    used: int
+    pitch: int
+    padding: int
+    flip: int
+
+    def run(self, staged: Pointer, image: int, first: int, count: int) -> None:
+        """Each run is written in whole vectors, and the next one covers the excess."""
+        top = first * self.stride - self.top
+        bottom = top + (count - 1) * self.stride + self.reach
+        row, stop, done = max(top, 0), min(bottom, self.height), 0
+        together = stop - row if self.used == self.pitch == self.length else 1
+        while row < stop:
+            start = (row - top) * self.pitch + self.before
+            for index in range(done, start, self.lanes):
+                _stage_padding(self, staged, index)
+            source = self.x + (self.images[image] + row * self.length + self.skip)
+            for index in range(0, together * self.used, self.lanes):
+                _stage(self, staged, start + index, load(source + index, self.lanes))
+            row, done = row + together, start + together * self.used
+        for index in range(done, (bottom - top) * self.pitch, self.lanes):
+            _stage_padding(self, staged, index)
+
+
+@unrolled
+def _stage(rows: Rows, staged: Pointer, index: Any, values: Vector) -> None:
+    factors = convert(values ^ rows.flip, f"u{rows.dot.activation.itemsize}")
+    store(reinterpret(staged, factors.dtype) + index, factors)
+
+
+@unrolled
+def _stage_padding(rows: Rows, staged: Pointer, index: Any) -> None:
+    _stage(rows, staged, index, splat(convert(rows.padding, np.uint8), rows.lanes))
+
+
+def _runs(product: Product) -> tuple[int, int]:
+    """A window as runs of adjacent inputs: how many, and how long."""
+    rows, columns = product.window
+    if product.groups == 1 and product.dilation[1] == 1:
+        return rows, columns * product.depth
+    return rows * columns, product.depth
+
+
+def _tiling(product: Product) -> Tiling:
+    dot, (runs, length) = product.dot, _runs(product)
+    sizes = product.pixels, product.groups, product.channels // product.groups, runs * -(-length // dot.depth)
+    usual, *others = (Tiling(dot, shape, *sizes) for shape in SHAPES)
+    best = min(others, key=lambda tiling: tiling.seconds)
+    return best if best.seconds < usual.seconds * _WORTH_ANOTHER_SHAPE else usual
+
+
+def dense_seconds(product: Product) -> float:
+    moved = 2 * product.x.type.nbytes + product.weights.type.nbytes
+    return _tiling(product).seconds + moved / BYTES_PER_SECOND + packing_seconds(product)
+
+
+def as_pixel_rows(product: Product) -> Product:
+    """A pointwise product as one image with a row for each pixel, so that bands can be cut anywhere."""
+    return replace(product, batch=1, image=(product.pixels, 1), size=(product.pixels, 1))
+
+
+def dense_kernels(
+    product: Product, context: Context, x: Pointer | None = None, pairs: np.ndarray | None = None
+) -> list[Kernel]:
+    """`x` stands in for the product's input. `pairs` gives, for each image, which input and which weights it takes."""
+    tiling, (runs, length) = _tiling(product), _runs(product)
+    dot, itemsize, depth = tiling.dot, tiling.dot.activation.itemsize, product.groups * product.depth
+    (height, width), (top, left) = product.image, product.before
+
+    def matrix(arranged: np.ndarray) -> np.ndarray:
+        split = arranged.reshape(product.channels, runs, length)
+        padded = np.pad(split, ((0, 0), (0, 0), (0, -length % dot.depth))) if length % dot.depth else split
+        return padded.reshape(product.channels, -1)
+
+    def pack(weights: np.ndarray) -> np.ndarray:
+        return tiling.pack((matrix(product.centred(weights)) + product.weight_zeros[:, None]).astype(np.int8))
+
+    kernels: list[Kernel] = []
+    if pairs is None and all(operand.constant for operand in product.constants):
+        data = context.weights.packed(product.key("dense", dot, tiling.shape.vectors, runs), pack, product.weights)
+        starts = tiling.packed_starts(product, context)
+    else:
+        packer = pack_at_run_time(product, tiling, matrix, None if pairs is None else pairs[:, 1], context)
+        kernels, data, starts = [packer], packer.data, packer.starts
+
+    columns = (product.size[1] - 1) * product.stride[1] + product.reach[1]
+    before = min(max(left, 0), columns)
+    images = np.arange(product.batch) if pairs is None else pairs[:, 0]
+    run = max(min(width - max(-left, 0), columns - before), 0)
+    rows = Rows(
+        dot=dot,
+        lanes=BYTES // itemsize,
+        x=x or bytes_of(product.x, context.weights),
+        images=table_of(images * height * width * depth),
+        height=height,
+        length=width * depth,
+        top=top,
+        stride=product.stride[0],
+        reach=product.reach[0],
+        before=before * depth,
+        skip=max(-left, 0) * depth,
+        used=run * depth,
+        pitch=columns * depth,
+        padding=product.padding_byte,
+        flip=product.staged_flip(dot),
+    )
+    taps = np.add.outer(
+        np.arange(product.window[0]) * product.dilation[0] * rows.pitch,
+        np.arange(runs // product.window[0]) * product.dilation[1] * depth,
+    )
+    offsets = np.add.outer(taps.ravel(), np.arange(0, length, dot.depth)).ravel()
+    staging = Staging(rows, offsets * itemsize, rows.pitch * itemsize, product.stride[1] * depth * itemsize)
+    inputs = tiling.firsts // tiling.channels * product.depth * itemsize
+    panels = tiling.panels(data, starts, inputs, product, 0 if pairs is None else tiling.panel_count)
+    return [*kernels, *banded_kernels(product, tiling, panels, staging, context)]

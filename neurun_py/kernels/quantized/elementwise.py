@@ -1,0 +1,159 @@
+"""Elementwise operations on 8-bit operands. Each takes the first of four methods that fits:
+
+table       a function of one input, or a chain of them, has 256 results
+plane       a sum of equal shapes, where one rounding is proved to give the same as the definition's three
+arithmetic  the definition's own fixed-point steps
+pair table  anything else has 65,536 results
+"""
+
+import operator
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from neurun_py.ir import Node, Rescale, Rounding, ops
+from neurun_py.ir.tensor import INT32
+from neurun_py.kernels.elementwise.kernel import Stage, elementwise_kernel, elementwise_seconds, input_of
+from neurun_py.kernels.quantized.bytewise import Bytewise
+from neurun_py.kernels.quantized.encoding import bounds_of, bytes_of, flip_of, table_of, zero_of
+from neurun_py.kernels.quantized.followers import OPERATIONS, function_of, tabulated_after
+from neurun_py.kernels.quantized.rescaling import each_channel, lay_out_double, rescale_refusal, round_twice
+from neurun_py.kernels.quantized.tabulation import elementwise_refusal, pair_table, plane_of, sole_variable
+from neurun_py.kernels.rule import STEP_SECONDS, Context, IsFree, Options, Rule
+from neurun_py.kernels.step import CompiledStep, buffer
+from neurun_py.simd import Kernel, Pointer, Vector, convert, maximum, minimum, parameters, reinterpret, scratch, share
+
+_COMBINE: dict[type[ops.Op], Callable[[Vector, Vector], Vector]] = {
+    ops.Add: operator.add,
+    ops.Sub: operator.sub,
+    ops.Mul: operator.mul,
+    ops.SquaredDifference: lambda a, b: (a - b) * (a - b),
+}
+# For each vector of results.
+_TABLE_INSTRUCTIONS, _ARITHMETIC_INSTRUCTIONS, _PAIR_INSTRUCTIONS = 6, 24, 28
+
+
+def _seconds(node: Node, instructions: int) -> float:
+    return STEP_SECONDS + elementwise_seconds(node.output.type.size, 3 * node.output.type.size, instructions)
+
+
+def _bytewise(nodes: Sequence[Node], context: Context) -> CompiledStep:
+    node, y = nodes[0], nodes[-1].output
+    x = sole_variable(node) or node.inputs[0]
+    kernel = Bytewise(
+        function=function_of(nodes, x, context),
+        x=bytes_of(x, context.weights),
+        y=bytes_of(y, context.weights),
+        size=y.type.size,
+        parts=context.parts(_seconds(node, _TABLE_INSTRUCTIONS)),
+    )
+    overwrites = [(y, source) for source in node.inputs if not source.constant]
+    return CompiledStep([kernel], overwrites=overwrites, method="table" if sole_variable(node) else "plane")
+
+
+def _centred(op: None, x: Vector, zero: Vector, left_shift: Vector) -> Vector:
+    return (convert(x, INT32) - zero) << left_shift
+
+
+def _rescaled(op: None, total: Vector, *constants: Vector) -> Vector:
+    return round_twice(total, lambda number, dtype: reinterpret(constants[max(number - 1, 0)], dtype))
+
+
+def _combined(kind: type[ops.Op], a: Vector, b: Vector) -> Vector:
+    return _COMBINE[kind](a, b)
+
+
+def _stored(op: None, steps: Vector, low: Vector, high: Vector, zero: Vector) -> Vector:
+    return minimum(maximum(steps, low), high) + zero
+
+
+def _has_arithmetic(op: ops.Op) -> bool:
+    if not isinstance(op, ops.Arithmetic) or type(op) not in _COMBINE:
+        return False
+    rescales = (op.rescale, *(op.input_rescales or ()))
+    return all(r and r.rounding == Rounding.DOUBLE and not rescale_refusal(r) for r in rescales)
+
+
+def _arithmetic(node: Node, context: Context) -> CompiledStep:
+    op, y = node.op, node.output
+    assert isinstance(op, ops.Arithmetic) and op.rescale
+    # Each step: its function, the earlier steps or (below zero) the operands that it takes, and its numbers.
+    steps: list[tuple[Callable[..., Vector], list[int], Sequence[int]]] = []
+
+    def add(function: Callable[..., Vector], earlier: list[int], numbers: Sequence[int] = ()) -> int:
+        steps.append((function, earlier, numbers))
+        return len(steps) - 1
+
+    def rescale(step: int, by: Rescale) -> int:
+        return add(_rescaled, [step], [field.item(0) for field in lay_out_double(by, each_channel(1))[1:]])
+
+    terms = [add(_centred, [side - 2], [zero_of(x) - flip_of(x), op.left_shift]) for side, x in enumerate(node.inputs)]
+    if op.input_rescales:
+        terms = [rescale(term, by) for term, by in zip(terms, op.input_rescales, strict=True)]
+    bounds = [bound - zero_of(y) for bound in bounds_of(y, op.clamp)]
+    add(_stored, [rescale(add(_combined, terms), op.rescale)], [*bounds, zero_of(y) - flip_of(y)])
+
+    scalars = [np.array(number, INT32) for _, _, numbers in steps for number in numbers]
+    slots, stages = iter(range(2, 2 + len(scalars))), []
+    for function, earlier, numbers in steps:
+        arguments = [step + 2 + (len(scalars) if step >= 0 else 0) for step in earlier] + [next(slots) for _ in numbers]
+        kind, dtype = type(op) if function is _combined else None, y.dtype if function is _stored else INT32
+        stages.append(Stage(function, kind, tuple(arguments), dtype))
+    inputs = [input_of(source, context) for source in (*node.inputs, *scalars)]
+    kernel = elementwise_kernel(stages, inputs, buffer(y), y.shape, context, _ARITHMETIC_INSTRUCTIONS)
+    return CompiledStep([kernel], method="arithmetic")
+
+
+@parameters
+class LookUpPairs(Kernel):
+    pairs: Pointer
+    table: Pointer
+    y: Pointer
+    size: int
+
+    def run(self, worker: int, workers: int) -> None:
+        first, last = share(self.size, worker, workers)
+        for index in range(first, last):
+            self.y[index] = self.table[self.pairs[index]]
+
+
+def _pair(op: None, first: Vector, second: Vector) -> Vector:
+    high, low = (convert(x, np.uint16) - np.iinfo(x.dtype).min for x in (first, second))
+    return high << 8 | low
+
+
+def _through_pairs(node: Node, context: Context) -> CompiledStep:
+    y, inputs = node.output, [input_of(x, context) for x in node.inputs]
+    pairs, parts = scratch(y.type.size, np.uint16), context.parts(_seconds(node, _PAIR_INSTRUCTIONS))
+    pairing = elementwise_kernel([Stage(_pair, None, (0, 1), pairs.dtype)], inputs, pairs, y.shape, context)
+    table = table_of(pair_table(node), np.uint8)
+    looking = LookUpPairs(pairs=pairs, table=table, y=bytes_of(y, context.weights), size=y.type.size, parts=parts)
+    return CompiledStep([pairing, looking], method="pair table")
+
+
+def _build(nodes: Sequence[Node], context: Context) -> CompiledStep:
+    node = nodes[0]
+    if sole_variable(node) or plane_of(node):
+        return _bytewise(nodes, context)
+    return (_arithmetic if _has_arithmetic(node.op) else _through_pairs)(node, context)
+
+
+def _refusal(node: Node) -> str | None:
+    if (
+        isinstance(node.op, ops.Maximum | ops.Minimum)
+        and len({x.quantization for x in (*node.inputs, node.output)}) == 1
+    ):
+        return f"it has no table for a {node.op.name} that plain integers serve"
+    return elementwise_refusal(node)
+
+
+def _cost(node: Node, options: Options) -> float:
+    is_sum = isinstance(node.op, ops.Add | ops.Sub) and node.inputs[0].shape == node.inputs[1].shape
+    return _seconds(node, _TABLE_INSTRUCTIONS if is_sum or sole_variable(node) else _ARITHMETIC_INSTRUCTIONS)
+
+
+def _extend(node: Node, is_free: IsFree) -> list[Node]:
+    return tabulated_after(node, is_free) if sole_variable(node) else []
+
+
+RULE = Rule(operations=OPERATIONS, build=_build, refusal=_refusal, cost=_cost, extend=_extend)

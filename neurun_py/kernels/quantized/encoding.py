@@ -1,0 +1,100 @@
+"""How kernels see 8-bit operands.
+
+Every one is read and written as uint8. An int8 value has its top bit flipped on the way, which adds 128 to it and to
+its zero point, so one compiled kernel serves both types in any mix.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from neurun_py.ir import Node, Operand, ops
+from neurun_py.ir.tensor import UINT8
+from neurun_py.kernels.step import WeightStore, buffer
+from neurun_py.simd import Pointer, Vector, aligned, load, maximum, minimum, parameters
+from neurun_py.simd.integer import STRAIGHT, narrow
+
+
+def is_bytes(operand: Operand) -> bool:
+    return operand.dtype.kind in "iu" and operand.dtype.itemsize == 1
+
+
+def flip_of(operand: Operand) -> int:
+    return 128 if operand.dtype.kind == "i" else 0
+
+
+def zero_of(operand: Operand) -> int:
+    """The zero point after the flip."""
+    return (operand.quantization.zero_point if operand.quantization else 0) + flip_of(operand)
+
+
+def bounds_of(operand: Operand, clamp: ops.Clamp) -> tuple[int, int]:
+    """A fused activation's bounds after the flip."""
+    low, high = (int(min(max(bound + flip_of(operand), 0), 255)) for bound in clamp)
+    return low, high
+
+
+def every_value(operand: Operand) -> np.ndarray:
+    """The 256 values of an operand's type, from the least up: in the order of their flipped bytes."""
+    return (np.arange(256) - flip_of(operand)).astype(operand.dtype)
+
+
+def bytes_of(operand: Operand, weights: WeightStore, offset: int = 0) -> Pointer:
+    """Any operand as a pointer to uint8. Only one in the arena takes an offset."""
+    if operand.constant:
+        return weights.packed("as bytes", lambda data: np.ascontiguousarray(data).view(UINT8), operand)
+    return buffer(operand, offset * operand.dtype.itemsize, UINT8)
+
+
+def table_of(values: Any, dtype: Any = np.int64) -> np.ndarray:
+    return aligned(np.asarray(values).astype(dtype))
+
+
+def needs_bytes(node: Node, operands: Sequence[Operand] | None = None) -> str | None:
+    """The refusal of a rule for quantised operands of 8 bits, with one scale each."""
+    operands = operands or (*node.inputs, *node.outputs)
+    for operand in operands:
+        if not is_bytes(operand):
+            return f"it has no {node.op.name} on {operand.dtype}"
+    if not any(operand.quantization for operand in operands) and not getattr(node.op, "rescale", None):
+        return f"it has no {node.op.name} on plain {operands[0].dtype}"
+    if any(operand.quantization and operand.quantization.axis is not None for operand in operands):
+        return "it takes no activations that are quantised per channel"
+    return None
+
+
+@parameters
+class Source:
+    data: Pointer
+    flip: int
+    zero: int
+
+    def read(self, offset: Any, lanes: int) -> Vector:
+        return load(self.data + offset, lanes) ^ self.flip
+
+
+def source_of(operand: Operand, weights: WeightStore) -> Source:
+    return Source(data=bytes_of(operand, weights), flip=flip_of(operand), zero=zero_of(operand))
+
+
+@parameters
+class Encoder:
+    """From steps above the zero point to stored bytes."""
+
+    zero: int
+    low: int
+    high: int
+    flip: int
+
+    def encode(self, steps: Sequence[Vector], order: Sequence[int] = STRAIGHT) -> list[Vector]:
+        """Each four vectors of int32 give one of bytes."""
+        return [self.clamp(values) for values in narrow(steps, self.zero, order)]
+
+    def clamp(self, flipped: Vector) -> Vector:
+        return minimum(maximum(flipped, self.low), self.high) ^ self.flip
+
+
+def encoder_of(operand: Operand, clamp: ops.Clamp = ops.NO_CLAMP, zero: int | None = None) -> Encoder:
+    low, high = bounds_of(operand, clamp)
+    return Encoder(zero=zero_of(operand) if zero is None else zero, low=low, high=high, flip=flip_of(operand))

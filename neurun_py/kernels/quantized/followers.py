@@ -1,0 +1,62 @@
+"""The elementwise nodes that become one function of bytes, which a product can apply to each band that it finishes."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from neurun_py.ir import Node, Operand, ops
+from neurun_py.kernels.quantized.bytewise import Plane, Table
+from neurun_py.kernels.quantized.encoding import encoder_of, flip_of, source_of, table_of
+from neurun_py.kernels.quantized.product import Product
+from neurun_py.kernels.quantized.tabulation import elementwise_refusal, plane_of, sole_variable, table_through
+from neurun_py.kernels.rule import Context, IsFree
+from neurun_py.simd import Subkernel
+
+OPERATIONS = (ops.Unary, ops.Binary, ops.Requantize, ops.Lookup)
+
+
+def _next(node: Node, is_free: IsFree) -> Node | None:
+    user = node.output.sole_consumer
+    return (
+        user if user and is_free(user) and isinstance(user.op, OPERATIONS) and not elementwise_refusal(user) else None
+    )
+
+
+def tabulated_after(node: Node, is_free: IsFree) -> list[Node]:
+    chain: list[Node] = []
+    while (user := _next(node, is_free)) and sole_variable(user) is node.output:
+        chain.append(node := user)
+    return chain
+
+
+def followers(node: Node, is_free: IsFree) -> list[Node]:
+    """Either a residual sum, or a chain that one table holds."""
+    if isinstance(node.op, ops.TransposeConv2D):
+        return []
+    user = _next(node, is_free)
+    return [user] if user and plane_of(user) else tabulated_after(node, is_free)
+
+
+def function_of(nodes: Sequence[Node], x: Operand, context: Context) -> Subkernel:
+    """What `nodes` do to `x`: they are one node that has a plane, or a chain that has a table."""
+    node = nodes[0]
+    fit = plane_of(node)
+    if not fit:
+        return Table(entries=table_of(table_through(nodes), np.uint8))
+    assert isinstance(node.op, ops.Arithmetic)
+    own = node.inputs.index(x)
+    return Plane(
+        flip=flip_of(x),
+        other=source_of(node.inputs[1 - own], context.weights),
+        slopes=(fit.slopes[own], fit.slopes[1 - own]),
+        intercept=fit.intercept,
+        shift=fit.shift,
+        encoder=encoder_of(node.output, node.op.clamp, zero=128),
+    )
+
+
+def with_followers(product: Product, nodes: Sequence[Node], context: Context) -> Product:
+    if not nodes:
+        return product
+    return replace(product, follower=function_of(nodes, product.y, context), followed=nodes[-1].output)

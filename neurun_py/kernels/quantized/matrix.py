@@ -1,0 +1,80 @@
+"""FullyConnected and BatchMatMul on 8-bit operands."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from neurun_py.ir import Node, ops
+from neurun_py.kernels.quantized.dense import dense_kernels, dense_seconds
+from neurun_py.kernels.quantized.encoding import bytes_of
+from neurun_py.kernels.quantized.followers import followers, with_followers
+from neurun_py.kernels.quantized.product import Product, product_refusal
+from neurun_py.kernels.rule import Context, Rule
+from neurun_py.kernels.step import CompiledStep
+from neurun_py.kernels.transpose import transpose_kernel
+from neurun_py.simd import Kernel, scratch
+
+
+def _is_transposed(node: Node) -> bool:
+    """Whether the weights are [depth, channels]."""
+    return isinstance(node.op, ops.BatchMatMul) and not node.op.transpose_rhs
+
+
+def _product(node: Node) -> Product:
+    """With all rows as one image."""
+    op, (x, weights, *bias) = node.op, node.inputs
+    assert isinstance(op, ops.FullyConnected | ops.BatchMatMul)
+    is_transposed = _is_transposed(node)
+    channels, depth = weights.shape[-2:][:: -1 if is_transposed else 1]
+    rows = node.output.type.size // channels
+    return Product(
+        x=x,
+        weights=weights,
+        bias=bias[0] if bias else None,
+        y=node.output,
+        rescale=op.rescale,
+        clamp=getattr(op, "clamp", ops.NO_CLAMP),
+        arrange=lambda data: (data.swapaxes(-1, -2) if is_transposed else data).reshape(channels, 1, 1, depth),
+        recipe=("matrix", is_transposed),
+        depth=depth,
+        channels=channels,
+        image=(rows, 1),
+        size=(rows, 1),
+    )
+
+
+def _refusal(node: Node) -> str | None:
+    weights = node.inputs[1]
+    channel_axis = weights.type.rank - (1 if _is_transposed(node) else 2)
+    refusal = product_refusal(node)
+    if not refusal and weights.quantization and weights.quantization.axis not in (None, channel_axis):
+        return "it needs weights that are quantised per tensor or per output channel"
+    return refusal
+
+
+def _build(nodes: Sequence[Node], context: Context) -> CompiledStep:
+    node = nodes[0]
+    product, x, pairs = with_followers(_product(node), nodes[1:], context), None, None
+    kernels: list[Kernel] = []
+    if getattr(node.op, "transpose_lhs", False):
+        *outer, depth, rows = product.x.shape
+        x, source = scratch(product.x.type.size, np.uint8), bytes_of(product.x, context.weights)
+        kernels.append(transpose_kernel(source, x, (math.prod(outer), depth, rows), (0, 2, 1), context))
+    if math.prod(product.weights.shape[:-2]) > 1:
+        numbers = [np.arange(math.prod(side.shape[:-2])).reshape(side.shape[:-2]) for side in node.inputs]
+        pairs = np.stack(np.broadcast_arrays(*numbers), axis=-1).reshape(-1, 2)
+        image = (node.output.shape[-2], 1)
+        product = replace(product, batch=len(pairs), image=image, size=image)
+    return CompiledStep([*kernels, *dense_kernels(product, context, x, pairs)])
+
+
+RULE = Rule(
+    operations=(ops.FullyConnected, ops.BatchMatMul),
+    build=_build,
+    refusal=_refusal,
+    cost=lambda node, options: dense_seconds(_product(node)),
+    extend=followers,
+    priority=2,
+)

@@ -1,0 +1,191 @@
+"""Convolutions and matrix products in one description: a grouped convolution of 8-bit operands."""
+
+import math
+from collections.abc import Callable, Hashable, Iterator
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from neurun_py.ir import Node, Operand, Rescale, ops
+from neurun_py.ir.tensor import INT32
+from neurun_py.kernels.quantized.encoding import flip_of, is_bytes, needs_bytes, zero_of
+from neurun_py.kernels.quantized.rescaling import rescale_refusal
+from neurun_py.kernels.rule import MACS_PER_SECOND
+from neurun_py.simd import LANES, TARGET, Subkernel
+from neurun_py.simd.integer import PAIRS, QUADS, Dot
+
+# One core's rate of vector instructions, from the two fused multiply-adds a cycle that the float rate assumes.
+INSTRUCTIONS_PER_SECOND = 2 * MACS_PER_SECOND / LANES
+# Without VNNI, a dot product is a multiply and an add. With it, only half of the vector units take one.
+INSTRUCTIONS_FOR_A_DOT = 4 if TARGET.tiles == "neon" and not QUADS else 2
+INSTRUCTIONS_TO_FINISH = 12
+
+
+@dataclass(frozen=True)
+class Product:
+    x: Operand
+    weights: Operand
+    bias: Operand | None
+    y: Operand
+    rescale: Rescale | None
+    clamp: ops.Clamp
+    # From the weights as they are written to [channels, height, width, depth]. `recipe` names it.
+    arrange: Callable[[np.ndarray], np.ndarray]
+    recipe: Hashable
+    depth: int  # the input channels of a group
+    channels: int
+    image: ops.Pair
+    size: ops.Pair  # of the result
+    batch: int = 1
+    groups: int = 1
+    window: ops.Pair = (1, 1)
+    stride: ops.Pair = (1, 1)
+    dilation: ops.Pair = (1, 1)
+    before: ops.Pair = (0, 0)  # the padding above and to the left, which crops where it is negative
+    # Where the result lies in a larger output image, in pixels: the first, and the steps to the next row and column.
+    first: int = 0
+    steps: ops.Pair | None = None
+    # What is applied to the stored result, and the operand that then holds it in place of `y`.
+    follower: Subkernel | None = None
+    followed: Operand | None = None
+
+    @property
+    def target(self) -> Operand:
+        return self.followed or self.y
+
+    @property
+    def reach(self) -> ops.Pair:
+        """The rows and columns that a window spans."""
+        return (self.window[0] - 1) * self.dilation[0] + 1, (self.window[1] - 1) * self.dilation[1] + 1
+
+    @property
+    def is_pointwise(self) -> bool:
+        plain = (self.window, self.stride, self.before, self.steps) == ((1, 1), (1, 1), (0, 0), None)
+        return plain and self.image == self.size
+
+    @property
+    def is_depthwise(self) -> bool:
+        return self.depth == 1 and self.channels == self.groups > 1
+
+    @property
+    def pixels(self) -> int:
+        return self.batch * self.size[0] * self.size[1]
+
+    @property
+    def weight_zeros(self) -> np.ndarray:
+        """Each channel's zero point, for weights that are held as int8."""
+        zeros = self.weights.quantization.zero_points if self.weights.quantization else (0,)
+        return np.broadcast_to(np.array(zeros, np.int16) + flip_of(self.weights) - 128, self.channels)
+
+    @property
+    def dot(self) -> Dot:
+        """Weights less a zero point take nine bits, which only the 16-bit product has."""
+        return QUADS if QUADS and not self.weight_zeros.any() else PAIRS
+
+    def staged_flip(self, dot: Dot) -> int:
+        """What turns an input byte into a factor of `dot`."""
+        return flip_of(self.x) ^ (128 if dot.activation == np.int8 else 0)
+
+    def staged_zero(self, dot: Dot) -> int:
+        return zero_of(self.x) - (128 if dot.activation == np.int8 else 0)
+
+    @property
+    def padding_byte(self) -> int:
+        return zero_of(self.x) ^ flip_of(self.x)
+
+    def centred(self, weights: np.ndarray) -> np.ndarray:
+        """The weights less their zero points, arranged, as int16."""
+        quantization = self.weights.quantization
+        zeros = np.array(quantization.zero_points if quantization else 0, np.int16)
+        if quantization and quantization.axis is not None:
+            zeros = zeros.reshape(-1, *[1] * (weights.ndim - 1 - quantization.axis))
+        return self.arrange(weights - zeros)
+
+    def key(self, *packing: Hashable) -> Hashable:
+        return self.recipe, self.weights.quantization, *packing
+
+    @property
+    def constants(self) -> list[Operand]:
+        return [self.weights, self.bias] if self.bias else [self.weights]
+
+    def starts(self, dot: Dot, weights: np.ndarray, bias: np.ndarray | int = 0) -> np.ndarray:
+        """What each channel's total starts from: its bias, less what the input's zero point will add."""
+        sums = self.centred(weights).sum(axis=(1, 2, 3), dtype=np.int64)
+        return (bias - self.staged_zero(dot) * sums).astype(np.int32)
+
+
+def product_refusal(node: Node) -> str | None:
+    x, weights, *bias = node.inputs
+    rescale = getattr(node.op, "rescale", None)
+    if not is_bytes(x):
+        return f"it has no {node.op.name} on {x.dtype}"
+    if not is_bytes(weights) or any(operand.dtype != INT32 for operand in bias):
+        return "it needs weights of 8 bits and a bias of 32"
+    if rescale:
+        return needs_bytes(node, [x, node.output]) or rescale_refusal(rescale)
+    if node.output.dtype != INT32 or getattr(node.op, "clamp", ops.NO_CLAMP) != ops.NO_CLAMP:
+        return "it needs a scale, or else an output of int32 with no activation"
+    return None
+
+
+def convolution_products(node: Node) -> list[Product]:
+    """A convolution as one product, or a transposed one as a product for each phase of its stride."""
+    op, (x, weights, bias) = node.op, node.inputs
+    assert isinstance(op, ops.Convolution)
+    batch, height, width, depth = op.nhwc(x.shape)
+    _, rows, columns, channels = op.nhwc(node.output.shape)
+    is_depthwise = isinstance(op, ops.DepthwiseConv2D)
+    groups = depth if is_depthwise else getattr(op, "groups", 1)
+    product = Product(
+        x=x,
+        weights=weights,
+        bias=bias,
+        y=node.output,
+        rescale=op.rescale,
+        clamp=op.clamp,
+        arrange=(lambda data: data.swapaxes(0, 3)) if is_depthwise else np.asarray,
+        recipe=(is_depthwise, groups),
+        depth=depth // groups,
+        channels=channels,
+        image=(height, width),
+        size=(rows, columns),
+        batch=batch,
+        groups=groups,
+        window=(weights.shape[1], weights.shape[2]),
+        stride=op.stride,
+        dilation=op.dilation,
+        before=(op.padding[0], op.padding[2]),
+    )
+    return list(_phases(product)) if isinstance(op, ops.TransposeConv2D) else [product]
+
+
+def _phases(whole: Product) -> Iterator[Product]:
+    """The outputs that lie a stride apart meet the same taps, so each such grid is an ordinary convolution."""
+    for row in range(min(whole.stride[0], whole.size[0])):
+        for column in range(min(whole.stride[1], whole.size[1])):
+            taps, size, dilation, before = zip(_phase(whole, 0, row), _phase(whole, 1, column), strict=True)
+
+            def arrange(data: np.ndarray, taps: tuple[range, ...] = taps) -> np.ndarray:
+                return data[:, taps[0]][:, :, taps[1]] if all(taps) else np.zeros_like(data[:, :1, :1])
+
+            yield replace(
+                whole,
+                arrange=arrange,
+                recipe=(whole.recipe, taps),
+                size=size,
+                window=(len(taps[0]), len(taps[1])) if all(taps) else (1, 1),
+                stride=(1, 1),
+                dilation=dilation,
+                before=before,
+                first=row * whole.size[1] + column,
+                steps=(whole.stride[0] * whole.size[1], whole.stride[1]),
+            )
+
+
+def _phase(whole: Product, axis: int, phase: int) -> tuple[range, int, int, int]:
+    """Along one axis: the taps in the order of their inputs, the count of outputs, the dilation and the padding."""
+    stride, dilation, offset = whole.stride[axis], whole.dilation[axis], phase + whole.before[axis]
+    common = math.gcd(stride, dilation)
+    last = max((tap for tap in range(whole.window[axis]) if (offset - tap * dilation) % stride == 0), default=-1)
+    count = -(-(whole.size[axis] - phase) // stride)
+    return range(last, -1, -stride // common), count, dilation // common, (last * dilation - offset) // stride

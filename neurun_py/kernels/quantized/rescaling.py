@@ -1,0 +1,221 @@
+"""From 32-bit totals to stored values: each rounding as vector arithmetic, and the constants that it reads."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from neurun_py.ir import Operand, Rescale, Rounding, ops
+from neurun_py.kernels.quantized.encoding import Encoder, encoder_of, is_bytes
+from neurun_py.simd import (
+    LANES,
+    Pointer,
+    Vector,
+    aligned,
+    convert,
+    copysign,
+    join,
+    load,
+    maximum,
+    minimum,
+    parameters,
+    reinterpret,
+    splat,
+    static,
+    take,
+    where,
+)
+from neurun_py.simd.integer import CROSSED, STRAIGHT, bits_of, even_products, high_halves, odd_lanes, with_sign
+
+# Gives a form's constant of that number, as a vector of that type.
+Constants = Callable[[int, Any], Vector]
+
+_FAR = 1 << 20  # any result beyond this saturates
+
+
+@dataclass(frozen=True)
+class Form:
+    """`lay_out(rescale, channels)` gives `fields` arrays, each row of which fills one vector for `apply`."""
+
+    fields: int
+    lay_out: Callable[[Rescale, np.ndarray], list[np.ndarray]]
+    apply: Callable[[Vector, Constants], Vector]
+    order: tuple[int, ...] = STRAIGHT  # of the lanes that `apply` gives
+
+
+def _of_channels(values: Sequence[float], channels: np.ndarray) -> np.ndarray:
+    return np.array(values)[channels % len(values)]
+
+
+def _halves(values: np.ndarray) -> list[np.ndarray]:
+    return np.split(values, 2, axis=-1)
+
+
+def _lay_out_floor(rescale: Rescale, channels: np.ndarray) -> list[np.ndarray]:
+    multipliers, right = _of_channels(rescale.multipliers, channels), -_of_channels(rescale.shifts, channels)
+    right = np.maximum(right, 1)  # changes only a multiplier of zero
+    addends = (1 << 30 + right) + (1 << 30 if rescale.rounding == Rounding.DOUBLE else 0)
+    lanes = np.arange(channels.shape[-1])
+    crossed = np.minimum(lanes // 4 * 4 + np.array(CROSSED)[lanes % 4], lanes[-1])
+    halves = [values[..., start::2] for values in (multipliers, addends) for start in (0, 1)]
+    return [*halves, (right - 1)[..., crossed].astype(np.int32)]
+
+
+def _floor(total: Vector, constant: Constants) -> Vector:
+    """`(total * multiplier + addend) >> (32 + shift)`: one rounding, or two where only ties upward matter."""
+    even = even_products(total, constant(0, np.int32)) + constant(2, np.int64)
+    odd = even_products(odd_lanes(total), constant(1, np.int32)) + constant(3, np.int64)
+    return high_halves(even, odd) >> constant(4, np.int32)
+
+
+def lay_out_double(rescale: Rescale, channels: np.ndarray) -> list[np.ndarray]:
+    multipliers, shifts = _of_channels(rescale.multipliers, channels), _of_channels(rescale.shifts, channels)
+    left, right = np.maximum(shifts, 0), np.maximum(-shifts, 0)
+    amounts = [values.astype(np.int32) for values in (left, (1 << right) >> 1, right)]
+    return [multipliers[..., 0::2], multipliers[..., 1::2], *amounts]
+
+
+def round_twice(total: Vector, constant: Constants) -> Vector:
+    raised = total << constant(2, np.int32)
+    even = even_products(raised, constant(0, np.int32)) + (1 << 30)
+    odd = even_products(odd_lanes(raised), constant(1, np.int32)) + (1 << 30)
+    high = bits_of(even, odd, 31)
+    magnitude = reinterpret(where(high < 0, -high, high), np.uint32)
+    return with_sign(reinterpret((magnitude + constant(3, np.uint32)) >> constant(4, np.uint32), np.int32), high)
+
+
+def _by_halves(total: Vector, function: Callable[[Vector, int], Vector]) -> Vector:
+    half = total.lanes // 2
+    return join([convert(function(take(total, number * half, half), number), np.int32) for number in (0, 1)])
+
+
+def _near(value: Vector) -> Vector:
+    return maximum(minimum(value, _FAR), -_FAR)
+
+
+def _lay_out_single(rescale: Rescale, channels: np.ndarray) -> list[np.ndarray]:
+    return [
+        *_halves(_of_channels(rescale.multipliers, channels)),
+        *_halves(31 - _of_channels(rescale.shifts, channels)),
+    ]
+
+
+def _single(total: Vector, constant: Constants) -> Vector:
+    def rescale(half: Vector, number: int) -> Vector:
+        amount = constant(2 + number, np.int64)
+        return _near((convert(half, np.int64) * constant(number, np.int64) + ((1 << amount) >> 1)) >> amount)
+
+    return _by_halves(total, rescale)
+
+
+def _lay_out_float(rescale: Rescale, channels: np.ndarray) -> list[np.ndarray]:
+    return [_of_channels(rescale.scales, channels).astype(np.float32)]
+
+
+def to_even(value: Vector) -> Vector:
+    """float32 to int32 with ties to even: beside 1.5 * 2 ** 23, a float holds whole numbers only."""
+    whole = np.float32(3 << 22)
+    return reinterpret(_near(value) + whole, np.int32) - int(whole.view(np.int32))
+
+
+def away_from_zero(value: Vector) -> Vector:
+    """A float that truncates to the nearest whole number, ties away from zero."""
+    almost_half = np.nextafter(value.dtype.type(0.5), value.dtype.type(0))
+    return _near(value) + copysign(almost_half, value)
+
+
+def _float_even(total: Vector, constant: Constants) -> Vector:
+    return to_even(convert(total, np.float32) * constant(0, np.float32))
+
+
+def _float_away(total: Vector, constant: Constants) -> Vector:
+    return convert(away_from_zero(convert(total, np.float32) * constant(0, np.float32)), np.int32)
+
+
+def _lay_out_float64(rescale: Rescale, channels: np.ndarray) -> list[np.ndarray]:
+    return _halves(_of_channels(rescale.scales, channels).astype(np.float64))
+
+
+def _float64_away(total: Vector, constant: Constants) -> Vector:
+    return _by_halves(total, lambda half, n: away_from_zero(convert(half, np.float64) * constant(n, np.float64)))
+
+
+_FLOOR = Form(5, _lay_out_floor, _floor, CROSSED)
+_FORMS = {
+    Rounding.DOUBLE: Form(5, lay_out_double, round_twice),
+    Rounding.SINGLE: Form(4, _lay_out_single, _single),
+    Rounding.FLOAT_EVEN: Form(1, _lay_out_float, _float_even),
+    Rounding.FLOAT_AWAY: Form(1, _lay_out_float, _float_away),
+    Rounding.FLOAT64_AWAY: Form(2, _lay_out_float64, _float64_away),
+}
+
+
+def rescale_refusal(rescale: Rescale | None) -> str | None:
+    if rescale is None:
+        return None
+    least = -31 if rescale.rounding in (Rounding.DOUBLE, Rounding.SINGLE) else -1100
+    if min(rescale.multipliers) < 0 or not least <= min(rescale.shifts) <= max(rescale.shifts) <= 31:
+        return "it takes no scale that is negative, or that 32 bits cannot be shifted by"
+    return None
+
+
+def _form_of(rescale: Rescale, negatives_clamp: bool) -> Form:
+    """The double rounding's second tie goes upward for a total of 0 or more, and neither way lifts a negative one
+    above 0. So under a clamp at the zero point, both roundings are one addend.
+    """
+    rounds_upward = rescale.rounding == Rounding.SINGLE or (rescale.rounding == Rounding.DOUBLE and negatives_clamp)
+    if rounds_upward and all(s < 0 or not m for m, s in zip(rescale.multipliers, rescale.shifts, strict=True)):
+        return _FLOOR
+    return _FORMS[rescale.rounding]
+
+
+@parameters
+class Finish:
+    """Without a form, the totals are stored as they are."""
+
+    form: Form | None = static()
+    constants: Pointer  # int64
+    encoder: Encoder
+
+    @property
+    def itemsize(self) -> int:
+        return 1 if self.form else 4
+
+    def across(self, number: Any) -> Constants:
+        """The constants of one of the vectors of channels that were laid out."""
+        first = self.constants + number * (self.form.fields * LANES // 2 if self.form else 0)
+        return lambda field, dtype: reinterpret(load(first + field * LANES // 2, LANES // 2), dtype)
+
+    def within(self, channel: Any) -> Constants:
+        """The constants of one channel, from those that were laid out by `each_channel`."""
+        first = self.constants + channel * (self.form.fields if self.form else 0)
+        return lambda field, dtype: reinterpret(splat(first[field], LANES // 2), dtype)
+
+    def rows(self, tile: Sequence[Sequence[Vector]], constants: Callable[[int, int], Constants]) -> list[Vector]:
+        """The bytes to store for each row of a tile, given the constants for each row and vector."""
+        if not self.form:
+            return [reinterpret(join(row), np.uint8) for row in tile]
+        totals = [(total, constants(r, v)) for r, row in enumerate(tile) for v, total in enumerate(row)]
+        encoded = self.encoder.encode([self.form.apply(*pair) for pair in totals], self.form.order)
+        pieces = [take(four, number * LANES, LANES) for four in encoded for number in range(4)]
+        vectors = len(tile[0])
+        return [join(pieces[row * vectors : (row + 1) * vectors]) for row in range(len(tile))]
+
+
+def each_channel(count: int) -> np.ndarray:
+    return np.arange(count).repeat(2).reshape(count, 2)
+
+
+def finish_of(
+    rescale: Rescale | None, output: Operand, clamp: ops.Clamp, channels: np.ndarray, zero: int | None = None
+) -> Finish:
+    """`channels` has a row for each vector of totals, with the channel of each lane."""
+    if rescale is None or not is_bytes(output):
+        return Finish(
+            form=None, constants=aligned(np.zeros(0, np.int64)), encoder=Encoder(zero=0, low=0, high=0, flip=0)
+        )
+    encoder = encoder_of(output, clamp, zero)
+    form = _form_of(rescale, encoder.low >= encoder.zero)
+    fields = [np.ascontiguousarray(field).view(np.int64) for field in form.lay_out(rescale, channels)]
+    return Finish(form=form, constants=aligned(np.stack(fields, axis=-2)), encoder=encoder)

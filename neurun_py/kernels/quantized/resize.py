@@ -1,0 +1,182 @@
+"""Nearest and bilinear resizing of 8-bit images in either layout.
+
+An input row is first spread to the output's width, once for each of its horizontal taps. The blend then runs along
+memory whatever a pixel holds, and output rows between the same two input rows reuse the spread ones.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from neurun_py import semantics
+from neurun_py.ir import Node, ops
+from neurun_py.kernels.quantized.encoding import Encoder, bytes_of, encoder_of, flip_of, needs_bytes, table_of
+from neurun_py.kernels.quantized.images import planes_of
+from neurun_py.kernels.quantized.product import INSTRUCTIONS_PER_SECOND
+from neurun_py.kernels.rule import STEP_SECONDS, Context, Options, Rule
+from neurun_py.kernels.step import CompiledStep
+from neurun_py.semantics.quantized.resampling import FRACTION_BITS, bilinear_taps
+from neurun_py.semantics.resampling import resize_taps
+from neurun_py.simd import (
+    LANES,
+    Kernel,
+    Pointer,
+    Vector,
+    convert,
+    load,
+    parameters,
+    reinterpret,
+    routine,
+    scratch,
+    share,
+    static,
+    store,
+    store_partial,
+    unrolled,
+)
+from neurun_py.simd.integer import BYTES
+
+_PIXEL_LANES = 16
+
+
+@parameters
+class Resize(Kernel):
+    taps: int = static()  # along each axis
+    x: Pointer
+    y: Pointer
+    encoder: Encoder
+    rows: Pointer  # for each output row, the offset of each tap's input row
+    columns: Pointer  # for each tap, the offset of each output pixel's input within a row
+    row_fractions: Pointer  # the second tap's weight: float32 for uint8, and int32 for int8
+    fractions: Pointer  # the same for each element of an output row
+    lines: Pointer  # for each worker, two slots of a line for each tap
+    line_size: int
+    planes: int
+    plane_size: int
+    height: int  # of the output
+    width: int
+    inner: int
+
+    def run(self, worker: int, workers: int) -> None:
+        upper = self.lines + worker * 2 * self.taps * self.line_size
+        lower = upper + self.taps * self.line_size
+        in_upper = in_lower = -1
+        length = self.width * self.inner
+        first, last = share(self.planes * self.height, worker, workers)
+        for position in range(first, last):
+            plane, row = position // self.height * self.plane_size, position % self.height
+            above, below = plane + self.rows[row * self.taps], plane + self.rows[row * self.taps + self.taps - 1]
+            if above != in_upper and above == in_lower:
+                upper, lower, in_upper, in_lower = lower, upper, in_lower, in_upper
+            if above != in_upper:
+                _spread(self, self.x + above, upper)
+                in_upper = above
+            if below != above and below != in_lower:
+                _spread(self, self.x + below, lower)
+                in_lower = below
+            y, second = self.y + position * length, upper if below == above else lower
+            for index in range(0, length, BYTES):
+                value = _blended(self, upper + index, second + index, row, index)
+                store_partial(y + index, value, (last - position) * length - index)
+
+
+@routine
+def _spread(kernel: Resize, source: Pointer, slot: Pointer) -> None:
+    for tap in range(kernel.taps):
+        line, columns = slot + tap * kernel.line_size, kernel.columns + tap * kernel.width
+        if kernel.inner == 1:
+            for pixel in range(kernel.width):
+                line[pixel] = source[columns[pixel]]
+        else:
+            for pixel in range(kernel.width):
+                for index in range(0, kernel.inner, _PIXEL_LANES):
+                    store(line + pixel * kernel.inner + index, load(source + columns[pixel] + index, _PIXEL_LANES))
+
+
+@unrolled
+def _blended(kernel: Resize, upper: Pointer, lower: Pointer, row: Any, index: Any) -> Vector:
+    if kernel.taps == 1:
+        return load(upper, BYTES)
+    down, in_floats = kernel.row_fractions[row], kernel.fractions.dtype.kind == "f"
+
+    def blend(start: int) -> Vector:
+        lines = [slot + (tap * kernel.line_size + start) for tap in (0, 1) for slot in (upper, lower)]
+        corners = [convert(load(reinterpret(line, np.uint8 if in_floats else np.int8)), np.int32) for line in lines]
+        return (_in_floats if in_floats else _in_integers)(corners, down, load(kernel.fractions + index + start))
+
+    return kernel.encoder.encode([blend(start) for start in range(0, BYTES, LANES)])[0]
+
+
+def _in_floats(corners: Sequence[Vector], down: Any, right: Vector) -> Vector:
+    """The order of the terms, and of the factors in each, shows in the result."""
+    weights = [(vertical, horizontal) for horizontal in (1 - right, right) for vertical in (1 - down, down)]
+    terms = [convert(corner, np.float32) * v * h for corner, (v, h) in zip(corners, weights, strict=True)]
+    return convert(terms[0] + terms[1] + terms[2] + terms[3] + 0.5, np.int32)
+
+
+def _in_integers(corners: Sequence[Vector], down: Any, right: Vector) -> Vector:
+    def between(first: Vector, second: Vector, fraction: Any) -> Vector:
+        return (first << FRACTION_BITS) + (second - first) * fraction
+
+    total = between(between(corners[0], corners[1], down), between(corners[2], corners[3], down), right)
+    return (total + (total >> 31) + (1 << 2 * FRACTION_BITS - 1)) >> 2 * FRACTION_BITS
+
+
+def _seconds(node: Node, inner: int) -> float:
+    op = node.op
+    assert isinstance(op, ops.Resize)
+    taps, size = 1 if op.mode == "nearest" else 2, node.output.type.size
+    spread = taps * size / inner * min(taps, op.nhwc(node.inputs[0].shape)[1] / op.size[0])
+    pixel = 4 if inner == 1 else 8 + 4 * inner / _PIXEL_LANES
+    return STEP_SECONDS + (spread * pixel + size / LANES * (2 if taps == 1 else 26)) / INSTRUCTIONS_PER_SECOND
+
+
+def _cost(node: Node, options: Options) -> float:
+    assert isinstance(node.op, ops.Resize)
+    return _seconds(node, node.op.nhwc(node.output.shape)[3])
+
+
+def planar_resize_seconds(node: Node, options: Options) -> float:
+    return _seconds(node, 1)
+
+
+def _build(nodes: Sequence[Node], context: Context) -> CompiledStep:
+    (node,) = nodes
+    op, (x,), y = node.op, node.inputs, node.output
+    assert isinstance(op, ops.Resize)
+    planes, height, width, inner = planes_of(op, x.shape)
+    (rows, row_weights), (columns, column_weights) = (
+        resize_taps(op, axis, extent) if op.mode == "nearest" else bilinear_taps(op, axis, extent, x.dtype)
+        for axis, extent in enumerate((height, width))
+    )
+    taps, dtype = rows.shape[1], np.float32 if row_weights.dtype.kind == "f" else np.int32
+    line_size = op.size[1] * inner // 64 * 64 + 2 * 64
+    parts = context.parts(_seconds(node, inner), planes * op.size[0])
+    kernel = Resize(
+        taps=taps,
+        x=bytes_of(x, context.weights),
+        y=bytes_of(y, context.weights),
+        encoder=encoder_of(y, zero=flip_of(y)),
+        rows=table_of(rows * width * inner),
+        columns=table_of(columns.T * inner),
+        row_fractions=table_of(row_weights[:, -1], dtype),
+        fractions=table_of(np.pad(column_weights[:, -1].repeat(inner * (taps - 1)), (0, BYTES)), dtype),
+        lines=scratch(parts * 2 * taps * line_size, np.uint8),
+        line_size=line_size,
+        planes=planes,
+        plane_size=height * width * inner,
+        height=op.size[0],
+        width=op.size[1],
+        inner=inner,
+        parts=parts,
+    )
+    return CompiledStep([kernel])
+
+
+RULE = Rule(
+    operations=(ops.Resize,),
+    build=_build,
+    refusal=lambda node: needs_bytes(node) or semantics.refusal(node),
+    cost=_cost,
+)

@@ -1,0 +1,189 @@
+"""The integer product of interleaved channels: pixels down a tile's rows, channels along its vectors.
+
+A worker first stages a band of input rows as the words that the dot product takes, padding included. A pixel's
+words then lie at fixed offsets from its origin, whatever the window, so one loop serves every geometry.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from neurun_py.kernels.gemm import Tile
+from neurun_py.kernels.quantized.rescaling import Finish
+from neurun_py.simd import (
+    LANES,
+    Kernel,
+    Pointer,
+    Subkernel,
+    Vector,
+    call,
+    convert,
+    load,
+    local,
+    parameters,
+    reinterpret,
+    routine,
+    share,
+    splat,
+    static,
+    store,
+    store_partial,
+    unrolled,
+)
+from neurun_py.simd.integer import Dot, dot
+
+
+@parameters
+class Panels:
+    """Packed weights. A panel holds a tile's width of channels, step by step."""
+
+    data: Pointer
+    starts: Pointer  # of the totals
+    zeros: Pointer | None  # what `data` must lose as it is widened
+    pitch: int  # the panels from one image to the next, where each has its own weights
+    places: Pointer  # for each panel: where its input lies from a pixel's origin, and its first output channel
+    width: int  # the channels that a panel gives
+
+
+@parameters
+class Tiles(Subkernel):
+    dot: Dot = static()
+    rows: int = static()
+    vectors: int = static()
+    # A depthwise product has a word of inputs for each lane, where a dense one has one for all.
+    depthwise: bool = static()
+    panels: Panels
+    steps: int
+    offsets: Pointer  # of each step's words from a pixel's origin, in bytes
+    origins: Pointer  # of each pixel in a staged band, in bytes
+    finish: Finish
+    pixel_pitch: int  # in the output, in bytes
+
+    def run(self, staged: Pointer, band: Pointer, image: int, pixels: int, first: int, last: int) -> None:
+        """The panels from `first` to `last` of a band."""
+        is_whole = pixels >= self.rows and self.panels.width == self.vectors * LANES
+        for panel in range(first, last):
+            own = image * self.panels.pitch + panel
+            inputs = reinterpret(staged, np.uint8) + self.panels.places[2 * panel]
+            outputs = reinterpret(band, np.uint8) + self.panels.places[2 * panel + 1]
+            next_pixel = 0
+            while next_pixel < pixels:
+                pixel = max(min(next_pixel, pixels - self.rows), 0)  # the last tile overlaps the one before
+                next_pixel += self.rows
+                results = _finished(self, _totals(self, _origins(self, inputs, pixel), own, panel), panel)
+                if is_whole:
+                    store_rows(outputs + pixel * self.pixel_pitch, self.pixel_pitch, results)
+                else:
+                    spill = _spilled(results)
+                    for row in range(min(pixels, self.rows)):
+                        _store_part(self, outputs + (pixel + row) * self.pixel_pitch, spill, row)
+
+
+@routine
+def _totals(tiles: Tiles, origins: Sequence[Pointer], own: int, panel: int) -> Tile:
+    tile, weights, step = _start(tiles, own), tiles.panels.data + own * tiles.steps * _step_size(tiles), 0
+    while True:
+        tile = _multiply(tiles, tile, origins, tiles.offsets[step], weights, panel)
+        weights += _step_size(tiles)
+        step += 1
+        if step == tiles.steps:
+            return tile
+
+
+@unrolled
+def _start(tiles: Tiles, panel: Any) -> Tile:
+    starts = tiles.panels.starts + panel * tiles.vectors * LANES
+    return [[load(starts + vector * LANES) for vector in range(tiles.vectors)]] * tiles.rows
+
+
+@unrolled
+def _origins(tiles: Tiles, staged: Pointer, pixel: Any) -> list[Pointer]:
+    return [staged + (tiles.origins + pixel)[row] for row in range(tiles.rows)]
+
+
+@unrolled
+def _step_size(tiles: Tiles) -> int:
+    return tiles.vectors * LANES * tiles.dot.depth
+
+
+@unrolled
+def _multiply(tiles: Tiles, tile: Tile, origins: Sequence[Pointer], offset: Any, weights: Pointer, panel: Any) -> Tile:
+    lanes, zeros = LANES * tiles.dot.depth, tiles.panels.zeros
+    factors = [convert(load(weights + vector * lanes, lanes), tiles.dot.weight) for vector in range(tiles.vectors)]
+    if zeros is not None:
+        factors = [w - load(zeros + (panel * tiles.vectors + v) * lanes, lanes) for v, w in enumerate(factors)]
+
+    def inputs(origin: Pointer, vector: int) -> Vector:
+        words = reinterpret(origin + offset, np.int32)
+        return load(words + vector * LANES) if tiles.depthwise else splat(words[0])
+
+    return [
+        [dot(tiles.dot, total, inputs(origin, vector), factors[vector]) for vector, total in enumerate(totals)]
+        for origin, totals in zip(origins, tile, strict=True)
+    ]
+
+
+@unrolled
+def _finished(tiles: Tiles, tile: Tile, panel: Any) -> list[Vector]:
+    return tiles.finish.rows(tile, lambda _, vector: tiles.finish.across(panel * tiles.vectors + vector))
+
+
+@unrolled
+def _row_bytes(tiles: Tiles) -> int:
+    return tiles.vectors * LANES * tiles.finish.itemsize
+
+
+@unrolled
+def store_rows(target: Pointer, pitch: Any, rows: Sequence[Vector]) -> None:
+    for number, row in enumerate(rows):
+        store(target + number * pitch, row)
+
+
+@unrolled
+def _spilled(rows: Sequence[Vector]) -> Pointer:
+    spill = local(len(rows) * rows[0].lanes, np.uint8)
+    store_rows(spill, rows[0].lanes, rows)
+    return spill
+
+
+@unrolled
+def _store_part(tiles: Tiles, target: Pointer, spill: Pointer, row: Any) -> None:
+    lanes = _row_bytes(tiles)
+    store_partial(target, load(spill + row * lanes, lanes), tiles.panels.width * tiles.finish.itemsize)
+
+
+@parameters
+class BandedProduct(Kernel):
+    stage: Subkernel  # takes the staging room, an image, and a band's first row and count of rows
+    tiles: Tiles
+    panels: int
+    follow: Subkernel  # see `followers`; called only where `follows`
+    follows: bool
+    y: Pointer
+    image_pitch: int  # in bytes
+    row_pitch: int
+    batch: int
+    height: int
+    width: int
+    band: int  # the rows of a band
+    staged: Pointer
+    staged_bytes: int  # for each worker
+    splits_panels: bool  # whether workers share out the panels, or else the rows
+
+    def run(self, worker: int, workers: int) -> None:
+        (row, stop), (first_panel, last_panel) = share(self.batch * self.height, 0, 1), share(self.panels, 0, 1)
+        if self.splits_panels:
+            first_panel, last_panel = share(self.panels, worker, workers)
+        else:
+            row, stop = share(stop, worker, workers)
+        staged = self.staged + worker * self.staged_bytes
+        while row < stop:
+            image, first = row // self.height, row % self.height
+            count = min(min(self.band, stop - row), self.height - first)
+            place = image * self.image_pitch + first * self.row_pitch
+            call(self.stage, staged, image, first, count)
+            call(self.tiles, staged, self.y + place, image, count * self.width, first_panel, last_panel)
+            if self.follows:
+                call(self.follow, self.y, self.y, place, place + count * self.row_pitch)
+            row += count

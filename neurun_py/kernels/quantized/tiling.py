@@ -1,0 +1,176 @@
+"""Plan the tiles of an interleaved product: their shape, the panels, the bands and the workers' shares."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from neurun_py.kernels.quantized.bytewise import Bytewise
+from neurun_py.kernels.quantized.encoding import bytes_of, table_of
+from neurun_py.kernels.quantized.product import (
+    INSTRUCTIONS_FOR_A_DOT,
+    INSTRUCTIONS_PER_SECOND,
+    INSTRUCTIONS_TO_FINISH,
+    Product,
+)
+from neurun_py.kernels.quantized.rescaling import finish_of
+from neurun_py.kernels.quantized.tiles import BandedProduct, Panels, Tiles
+from neurun_py.kernels.rule import STEP_SECONDS, Context
+from neurun_py.simd import LANES, Kernel, Pointer, Subkernel, scratch
+from neurun_py.simd.integer import BYTES, Dot
+
+# A band's staged input and its output should share the first cache, but a band must repay reading the weights.
+BAND_BYTES = 20_000
+LEAST_BAND_PIXELS = 96
+
+
+class Shape(NamedTuple):
+    rows: int
+    vectors: int
+
+    @property
+    def columns(self) -> int:
+        return self.vectors * LANES
+
+
+@dataclass(frozen=True)
+class Tiling:
+    """Tiles of one shape over `pixels` by `groups` times `channels` totals, each of `steps` dot products."""
+
+    dot: Dot
+    shape: Shape
+    pixels: int
+    groups: int
+    channels: int
+    steps: int
+    depthwise: bool = False
+
+    @property
+    def panel_count(self) -> int:
+        return self.groups * -(-self.channels // self.shape.columns)
+
+    @property
+    def firsts(self) -> np.ndarray:
+        """Each panel's first channel. The last of a group overlaps the one before."""
+        within = np.arange(0, self.channels, self.shape.columns).clip(0, max(self.channels - self.shape.columns, 0))
+        return (np.arange(self.groups)[:, None] * self.channels + within).ravel()
+
+    @property
+    def columns(self) -> np.ndarray:
+        """The channel of each column of each panel."""
+        return self.firsts[:, None] + np.arange(self.shape.columns).clip(0, self.channels - 1)
+
+    @property
+    def seconds(self) -> float:
+        rows, vectors = self.shape
+        loads = vectors + 1 + rows * (vectors if self.depthwise else 1)
+        widening = vectors if self.dot.depth == 2 else 0
+        # A load takes as long as two instructions, and a chain of totals waits for the one before.
+        step = max(rows * vectors * INSTRUCTIONS_FOR_A_DOT + widening, 2 * loads, 16 if self.dot.depth == 4 else 8)
+        is_whole = self.pixels >= rows and self.channels >= self.shape.columns
+        tile = self.steps * step + rows * (vectors * INSTRUCTIONS_TO_FINISH + (4 if is_whole else 24)) + 16
+        return STEP_SECONDS + -(-self.pixels // rows) * self.panel_count * tile / INSTRUCTIONS_PER_SECOND
+
+    def pack(self, matrix: np.ndarray) -> np.ndarray:
+        """[channels, steps * depth] as [panels, steps, columns, depth]."""
+        words = np.ascontiguousarray(matrix).view(f"u{matrix.itemsize * self.dot.depth}")
+        return np.ascontiguousarray(words[self.columns].swapaxes(1, 2)).view(matrix.dtype)
+
+    def panels(self, data: Pointer, starts: Pointer, inputs: np.ndarray, product: Product, pitch: int = 0) -> Panels:
+        """`inputs` is where each panel's input lies from a pixel's origin."""
+        zeros = product.weight_zeros
+        shifts = zeros.any() and not self.depthwise
+        return Panels(
+            data=data,
+            starts=starts,
+            zeros=table_of(zeros[self.columns].repeat(2, axis=1), np.int16) if shifts else None,
+            pitch=pitch,
+            places=table_of(np.stack([inputs, self.firsts * product.y.dtype.itemsize], axis=1)),
+            width=min(self.channels, self.shape.columns),
+        )
+
+    def packed_starts(self, product: Product, context: Context) -> np.ndarray:
+        def pack(*arrays: np.ndarray) -> np.ndarray:
+            return product.starts(self.dot, *arrays)[self.columns % product.channels]
+
+        key = product.key("starts", self.shape.columns, self.channels, product.staged_zero(self.dot))
+        return context.weights.packed(key, pack, *product.constants)
+
+
+class Staging(NamedTuple):
+    """What stages a band, and where that puts things, in bytes."""
+
+    stage: Subkernel
+    offsets: np.ndarray
+    row_pitch: int  # from one input row to the next
+    pixel_pitch: int  # from one output pixel's origin to the next
+    least_rows: int = 1  # that repay staging the rows which two bands share
+
+
+def banded_kernels(
+    product: Product, tiling: Tiling, panels: Panels, staging: Staging, context: Context
+) -> list[Kernel]:
+    height, width = product.size[0], tiling.pixels // (product.batch * product.size[0])
+    pixel_bytes = tiling.groups * tiling.channels * product.y.dtype.itemsize
+    row_step, pixel_step = product.steps or (width, 1)
+    parts = context.parts(tiling.seconds, max(product.batch * height, tiling.panel_count))
+    splits_panels = _splits_panels(product, tiling, parts)
+    my_rows = height if splits_panels else min(height, -(-product.batch * height // parts))
+    row_bytes = staging.row_pitch * product.stride[0] + width * pixel_bytes
+    band = _band(my_rows, width, max(BAND_BYTES // row_bytes, staging.least_rows), tiling) if not product.steps else 1
+    staged_rows = (band - 1) * product.stride[0] + product.reach[0]
+    staged_bytes = (staged_rows * staging.row_pitch + 8 * BYTES) // 64 * 64
+    origins = np.arange(band)[:, None] * product.stride[0] * staging.row_pitch + np.arange(width) * staging.pixel_pitch
+    channels = (tiling.columns % product.channels).reshape(-1, LANES)
+    tiles = Tiles(
+        dot=tiling.dot,
+        rows=tiling.shape.rows,
+        vectors=tiling.shape.vectors,
+        depthwise=tiling.depthwise,
+        panels=panels,
+        steps=tiling.steps,
+        offsets=table_of(staging.offsets),
+        origins=table_of(np.concatenate([origins.ravel(), np.zeros(tiling.shape.rows)])),
+        finish=finish_of(product.rescale, product.y, product.clamp, channels),
+        pixel_pitch=pixel_step * pixel_bytes,
+    )
+    y, follower = bytes_of(product.target, context.weights, product.first * product.channels), product.follower
+    kernel = BandedProduct(
+        stage=staging.stage,
+        tiles=tiles,
+        panels=tiling.panel_count,
+        follow=follower or tiles,
+        follows=bool(follower) and not splits_panels,
+        y=y,
+        image_pitch=product.y.type.nbytes // product.batch,
+        row_pitch=row_step * pixel_bytes,
+        batch=product.batch,
+        height=height,
+        width=width,
+        band=band,
+        staged=scratch(parts * staged_bytes, np.uint8),
+        staged_bytes=staged_bytes,
+        splits_panels=splits_panels,
+        parts=parts,
+    )
+    if follower and splits_panels:
+        return [kernel, Bytewise(function=follower, x=y, y=y, size=product.y.type.size)]
+    return [kernel]
+
+
+def _splits_panels(product: Product, tiling: Tiling, parts: int) -> bool:
+    """Rows stay in a worker's cache from layer to layer, so panels are shared out only where that clearly wins."""
+    rows, tile_rows = product.batch * product.size[0], tiling.shape.rows
+    by_rows = -(-(-(-rows // parts) * (tiling.pixels // rows)) // tile_rows) * tiling.panel_count
+    by_panels = -(-tiling.pixels // tile_rows) * -(-tiling.panel_count // parts)
+    weights_dominate = tiling.channels > 2 * tiling.pixels and not tiling.depthwise
+    return by_panels < by_rows * (1.02 if weights_dominate else 0.85)
+
+
+def _band(rows: int, width: int, most: int, tiling: Tiling) -> int:
+    """Even bands, of whole tiles where rows are short."""
+    most = max(most, -(-LEAST_BAND_PIXELS // width))
+    even = -(-rows // -(-rows // most))
+    tile_rows = tiling.shape.rows
+    whole = next(band for band in range(even, even + tile_rows) if band * width % tile_rows == 0)
+    return min(rows, whole if whole < 1.5 * even else even)
