@@ -33,7 +33,8 @@ class _PreparedModel(base.BackendRep):
             inputs = dict(zip(names, inputs, strict=True))
         results = self.session.run(inputs)
         outputs = [spec.name for spec in self.session.outputs]
-        return base.namedtupledict("Outputs", outputs)(*map(results.get, outputs))
+        record: Any = base.namedtupledict("Outputs", outputs)
+        return record(*[results[name] for name in outputs])
 
 
 def supports_device(device: str) -> bool:

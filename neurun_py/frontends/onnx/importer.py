@@ -104,6 +104,7 @@ class Importer:
             raise Unsupported(node.lacking)
         builder = Builder(self, node, scope)
         inputs = [scope[name] for name in node.inputs]
+        results: Sequence[Value]
         if isinstance(node.body, SchemaFunction):
             types = tuple(x.type if isinstance(x, Operand) else None for x in inputs)
             results = self.run(schema_body(node, node.body, types), inputs)

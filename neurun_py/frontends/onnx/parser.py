@@ -132,7 +132,8 @@ class _Parser:
         self._count += len(protos)
         require(self._count <= limits.NODES, f"it has more nodes than the limit of {limits.NODES}")
         require(context.depth <= DEEPEST_NESTING, f"its graphs and functions nest more than {DEEPEST_NESTING} deep")
-        nodes, folded = [], []
+        nodes: list[FileNode] = []
+        folded: list[Source] = []
         for position, proto in enumerate(protos):
             index = next(self._inner_indices) if context.depth and not context.caller else position
             sources = context.caller or (Source(index, text(proto.name)),)

@@ -98,8 +98,8 @@ class _Finder:
         bias = self._bias(node, x, weights)
         if bias is None:
             return None
-        inputs = (*x.names, *weights.names, *y.names[1:])
-        inputs = {"Conv": (*inputs, bias), "Gemm": (*inputs[:6], bias, *inputs[6:])}.get(node.kind, inputs)
+        factors, result = (*x.names, *weights.names), y.names[1:]
+        inputs = (*factors, *{"Conv": (*result, bias), "Gemm": (bias, *result), "MatMul": result}[node.kind])
         attributes = {**node.attributes, **({"bounds": bounds} if bounds else {})}
         integer = replace(node, kind=_PRODUCTS[node.kind], inputs=inputs, outputs=y.node.outputs, attributes=attributes)
         return integer, [*absorbed, y.node]

@@ -16,17 +16,15 @@ from neurun_py.ir import Operand, Quantization, Rescale, Rounding, ops
 from neurun_py.ir.ops import require
 from neurun_py.ir.tensor import FLOAT32, INT32
 
-Optional = Operand | None
 
-
-def _weights(node: Builder, weights: Operand, scale: Optional, zero: Optional, axis: int) -> Quantization:
+def _weights(node: Builder, weights: Operand, scale: Operand | None, zero: Operand | None, axis: int) -> Quantization:
     if any(len(parameter.shape) > 1 and parameter.type.size > 1 for parameter in (scale, zero) if parameter):
         raise Unsupported("a scale for each column of each matrix in a batch is not supported")
     channels = weights.shape[axis] if len(weights.shape) > 1 else 1
     return quantization_of(node, weights.name, weights.dtype, scale, zero, channels)
 
 
-def _rescaled(node: Builder, x: Operand, weights: Quantization, scale: Operand, zero: Optional) -> Integers:
+def _rescaled(node: Builder, x: Operand, weights: Quantization, scale: Operand, zero: Operand | None) -> Integers:
     """The scales combine in float32, in ONNX Runtime's order. `bounds` are those of an absorbed activation."""
     assert x.quantization
     dtype = zero.dtype if zero else x.dtype
@@ -41,20 +39,35 @@ def _rescaled(node: Builder, x: Operand, weights: Quantization, scale: Operand, 
 
 
 @converts("QLinearConv", quantized=FIRST)
-def linear_conv(node: Builder, x: Operand, x_scale: Operand, x_zero: Optional = None, *rest: Optional) -> Operand:
-    weights, weight_scale, weight_zero, scale, zero, bias = (*rest, None)[:6]
-    if not (weights and weight_scale and scale):
-        raise ops.InvalidOperation("it lacks an input")
+def linear_conv(
+    node: Builder,
+    x: Operand,
+    x_scale: Operand,
+    x_zero: Operand | None,
+    weights: Operand,
+    weight_scale: Operand,
+    weight_zero: Operand | None,
+    scale: Operand,
+    zero: Operand | None,
+    bias: Operand | None,
+) -> Operand:
     x = with_quantization(node, x, x_scale, x_zero)
     integers = _rescaled(node, x, _weights(node, weights, weight_scale, weight_zero, 0), scale, zero)
     return convolve(node, x, weights, bias, integers)
 
 
 @converts("QLinearMatMul", quantized=slice(0, 4, 3))
-def linear_matmul(node: Builder, a: Operand, a_scale: Operand, a_zero: Optional = None, *rest: Optional) -> Operand:
-    b, b_scale, b_zero, scale, zero = rest
-    if not (b and b_scale and scale):
-        raise ops.InvalidOperation("it lacks an input")
+def linear_matmul(
+    node: Builder,
+    a: Operand,
+    a_scale: Operand,
+    a_zero: Operand | None,
+    b: Operand,
+    b_scale: Operand,
+    b_zero: Operand | None,
+    scale: Operand,
+    zero: Operand | None,
+) -> Operand:
     if a_scale.type.size != 1 or scale.type.size != 1:
         raise Unsupported("a scale for each row is not supported")
     a = with_quantization(node, a, a_scale, a_zero)
@@ -62,10 +75,19 @@ def linear_matmul(node: Builder, a: Operand, a_scale: Operand, a_zero: Optional 
 
 
 @converts("com.microsoft.QGemm", quantized=FIRST)
-def quantized_gemm(node: Builder, a: Operand, a_scale: Operand, a_zero: Optional = None, *rest: Optional) -> Operand:
-    b, b_scale, b_zero, c, scale, zero = (*rest, None, None, None)[:6]
-    if not (b and b_scale) or len(b.shape) != 2:
-        raise ops.InvalidOperation("it lacks 2-D weights or their scale")
+def quantized_gemm(
+    node: Builder,
+    a: Operand,
+    a_scale: Operand,
+    a_zero: Operand | None,
+    b: Operand,
+    b_scale: Operand,
+    b_zero: Operand | None,
+    c: Operand | None,
+    scale: Operand | None,
+    zero: Operand | None,
+) -> Operand:
+    require(len(b.shape) == 2, "its second input is not 2-D")
     a = swapped(node, with_quantization(node, a, a_scale, a_zero), node.get("transA"))
     quantization = _weights(node, b, b_scale, b_zero, 0 if node.get("transB") else 1)
     weights = swapped(node, b, not node.get("transB"))
@@ -79,7 +101,7 @@ def quantized_gemm(node: Builder, a: Operand, a_scale: Operand, a_zero: Optional
 
 
 def _totals(
-    node: Builder, x: Operand, zero: Optional, sum_products: Callable[[Operand], Operand], ones: tuple[int, ...]
+    node: Builder, x: Operand, zero: Operand | None, sum_products: Callable[[Operand], Operand], ones: tuple[int, ...]
 ) -> Operand:
     """`sum_products(x - zero)`. A zero point that comes at run time takes its share out afterwards.
 
@@ -95,7 +117,7 @@ def _totals(
 
 @converts("ConvInteger")
 def conv_integer(
-    node: Builder, x: Operand, weights: Operand, zero: Optional = None, weight_zero: Optional = None
+    node: Builder, x: Operand, weights: Operand, zero: Operand | None = None, weight_zero: Operand | None = None
 ) -> Operand:
     require(zero is None or zero.type.size == 1, "its input has more than one zero point")
     integers = Integers(_weights(node, weights, None, weight_zero, 0))
@@ -103,7 +125,9 @@ def conv_integer(
 
 
 @converts("MatMulInteger")
-def matmul_integer(node: Builder, a: Operand, b: Operand, a_zero: Optional = None, b_zero: Optional = None) -> Operand:
+def matmul_integer(
+    node: Builder, a: Operand, b: Operand, a_zero: Operand | None = None, b_zero: Operand | None = None
+) -> Operand:
     if b_zero and not b_zero.constant:
         # The other zero point comes at run time too: the same again, by the sums of the rows.
         rows = matmul_integer(
@@ -116,22 +140,28 @@ def matmul_integer(node: Builder, a: Operand, b: Operand, a_zero: Optional = Non
     return _totals(node, a, a_zero, lambda rows: multiply(node, rows, b, integers), ones)
 
 
-def _real(node: Builder, totals: Operand, a_scale: Operand, b_scale: Operand, bias: Optional = None) -> Operand:
+def _real(node: Builder, totals: Operand, a_scale: Operand, b_scale: Operand, bias: Operand | None = None) -> Operand:
     result = node.emit(ops.Mul(), node.cast(totals, FLOAT32), node.emit(ops.Mul(), a_scale, b_scale))
     return node.emit(ops.Add(), result, bias) if bias else result
 
 
 @converts("com.microsoft.MatMulIntegerToFloat")
 def matmul_to_float(
-    node: Builder, a: Operand, b: Operand, a_scale: Operand, b_scale: Operand, *rest: Optional
+    node: Builder,
+    a: Operand,
+    b: Operand,
+    a_scale: Operand,
+    b_scale: Operand,
+    a_zero: Operand | None,
+    b_zero: Operand | None,
+    bias: Operand | None,
 ) -> Operand:
-    a_zero, b_zero, bias = (*rest, None, None, None)[:3]
     return _real(node, matmul_integer(node, a, b, a_zero, b_zero), a_scale, b_scale, bias)
 
 
 @converts("com.microsoft.DynamicQuantizeMatMul")
 def dynamic_matmul(
-    node: Builder, a: Operand, b: Operand, b_scale: Operand, b_zero: Optional = None, bias: Optional = None
+    node: Builder, a: Operand, b: Operand, b_scale: Operand, b_zero: Operand | None = None, bias: Operand | None = None
 ) -> Operand:
     levels, a_scale, a_zero = dynamic_quantize(node, a)
     return matmul_to_float(node, levels, b, a_scale, b_scale, a_zero, b_zero, bias)

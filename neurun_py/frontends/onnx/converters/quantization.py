@@ -5,6 +5,7 @@ each channel, for blocks, or known only at run time) is spelled out in float ari
 """
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -22,11 +23,11 @@ def quantization_of(
     node: Builder, name: str, dtype: np.dtype, scale: Operand | None, zero: Operand | None, channels: int = 1
 ) -> Quantization:
     """The checked parameters of the tensor `name`: one pair, or one for each of its `channels`."""
-    scales = node.value(scale).reshape(-1).tolist() if scale else [1.0]
+    scales: list[Any] = node.value(scale).reshape(-1).tolist() if scale else [1.0]
     zeros = node.required_ints(zero) if zero else [0]
     count = 1 if len(scales) == len(zeros) == 1 else channels
-    pairs = (tuple(values * count if len(values) == 1 else values) for values in (scales, zeros))
-    quantization = Quantization(*pairs, axis=None if count == 1 else 0)  # type: ignore[misc]
+    scales, zeros = (values * count if len(values) == 1 else values for values in (scales, zeros))
+    quantization = Quantization(tuple(scales), tuple(zeros), None if count == 1 else 0)
     problem = type_problem(TensorType((count,), dtype, quantization))
     if zero and zero.dtype != dtype:
         problem = f"its zero point is {zero.dtype}, but it is {dtype}"

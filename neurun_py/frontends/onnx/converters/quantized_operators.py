@@ -45,7 +45,7 @@ def _real_values(node: Builder, triples: tuple[Any, ...]) -> list[Operand]:
 @converts(*[_PREFIX + name for name in _OPERATORS], quantized=ALL)
 def through_floats(node: Builder, x: Operand, *rest: Any) -> Operand:
     count, convert = _OPERATORS[node.node.kind.removeprefix(_PREFIX)]
-    inputs = (x, *rest, None)
+    inputs: tuple[Any, ...] = (x, *rest, None)
     scale, zero = inputs[3 * count : 3 * count + 2]
     return quantize(node, convert(node, *_real_values(node, inputs[: 3 * count])), scale, zero, x.dtype)
 

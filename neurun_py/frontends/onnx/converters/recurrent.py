@@ -28,16 +28,32 @@ Cell = Callable[[int, list[ops.Unary], Operand, Operand], tuple[Callable[..., op
 
 
 @converts("RNN")
-def rnn(node: Builder, x: Operand, w: Operand, r: Operand, *optional: Operand | None) -> list[Operand]:
+def rnn(
+    node: Builder,
+    x: Operand,
+    w: Operand,
+    r: Operand,
+    bias: Operand | None,
+    lengths: Operand | None,
+    hidden: Operand | None,
+) -> list[Operand]:
     def cell(_: int, functions: list[ops.Unary], input_bias: Operand, state_bias: Operand) -> tuple:
         make = functools.partial(ops.RNN, candidate_activation=functions[0])
         return make, node.emit(ops.Add(), input_bias, state_bias), []
 
-    return _layer(node, cell, ["tanh"], x, w, r, *(*optional, None, None, None)[:3])
+    return _layer(node, cell, ["tanh"], x, w, r, bias, lengths, hidden)
 
 
 @converts("GRU")
-def gru(node: Builder, x: Operand, w: Operand, r: Operand, *optional: Operand | None) -> list[Operand]:
+def gru(
+    node: Builder,
+    x: Operand,
+    w: Operand,
+    r: Operand,
+    bias: Operand | None,
+    lengths: Operand | None,
+    hidden: Operand | None,
+) -> list[Operand]:
     def cell(_: int, functions: list[ops.Unary], input_bias: Operand, state_bias: Operand) -> tuple:
         units, after = r.shape[2], bool(node.get("linear_before_reset"))
         make = functools.partial(
@@ -46,13 +62,21 @@ def gru(node: Builder, x: Operand, w: Operand, r: Operand, *optional: Operand | 
         gates, candidate = node.emit_all(ops.Split(axis=0, sizes=(2 * units, units)), [state_bias])
         return make, node.emit(ops.Add(), input_bias, node.emit(ops.Pad(pads=((0, units),)), gates)), [candidate]
 
-    return _layer(node, cell, ["sigmoid", "tanh"], x, w, r, *(*optional, None, None, None)[:3])
+    return _layer(node, cell, ["sigmoid", "tanh"], x, w, r, bias, lengths, hidden)
 
 
 @converts("LSTM")
-def lstm(node: Builder, x: Operand, w: Operand, r: Operand, *optional: Operand | None) -> list[Operand]:
-    bias, lengths, hidden, state, peepholes = (*optional, *[None] * 5)[:5]
-
+def lstm(
+    node: Builder,
+    x: Operand,
+    w: Operand,
+    r: Operand,
+    bias: Operand | None,
+    lengths: Operand | None,
+    hidden: Operand | None,
+    state: Operand | None,
+    peepholes: Operand | None,
+) -> list[Operand]:
     def reordered(gates: Operand, order: Sequence[int]) -> Operand:
         """ONNX has input, output, forget, candidate. A coupled forget gate is the input gate, negated."""
         require(len(gates.shape) > 1 and gates.shape[1] % len(order) == 0, f"{gates.type} does not divide into gates")
