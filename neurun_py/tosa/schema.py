@@ -80,6 +80,7 @@ SIGNATURES: dict[str, Signature] = {
     **dict.fromkeys(("ADD", "SUB", "EQUAL", "GREATER", "GREATER_EQUAL"), Signature(2, _WIDE)),
     **dict.fromkeys(("MAXIMUM", "MINIMUM"), Signature(2, _WIDE, (_NAN,))),
     **dict.fromkeys(("LOGICAL_AND", "LOGICAL_OR", "LOGICAL_XOR"), Signature(2, (BOOL,))),
+    **dict.fromkeys(("BITWISE_AND", "BITWISE_OR", "BITWISE_XOR"), Signature(2, _INTEGERS)),
     **dict.fromkeys(("LOGICAL_LEFT_SHIFT", "LOGICAL_RIGHT_SHIFT"), Signature(2, _INTEGERS)),
     "ARITHMETIC_RIGHT_SHIFT": Signature(2, _INTEGERS, (("round", "bool"),)),
     "MUL": Signature(3, _NUMBERS),

@@ -2,6 +2,7 @@
 
 import pickle
 import sys
+from functools import partial
 
 import numpy as np
 import pytest
@@ -74,6 +75,7 @@ FOREIGN = {
     "ARITHMETIC_RIGHT_SHIFT": (INT32, lambda x: tosa.binary("ARITHMETIC_RIGHT_SHIFT", x, COUNTS, round=False)),
     "ARITHMETIC_RIGHT_SHIFT rounded": (INT8, lambda x: tosa.binary("ARITHMETIC_RIGHT_SHIFT", x, COUNTS, round=True)),
     "BITWISE_NOT": (INT16, lambda x: tosa.unary("BITWISE_NOT", x)),
+    **{name: (INT8, partial(tosa.binary, name, COUNTS * 9)) for name in ("BITWISE_AND", "BITWISE_OR", "BITWISE_XOR")},
     "LOGICAL_XOR": (BOOL, lambda x: tosa.binary("LOGICAL_XOR", x, COUNTS % 2)),
     "MUL shifted": (INT32, lambda x: tosa.mul(x, x, 33)),
     "MUL int8": (INT8, lambda x: tosa.mul(x, x)),
@@ -156,16 +158,14 @@ def test_open_dimensions_follow_the_input():
 
 
 def test_what_is_not_supported_is_listed_at_once_and_outputs_can_leave_it_out(monkeypatch):
-    for operator in ("BITWISE_AND", "BITWISE_OR"):
-        monkeypatch.setitem(schema.SIGNATURES, operator, schema.SIGNATURES["INTDIV"])
-
     def function(x):
         inner = tosa.unary("ABS", x)
         inner.name = "inner"
         return tosa.binary("BITWISE_OR", tosa.binary("BITWISE_AND", inner, x), x)
 
     data = file_of(function, INT32, (2,))
-    monkeypatch.undo()
+    for operator in ("BITWISE_AND", "BITWISE_OR"):
+        monkeypatch.delitem(schema.SIGNATURES, operator)
     with pytest.raises(UnsupportedError, match=r"BITWISE_AND, in node 1 .*BITWISE_OR, in node 2"):
         neurun_py.load(data)
     assert neurun_py.load(data, ON_REFERENCE, outputs=["inner"]).run(np.array([-3, 4], INT32))["inner"].tolist() == [

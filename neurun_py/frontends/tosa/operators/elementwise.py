@@ -52,7 +52,9 @@ def multiply(importer: Importer, tensor: Tensor) -> Operand:
     if factors[0].dtype.kind == "f":
         return importer.add(ops.Mul(), *factors)
     product = importer.add(ops.Mul(), *[importer.cast(factor, INT64 if shift else INT32) for factor in factors])
-    return importer.cast(rounding_shift(importer, product, shift), INT32) if shift else product
+    return (
+        importer.cast(rounding_shift(importer, product, importer.constant(shift, INT64)), INT32) if shift else product
+    )
 
 
 @converts("NEGATE")

@@ -1,4 +1,4 @@
-"""Shifts, bit counts and tables. The IR has no operations on bits, so these are arithmetic in 64 bits."""
+"""Operators on bits, and tables."""
 
 import numpy as np
 
@@ -9,39 +9,47 @@ from neurun_py.ir.tensor import INT8, INT16, INT32, INT64
 from neurun_py.tosa.graph import Tensor
 
 _STEP = 128  # between the entries of a 16-bit table
+_BITWISE: dict[str, type[ops.Op]] = {
+    "BITWISE_NOT": ops.BitwiseNot,
+    "BITWISE_AND": ops.BitwiseAnd,
+    "BITWISE_OR": ops.BitwiseOr,
+    "BITWISE_XOR": ops.BitwiseXor,
+    "LOGICAL_LEFT_SHIFT": ops.ShiftLeft,
+}
 
 
 def _with_number(importer: Importer, op: ops.Op, x: Operand, number: np.ndarray | int) -> Operand:
     return importer.add(op, x, importer.constant(number, x.dtype))
 
 
-def rounding_shift(importer: Importer, x: Operand, shift: np.ndarray | int) -> Operand:
-    """`x >> shift` of an int64, with ties upward. The shift is at least 1."""
-    halves = _with_number(importer, ops.FloorDiv(), x, np.int64(1) << (np.asarray(shift, INT64) - 1))
-    return _with_number(importer, ops.FloorDiv(), _with_number(importer, ops.Add(), halves, 1), 2)
+def rounding_shift(importer: Importer, x: Operand, count: Operand) -> Operand:
+    """`x >> count` in int64, with ties upward."""
+    half = _with_number(
+        importer, ops.ShiftRight(), importer.add(ops.ShiftLeft(), importer.constant(1, INT64), count), 1
+    )
+    return importer.add(ops.ShiftRight(), importer.add(ops.Add(), x, half), count)
 
 
 def _unsigned(importer: Importer, x: Operand) -> Operand:
-    return _with_number(importer, ops.FloorMod(), importer.cast(x, INT64), 1 << 8 * x.dtype.itemsize)
+    return _with_number(importer, ops.BitwiseAnd(), importer.cast(x, INT64), (1 << 8 * x.dtype.itemsize) - 1)
 
 
-@converts("LOGICAL_LEFT_SHIFT", "LOGICAL_RIGHT_SHIFT", "ARITHMETIC_RIGHT_SHIFT")
-def shift(importer: Importer, tensor: Tensor) -> Operand:
+@converts(*_BITWISE)
+def bitwise(importer: Importer, tensor: Tensor) -> Operand:
+    return importer.add(_BITWISE[tensor.operator](), *[importer.relabelled(x, None) for x in importer.values(tensor)])
+
+
+@converts("LOGICAL_RIGHT_SHIFT", "ARITHMETIC_RIGHT_SHIFT")
+def shift_right(importer: Importer, tensor: Tensor) -> Operand:
     x, count = importer.values(tensor)
     ops.require_same_dtype(x.type, count.type)
-    count = importer.add(ops.Clip(low=0, high=31), importer.cast(count, INT64))  # TOSA defines no other
-    power = importer.add(ops.Gather(), importer.constant(1 << np.arange(32, dtype=INT64)), count)
     wide = _unsigned(importer, x) if tensor.operator == "LOGICAL_RIGHT_SHIFT" else importer.cast(x, INT64)
+    count = importer.cast(count, INT64)
     if tensor.attributes.get("round"):
-        wide = importer.add(ops.Add(), wide, _with_number(importer, ops.FloorDiv(), power, 2))
-    op = ops.Mul() if tensor.operator == "LOGICAL_LEFT_SHIFT" else ops.FloorDiv()
-    return importer.cast(importer.add(op, wide, power), x.dtype)
-
-
-@converts("BITWISE_NOT")
-def complement(importer: Importer, tensor: Tensor) -> Operand:
-    (x,) = importer.values(tensor)
-    return importer.add(ops.Sub(), importer.constant(-1, x.dtype), importer.relabelled(x, None))
+        shifted = rounding_shift(importer, wide, count)
+    else:
+        shifted = importer.add(ops.ShiftRight(), wide, count)
+    return importer.cast(shifted, x.dtype)
 
 
 @converts("CLZ")

@@ -102,7 +102,9 @@ def _per_channel(importer: Importer, x: Operand, rescale: Rescale, zero_points: 
         product = importer.add(ops.Add(), product, nudges)
     saturating = ops.Add(clamp=(np.iinfo(dtype).min, np.iinfo(dtype).max))
     result = importer.add(
-        saturating, rounding_shift(importer, product, shifts), importer.constant(zero_points[1], INT64)
+        saturating,
+        rounding_shift(importer, product, importer.constant(shifts, INT64)),
+        importer.constant(zero_points[1], INT64),
     )
     return importer.cast(result, dtype)
 
