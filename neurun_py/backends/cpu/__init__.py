@@ -1,7 +1,7 @@
 """The `cpu` backend: NHWC kernels, with the vector along the channels."""
 
 from neurun_py.backends.compiled import CompiledBackend
-from neurun_py.backends.cpu import convolution, pooling, quantized, resize, separable, transposed
+from neurun_py.backends.cpu import convolution, dot_convolution, pooling, quantized, resize, separable, transposed
 from neurun_py.ir import Layout
 from neurun_py.kernels import rules
 
@@ -11,6 +11,7 @@ class CpuBackend(CompiledBackend):
     layouts = (Layout.NHWC,)
     rules = (
         *separable.RULES,
+        *dot_convolution.RULES,
         *convolution.RULES,
         *transposed.RULES,
         *pooling.RULES,

@@ -1,0 +1,107 @@
+import multiprocessing
+import os
+import sys
+import threading
+import time
+
+import numpy as np
+import pytest
+
+from neurun_py import InputError
+from neurun_py.ir import ops
+from neurun_py.program import build_program
+from neurun_py.runtime import threads
+from support.compare import assert_equal
+from support.ir_graphs import Net, feed_for
+
+
+def layered_program(count):
+    net = Net()
+    x = net.input(96, 64)
+    for _ in range(6):
+        x = net(ops.Tanh(), net.dense(x, 64))
+    return build_program(net.done(x), {"backends": ["cpu"], "threads": count})
+
+
+@pytest.mark.parametrize("count", [2, 3, 8])
+def test_results_do_not_depend_on_the_thread_count(count):
+    alone, shared = layered_program(1), layered_program(count)
+    assert shared.executor.threads > 1
+    for seed in range(100):
+        feed = feed_for(alone.plan.graph, seed)
+        assert_equal(shared.run(feed), alone.run(feed))
+
+
+def test_idle_helpers_sleep_and_wake_again():
+    program = layered_program(3)
+    feed = feed_for(program.plan.graph)
+    for _ in range(2):
+        program.run(feed)
+        deadline = time.monotonic() + 60
+        while not threads.POOL._asleep >= {1, 2}:
+            assert time.monotonic() < deadline
+            time.sleep(0.01)
+
+
+def test_a_failure_in_any_part_names_its_node_and_leaves_the_pool_usable():
+    net = Net()
+    graph = net.done(net(ops.Gather(), net.input(10, 4096), net.input(64, dtype=np.int32), name="pick"))
+    program = build_program(graph, {"backends": ["cpu"], "threads": 2})
+    table, indices = net.random(10, 4096), np.arange(64, dtype=np.int32) % 10
+    with pytest.raises(InputError, match=r'net: node 0 \(Gather "pick"\)'):
+        program.run({"x0": table, "x1": np.append(indices[1:], np.int32(10))})
+    assert_equal(program.run({"x0": table, "x1": indices})["y0"], table[indices])
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="this system does not fork")
+@pytest.mark.filterwarnings("ignore:.*multi-threaded.*:DeprecationWarning")
+def test_a_child_forked_during_runs_gets_helpers_of_its_own():
+    program = layered_program(2)
+    feed = feed_for(program.plan.graph)
+    expected, stop = program.run(feed), threading.Event()
+
+    def keep_running():
+        while not stop.is_set():
+            program.run(feed)
+
+    def in_child():
+        assert_equal(program.run(feed), expected)
+        sys.exit(not any(thread.name.startswith("neurun-helper") for thread in threading.enumerate()))
+
+    runner = threading.Thread(target=keep_running)
+    runner.start()
+    try:
+        for _ in range(5):
+            child = multiprocessing.get_context("fork").Process(target=in_child, daemon=True)
+            child.start()
+            child.join(120)
+            assert child.exitcode == 0
+    finally:
+        stop.set()
+        runner.join()
+
+
+@pytest.mark.parametrize(
+    ("groups", "files", "quotas"),
+    [
+        ("0::/pod/app", {"pod/app/cpu.max": "max 100000", "pod/cpu.max": "250000 100000"}, [2.5]),
+        (
+            "3:cpu,cpuacct:/docker/1\n2:memory:/",
+            {"cpu,cpuacct/cpu.cfs_quota_us": "50000", "cpu,cpuacct/cpu.cfs_period_us": "100000"},
+            [0.5],
+        ),
+        ("3:cpu:/", {"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100000"}, []),
+    ],
+)
+def test_container_limits_are_read(tmp_path, groups, files, quotas):
+    for name, text in {"proc/self/cgroup": groups, **{f"sys/fs/cgroup/{k}": v for k, v in files.items()}}.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text + "\n")
+    assert list(threads.cpu_quotas(tmp_path)) == quotas
+
+
+@pytest.mark.parametrize(("cores", "quotas", "count"), [(3, [], 3), (64, [], 8), (6, [2.5], 2), (6, [0.5], 1)])
+def test_the_default_respects_affinity_and_limits(monkeypatch, cores, quotas, count):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(cores), raising=False)
+    monkeypatch.setattr(threads, "cpu_quotas", lambda: quotas)
+    assert threads.default_threads() == count
