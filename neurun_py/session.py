@@ -18,6 +18,7 @@ from neurun_py.config import Config, ConfigLike
 from neurun_py.errors import ConfigError, InputError, ModelError, printable
 from neurun_py.feed import checked_arrays, checked_shapes
 from neurun_py.frontends import Binding, Model, ValueNeeded
+from neurun_py.garbage import collection_paused
 from neurun_py.ir import Graph, Shape, TensorSpec
 from neurun_py.passes.engine import Observer
 from neurun_py.program import Program, build_program, options_of
@@ -188,7 +189,9 @@ class Session:
 
     def _build(self, binding: Binding, observe: Observer | None = None) -> Program:
         try:
-            return build_program(self._model.build(binding), self._config, self._backends, self._weights, observe)
+            with collection_paused():
+                graph = self._model.build(binding)
+                return build_program(graph, self._config, self._backends, self._weights, observe)
         except MemoryError:
             raise ModelError(f"{self._model.origin}: there is not enough memory to load it") from None
         except ModelError as error:

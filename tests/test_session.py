@@ -11,6 +11,8 @@ from onnx import TensorProto, helper, numpy_helper
 
 import neurun_py
 from neurun_py import ConfigError, InputError, session
+from neurun_py.backends import WeightStore
+from neurun_py.ir import Graph
 from support.commands import DIGITS
 from support.compare import assert_close, assert_equal
 from support.peers import random_feed
@@ -127,6 +129,13 @@ def test_plans_are_bounded_and_share_their_weights(monkeypatch):
     assert first() is None
     assert len(loaded._programs) == 3
     assert packed and set(map(id, loaded._weights._arrays.values())) == packed
+
+
+def test_a_view_keeps_a_packed_array_in_the_store():
+    store, weights = WeightStore(), Graph().add_constant(WEIGHTS)
+    view = store.array(weights).view(np.uint8)[1:]
+    gc.collect()
+    assert np.shares_memory(store.array(weights), view)
 
 
 def test_an_input_that_decides_a_shape_is_bound_by_its_value():

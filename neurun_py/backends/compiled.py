@@ -34,7 +34,9 @@ class CompiledBackend(Backend):
         return rule.cost(node, self.options) if rule else 0.0
 
     def absorbs(self, producer: Node, consumer: Node) -> bool:
-        rule = self._rule(producer) if self.options.fuse_steps else None
+        # A convolution that shares another's step still does all of its arithmetic.
+        may_be_free = self.options.fuse_steps and not isinstance(consumer.op, ops.Convolution)
+        rule = self._rule(producer) if may_be_free else None
         return bool(rule and rule.extend and rule.extend(producer, lambda node: node is consumer))
 
     def partition(self, graph: Graph, nodes: Sequence[Node]) -> list[list[Node]]:

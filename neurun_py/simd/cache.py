@@ -14,6 +14,7 @@ from pathlib import Path
 
 import llvmlite
 
+from neurun_py.garbage import collection_paused
 from neurun_py.simd import machine
 from neurun_py.simd.block import Block, Form
 from neurun_py.simd.fingerprint import fingerprint
@@ -81,7 +82,8 @@ def _compile(key: str, form: Form) -> None:
     from neurun_py.simd.codegen import object_code
 
     started = time.perf_counter()
-    code = object_code(form, f"kernel_{key}")
+    with collection_paused():
+        code = object_code(form, f"kernel_{key}")
     logger.debug("%s took %.2f s", form.detail.__name__, time.perf_counter() - started)
     _by_key[key] = machine.link(code, f"kernel_{key}")
     folder = cache_folder()

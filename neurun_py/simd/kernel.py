@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
+from types import SimpleNamespace
 from typing import Any, TypeVar, dataclass_transform
 
 import numpy as np
@@ -38,8 +39,10 @@ def aligned(values: np.ndarray) -> np.ndarray:
     """A contiguous copy that starts on a cache line, with `SLACK` on both sides."""
     values = np.asarray(values)
     space = np.zeros(values.nbytes + ALIGNMENT + 2 * SLACK, np.uint8)
-    start = SLACK + -(space.__array_interface__["data"][0] + SLACK) % ALIGNMENT
-    copy = np.ndarray(values.shape, values.dtype, space.data, start)
+    address = -(-(space.__array_interface__["data"][0] + SLACK) // ALIGNMENT) * ALIGNMENT
+    interface = {"version": 3, "shape": values.shape, "typestr": values.dtype.str, "data": (address, False)}
+    # With an owner that is no array, views of the copy keep the copy itself alive, and with it a weak reference.
+    copy = np.asarray(SimpleNamespace(__array_interface__=interface, space=space))
     copy[...] = values
     return copy
 
