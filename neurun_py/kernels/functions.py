@@ -17,6 +17,7 @@ from neurun_py.simd import (
     fma,
     maximum,
     minimum,
+    reinterpret,
     round_even,
     sqrt,
     trigonometry,
@@ -98,6 +99,16 @@ def _sign_bits(x: Vector) -> Vector:
     return -convert(x < 0, x.dtype)
 
 
+def _complex_part(z: Vector, number: int) -> Vector:
+    """A complex64 arrives as its 64 bits."""
+    return reinterpret(convert(z >> (32 * number), np.int32), np.float32)
+
+
+def _magnitude(op: ops.Op, z: Vector) -> Vector:
+    real, imaginary = (absolute(convert(_complex_part(z, number), np.float64)) for number in (0, 1))
+    return where((real == math.inf) | (imaginary == math.inf), math.inf, sqrt(fma(real, real, imaginary * imaginary)))
+
+
 def _elu(op: ops.Elu, x: Vector) -> Vector:
     scaled = x * (1 / op.width)
     below = elementary.expm1_of_negative(minimum(scaled, 0.0)) if op.width > 0 else elementary.exp(scaled) - 1.0
@@ -142,6 +153,9 @@ FUNCTIONS: dict[type[ops.Op], Function] = {
     ops.BitwiseNot: Function(lambda op, x: ~x),
     ops.ShiftLeft: Function(lambda op, x, count: where(_shifts_within(count), x << count, 0), 4),
     ops.ShiftRight: Function(lambda op, x, count: where(_shifts_within(count), x >> count, _sign_bits(x)), 4),
+    ops.Real: Function(lambda op, z: _complex_part(z, 0), 2),
+    ops.Imag: Function(lambda op, z: _complex_part(z, 1), 2),
+    ops.ComplexAbs: Function(_magnitude, 40),
     ops.IsNaN: Function(lambda op, x: x != x, 3),
     ops.Clip: Function(lambda op, x: clamped(x, (op.low, op.high)), 2),
     ops.LeakyRelu: Function(lambda op, x: where(x < 0, x * op.alpha, x), 3),

@@ -1,6 +1,6 @@
 """The rules that both compiled backends end their lists with."""
 
-from neurun_py.kernels import quantized, recurrent, transpose
+from neurun_py.kernels import detection, fourier, quantized, recurrent, transpose
 from neurun_py.kernels.axes import normalization, ranking, reduction, softmax, windows
 from neurun_py.kernels.dense import fully_connected
 from neurun_py.kernels.elementwise import chains, dynamic_quantize
@@ -24,4 +24,6 @@ RULES: tuple[Rule, ...] = (
     *matmul.RULES,
     *recurrent.RULES,
     *transpose.RULES,
+    *fourier.RULES,
+    *detection.RULES,
 )

@@ -39,7 +39,7 @@ def _worse_child(heap: Pointer, child: Any, size: Any) -> Any:
 
 
 @routine
-def _sink(heap: Pointer, size: int, place: int, key: int, index: int) -> None:
+def sink(heap: Pointer, size: int, place: int, key: int, index: int) -> None:
     """Put an entry in place of another, and move it down to where it belongs."""
     while 2 * place + 1 < size:
         child = _worse_child(heap, 2 * place + 1, size)
@@ -54,14 +54,14 @@ def _sink(heap: Pointer, size: int, place: int, key: int, index: int) -> None:
 def rank_best(x: Pointer, stride: int, extent: int, k: int, largest: int, heap: Pointer) -> None:
     """Leave the indices of the best `k` of a line, best first, at the odd places of `heap`."""
     for index in range(k - 1, -1, -1):
-        _sink(heap, k, index, rank_key(x[index * stride], largest), index)
+        sink(heap, k, index, rank_key(x[index * stride], largest), index)
     for index in range(k, extent):
         key = rank_key(x[index * stride], largest)
         if key < heap[0]:
-            _sink(heap, k, 0, key, index)
+            sink(heap, k, 0, key, index)
     for size in range(k - 1, 0, -1):
         worst = heap[1]
-        _sink(heap, size, 0, heap[2 * size], heap[2 * size + 1])
+        sink(heap, size, 0, heap[2 * size], heap[2 * size + 1])
         heap[2 * size + 1] = worst
 
 

@@ -91,7 +91,7 @@ def _refusal(node: Node) -> str | None:
         getattr(op, "rescale", None) or any(operand.quantization for operand in operands)
     ):
         return f"it has no {op.name} on these quantised operands"
-    for operand in operands:
+    for operand in node.outputs if isinstance(op, ops.OfComplex) else operands:
         if operand.dtype.kind not in "bfiu" or (operand.dtype == FLOAT64 and _formula(node).function.float32_only):
             return f"it has no {op.name} on {operand.dtype}"
     return None

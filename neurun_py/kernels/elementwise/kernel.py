@@ -7,7 +7,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from neurun_py.ir import Operand, Shape
+from neurun_py.ir.tensor import COMPLEX64, INT64
 from neurun_py.kernels.elementwise.conversions import cast, widened
+from neurun_py.kernels.movement.copy import retyped
 from neurun_py.kernels.nest import Axis, Nest, dense_strides, merged_axes, nest_of, offsets_at
 from neurun_py.kernels.rule import BYTES_PER_SECOND, MACS_PER_SECOND, Context
 from neurun_py.simd import (
@@ -49,7 +51,9 @@ class Input(NamedTuple):
 def input_of(source: Operand | np.ndarray, context: Context) -> Input:
     if isinstance(source, np.ndarray):
         return Input(aligned(source), source.shape, source)
-    return Input(context.weights.address(source), source.shape, source if source.constant else None)
+    data = context.weights.address(source)
+    data = retyped(data, INT64) if source.dtype == COMPLEX64 else data
+    return Input(data, source.shape, source if source.constant else None)
 
 
 @parameters

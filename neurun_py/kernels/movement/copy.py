@@ -42,9 +42,16 @@ def box_of(operand: Operand, context: Context) -> Box:
     return Box(context.weights.address(operand), 0, dense_strides(operand.shape))
 
 
+def retyped(pointer: Pointer, dtype: np.dtype) -> Pointer:
+    """The same address as a pointer to another type, so that one kernel serves several."""
+    if isinstance(pointer, Buffer):
+        return dataclasses.replace(pointer, dtype=dtype)
+    # A plain view would not keep the array itself alive, and the store of weights would then forget it.
+    return np.frombuffer(pointer.data, dtype)
+
+
 def as_bytes(pointer: Pointer) -> Pointer:
-    """The same address as a pointer to bytes, so that one kernel serves all types."""
-    return dataclasses.replace(pointer, dtype=_BYTE) if isinstance(pointer, Buffer) else pointer.reshape(-1).view(_BYTE)
+    return retyped(pointer, _BYTE)
 
 
 def width_for(nbytes: int) -> int:

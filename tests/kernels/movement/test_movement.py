@@ -2,7 +2,9 @@ import numpy as np
 import pytest
 
 from neurun_py.errors import InputError
-from neurun_py.ir import ops
+from neurun_py.ir import TensorType, ops
+from neurun_py.kernels.step import WeightStore
+from neurun_py.program import build_program
 from support.ir_graphs import Net
 from support.shared import seeds
 from support.shared_kernels import check_graph, check_node, guarded_program, node_graph, values
@@ -98,3 +100,14 @@ def test_an_index_out_of_range_is_an_error(op, index):
     graph, feed = node_graph(op, values(5, 8), np.int64([[0], [4], [index]]))
     with pytest.raises(InputError, match=r"node 0 .* out of range for an axis of 5"):
         guarded_program(graph).run(feed)
+
+
+def test_plans_share_a_gathered_table():
+    table, weights, programs = Net().graph.add_constant(values(300, 40)).constant, WeightStore(), []
+    for count in (3, 4):
+        net = Net()
+        x = net.graph.new_operand(TensorType((300, 40), np.dtype(np.float32)), constant=table)
+        graph = net.done(net(ops.Gather(), x, net.input(count, dtype=np.int64)))
+        programs.append(build_program(graph, {"backends": ["cpu"]}, weights=weights))
+    first, second = (program.plan.steps[0].step.kernels[0].x for program in programs)
+    assert np.shares_memory(first, second)
