@@ -4,9 +4,8 @@ from typing import Any
 
 from neurun_py.backends.acl_like.geometry import Geometry
 from neurun_py.backends.acl_like.matrix import Tiling
+from neurun_py.backends.acl_like.product import LINE, Product
 from neurun_py.simd import Pointer, maximum, minimum, parameters, scratch, unrolled
-
-LINE = 16  # floats in a cache line
 
 
 @parameters
@@ -44,6 +43,15 @@ def locate(blocks: Blocks, number: Any) -> tuple[Any, ...]:
     return number, group, first, stop, row, rows, column, columns
 
 
+def writes_once(blocks: Blocks, product: Product) -> bool:
+    """Whether no block, tile or stripe overlaps another, so that an output may take the place of an addend."""
+    pixels, rest = product.vectors * product.lanes, blocks.height % blocks.band
+    whole_tiles = all(
+        count % pixels == 0 for count in (blocks.band * blocks.span, blocks.band * blocks.width, rest * blocks.width)
+    )
+    return whole_tiles and not 0 < rest < blocks.least_rows and product.stripes * product.rows == product.channels
+
+
 def odd_lines(count: int) -> int:
     """A pitch of at least `count` floats at which consecutive rows fall into different cache sets."""
     return (-(-count // LINE) | 1) * LINE
@@ -52,7 +60,7 @@ def odd_lines(count: int) -> int:
 def choose_band(geometry: Geometry, tiling: Tiling, most: int, parts: int, halo: float = 0, unit: int = 1) -> int:
     """The rows of a block, in whole `unit`s, that give the busiest worker least to do. Each costs `halo` more."""
     height, width = geometry.rows.size, geometry.columns.size
-    least = -(-tiling.lanes // (width * unit)) * unit
+    least = -(-tiling.pixels // (width * unit)) * unit
     outer = geometry.batch * geometry.groups
 
     def work(band: int) -> float:
@@ -93,11 +101,11 @@ def blocks_of(
         height=height,
         band=shape[0],
         bands=bands,
-        least_rows=max(least_rows, -(-tiling.lanes // width)),
+        least_rows=max(least_rows, -(-tiling.pixels // width)),
         width=width,
         span=shape[1],
         spans=spans,
-        least_columns=tiling.lanes,
+        least_columns=tiling.pixels,
         panels=scratch(parts * panel_size, "float32"),
         panel_size=panel_size,
     )

@@ -1,7 +1,9 @@
 """Conv2D."""
 
 from collections.abc import Sequence
+from typing import Any
 
+from neurun_py.backends.acl_like.blocks import writes_once
 from neurun_py.backends.acl_like.fusion import epilogue_of, image_followers
 from neurun_py.backends.acl_like.geometry import Geometry, geometry_of
 from neurun_py.backends.acl_like.matrix import Filters, Target, Tiling, choose_tiling, density_of
@@ -46,8 +48,18 @@ def operands_of(nodes: Sequence[Node], geometry: Geometry, context: Context) -> 
     return filters, Target(buffer(result), geometry.plane, context.weights.address(bias), epilogue)
 
 
-def method_of(tiling: Tiling) -> str:
-    return f"sparse product, {1 - tiling.density:.0%} zeros" if tiling.sparse else "dense product"
+def product_step(nodes: Sequence[Node], kernels: Sequence[Any], tiling: Tiling, method: str = "{}") -> CompiledStep:
+    """The step whose last kernel computes a Conv2D and its followers. `method` has a place for the product's name."""
+    name = f"sparse product ({1 - tiling.density:.0%} zeros)" if tiling.sparse else "dense product"
+    overwrites = []
+    if writes_once(kernels[-1].blocks, kernels[-1].product):
+        # An operand of another size is no view of the addend.
+        result = nodes[-1].output
+        spread = [x for node in nodes if not isinstance(node.op, ops.Elementwise) for x in node.inputs]
+        if all(x.type.size != result.type.size for x in spread if not x.constant and x.producer not in nodes):
+            addends = [x for node in nodes for x in node.inputs if not x.constant and x.producer not in nodes]
+            overwrites = [(result, x) for x in addends if x.shape == result.shape]
+    return CompiledStep(kernels, overwrites=overwrites, method=method.format(name))
 
 
 def _one_pixel_matrix(geometry: Geometry) -> Matrix | None:
@@ -60,20 +72,14 @@ def _build(nodes: Sequence[Node], context: Context) -> CompiledStep:
     geometry, tiling = tiling_of(nodes[0], context.options)
     x = context.weights.address(nodes[0].inputs[0])
     filters, target = operands_of(nodes, geometry, context)
-    matrix = _one_pixel_matrix(geometry)
-    if matrix is None:
-        return CompiledStep(
-            convolution_kernels(geometry, tiling, x, filters, target, context), method=method_of(tiling)
-        )
-    layer, packer = (
-        Layer(filters.operand, nodes[0].inputs[2], ("planar", filters.recipe), filters.as_matrix),
-        Packer(context),
-    )
-    parts, division = matrix.division(context)
-    kernel = Pointwise(
-        product=layer.product(matrix, target.epilogue, packer), division=division, x=x, y=target.y, parts=parts
-    )
-    return CompiledStep([*packer.kernels, kernel], method="product along the channels")
+    if matrix := _one_pixel_matrix(geometry):
+        packer, bias = Packer(context), nodes[0].inputs[2]
+        layer = Layer(filters.operand, bias, ("planar", filters.recipe), filters.as_matrix)
+        product = layer.product(matrix, target.epilogue, packer, matrix.rows(matrix.pixels))
+        parts, division = matrix.division(context)
+        kernel = Pointwise(product=product, division=division, x=x, y=target.y, parts=parts)
+        return CompiledStep([*packer.kernels, kernel], method="product along the channels")
+    return product_step(nodes, convolution_kernels(geometry, tiling, x, filters, target, context), tiling)
 
 
 def _cost(node: Node, options: Options) -> float:

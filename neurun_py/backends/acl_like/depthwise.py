@@ -6,10 +6,10 @@ from dataclasses import replace
 import numpy as np
 
 from neurun_py.backends.acl_like.blocks import Blocks, blocks_of, choose_band, locate, odd_lines
-from neurun_py.backends.acl_like.convolution import convolution_kernels, method_of, operands_of, tiling_of
+from neurun_py.backends.acl_like.convolution import convolution_kernels, operands_of, product_step, tiling_of
 from neurun_py.backends.acl_like.fusion import epilogue_of, image_followers
 from neurun_py.backends.acl_like.geometry import geometry_of
-from neurun_py.backends.acl_like.matrix import product_of
+from neurun_py.backends.acl_like.matrix import Tiling, choose_tiling, product_of
 from neurun_py.backends.acl_like.product import Product
 from neurun_py.backends.acl_like.window import (
     WEIGHTED_SUM,
@@ -25,7 +25,7 @@ from neurun_py.kernels.rule import Context, IsFree, Rule
 from neurun_py.kernels.step import CompiledStep, buffer
 from neurun_py.simd import Kernel, call, parameters, scratch, share
 
-PANEL_BYTES = 48 << 10
+PANEL_BYTES = 96 << 10
 LARGEST_PANEL_BYTES = 320 << 10  # beyond this a band of rows would not stay in the second cache
 
 
@@ -46,7 +46,7 @@ class Separable(Kernel):
         for number in range(first, stop):
             image, _, first_stripe, stop_stripe, row, rows, _, width = locate(blocks, number)
             call(self.window, panel - row * width, self.pitch, image, 0, self.depth, row, row + rows)
-            call(self.product, panel, image, first_stripe, stop_stripe, row * width, rows * width)
+            call(self.product, panel, worker, image, first_stripe, stop_stripe, row * width, rows * width)
 
 
 def _window(nodes: Sequence[Node], packer: Packer) -> tuple[Window, Operand]:
@@ -68,7 +68,12 @@ def _separable(first: Sequence[Node], second: Sequence[Node], context: Context) 
     filters, target = operands_of(second, geometry, context)
     parts = context.parts(window_seconds(sliding) + tiling.seconds(geometry))
     width, depth = geometry.columns.size, geometry.depth
-    band = choose_band(geometry, tiling, PANEL_BYTES // (4 * depth * width), parts, unit=window.tile_rows)
+
+    def band_for(tiling: Tiling) -> int:
+        return choose_band(geometry, tiling, PANEL_BYTES // (4 * depth * width), parts, unit=window.tile_rows)
+
+    tiling = choose_tiling(geometry, tiling.density, lambda tiling: band_for(tiling) * width)
+    band = band_for(tiling)
     pitch = odd_lines(band * width + window.reader.lanes - window.kept)
     blocks = blocks_of(geometry, tiling, (band, width), depth * pitch, parts, window.tile_rows)
     if blocks.slices > 1:
@@ -76,14 +81,14 @@ def _separable(first: Sequence[Node], second: Sequence[Node], context: Context) 
         between = scratch(first[0].output.type.size, "float32")
         kernels = [*packer.kernels, sliding_kernel(window, between, sliding, context)]
         kernels += convolution_kernels(geometry, tiling, between, filters, target, context)
-        return CompiledStep(kernels, method=f"window, then {method_of(tiling)}")
+        return product_step([*first, *second], kernels, tiling, "window, then {}")
     product = product_of(geometry, tiling, filters, np.arange(depth) * pitch, target, packer)
     window = replace(window, kept=window.reader.lanes)
     kernels = [
         *packer.kernels,
         Separable(window=window, product=product, blocks=blocks, depth=depth, pitch=pitch, parts=parts),
     ]
-    return CompiledStep(kernels, method=f"window and {method_of(tiling)}, in bands of {band} rows")
+    return product_step([*first, *second], kernels, tiling, f"window and {{}} in bands of {band} rows")
 
 
 def _build(nodes: Sequence[Node], context: Context) -> CompiledStep:
@@ -104,7 +109,7 @@ def _extend(node: Node, is_free: IsFree) -> list[Node]:
     if not (user and is_free(user) and isinstance(user.op, ops.Conv2D) and result not in user.inputs[1:]):
         return chain
     sliding, mixing = geometry_of(node), geometry_of(user)
-    band_bytes = 4 * sliding.channels * tile_height(sliding.rows.size) * sliding.columns.size
+    band_bytes = 4 * sliding.channels * tile_height(sliding.rows) * sliding.columns.size
     fits = band_bytes <= LARGEST_PANEL_BYTES and sliding.flattened() == sliding and sliding.plane > 1
     if not (fits and mixing.is_pointwise and mixing.groups == 1):
         return chain

@@ -11,12 +11,13 @@ from neurun_py.ir import Operand
 from neurun_py.kernels.dense.packing import Packer
 from neurun_py.kernels.epilogue import Epilogue
 from neurun_py.kernels.rule import MACS_PER_SECOND, Options
-from neurun_py.simd import LANES, REGISTERS, Pointer, aligned
+from neurun_py.simd import LANES, REGISTERS, Fixed, Pointer, aligned, scratch
 
 # (rows, vectors). A later one is chosen only for a clear gain, since each costs a compilation.
 DENSE_TILES = {16: ((4, 3), (6, 2), (8, 1), (2, 4)), 32: ((6, 4), (8, 3), (8, 2), (8, 1), (2, 4))}[REGISTERS]
-SPARSE_TILES = ((2, 6), (2, 5), (2, 4), (4, 3))
-CLEAR_GAIN = 0.92
+SPARSE_TILES = ((2, 6), (1, 12), (1, 9), (2, 5), (2, 4), (4, 3), (4, 2), (8, 1))
+PASS_BYTES = 20 << 10
+CLEAR_GAIN = 0.96
 LEAST_ZEROS = 0.4
 CHUNK_BYTES = 16 << 10  # of a panel, to stay in the first cache beside the weights and the results
 
@@ -29,26 +30,31 @@ class Tiling(NamedTuple):
     rows: int
     vectors: int
     lanes: int
+    pixels: int  # fewer than its vectors hold only where a plane has fewer
     density: float = 1.0  # the share of the weights that it multiplies by
 
     @property
     def sparse(self) -> bool:
         return self.density < 1
 
-    @property
-    def pixels(self) -> int:
-        return self.vectors * self.lanes
-
     def stripes(self, geometry: Geometry) -> int:
         """In one group."""
         return -(-geometry.channels // geometry.groups // self.rows)
 
-    def seconds(self, geometry: Geometry) -> float:
-        """Counted in issue slots for a multiply-add or a load, of which a cycle has two."""
+    def passes(self, geometry: Geometry) -> int:
+        """A dense tile loads so little that the second cache keeps up with it."""
+        nbytes = 4 * geometry.terms * self.vectors * self.lanes
+        return -(-nbytes // PASS_BYTES) if self.sparse and nbytes > 1.25 * PASS_BYTES else 1
+
+    def seconds(self, geometry: Geometry, run: int = 0) -> float:
+        """For blocks of `run` pixels. Counted in issue slots for a multiply-add or a load, of which a cycle has two."""
         totals = self.rows * self.vectors
-        step = 1.15 * (totals + self.rows) if self.sparse else max(totals, 1.2 * (self.rows + self.vectors), 8)
-        tiles = geometry.batch * geometry.groups * self.stripes(geometry) * -(-geometry.plane // self.pixels)
-        return tiles * (geometry.terms * self.density * step + 3 * totals + 12) * LANES / MACS_PER_SECOND
+        step = 1.1 * totals + 1.4 * self.rows if self.sparse else max(totals, 1.2 * (self.rows + self.vectors), 8)
+        blocks, rest = divmod(geometry.plane, run or geometry.plane)
+        along = blocks * -(-(run or geometry.plane) // self.pixels) + -(-rest // self.pixels)
+        tiles = geometry.batch * geometry.groups * self.stripes(geometry) * along
+        slots = geometry.terms * self.density * step + (4 * totals + 12) * self.passes(geometry)
+        return tiles * slots * LANES / MACS_PER_SECOND
 
 
 class Filters(NamedTuple):
@@ -77,14 +83,19 @@ def density_of(weights: Operand, options: Options) -> float:
     return density
 
 
-def choose_tiling(geometry: Geometry, density: float) -> Tiling:
+def choose_tiling(geometry: Geometry, density: float, run: Callable[[Tiling], int] = lambda _: 0) -> Tiling:
+    """`run` gives the pixels of a block, where those are not free to suit the tile."""
     lanes = lanes_within(geometry.plane)
-    choices = [Tiling(*shape, lanes) for shape in DENSE_TILES]
-    if density <= 1 - LEAST_ZEROS:
-        choices += [Tiling(*shape, lanes, density) for shape in SPARSE_TILES]
+    families = [(DENSE_TILES, 1.0), (SPARSE_TILES, density)][: 1 + (density <= 1 - LEAST_ZEROS)]
+    choices = [
+        Tiling(rows, vectors, lanes, min(vectors * lanes, geometry.plane), share)
+        for shapes, share in families
+        for rows, vectors in shapes
+        if (vectors - 1) * lanes < geometry.plane
+    ]
     best, least = choices[0], np.inf
     for choice in choices:
-        if (seconds := choice.seconds(geometry)) < CLEAR_GAIN * least:
+        if (seconds := choice.seconds(geometry, run(choice))) < CLEAR_GAIN * least:
             best, least = choice, seconds
     return best
 
@@ -95,18 +106,20 @@ def _in_stripes(order: np.ndarray, rows: int) -> np.ndarray:
     return order[:, np.minimum(np.arange(-(-count // rows) * rows), count - 1)].reshape(-1, rows)
 
 
-def _sparse_tables(zero: np.ndarray, groups: int, rows: int) -> tuple[np.ndarray, ...]:
+def _sparse_tables(zero: np.ndarray, groups: int, rows: int, passes: int) -> tuple[np.ndarray, ...]:
     """Starts, members, and the channel and term of each step's weights.
 
     Channels are sorted by their count of terms, so a stripe wastes few steps and its loop's end is predictable.
     """
     counts = zero.shape[1] - zero.sum(axis=1)
-    firsts = np.arange(0, len(zero), len(zero) // groups)[:, None]
-    members = _in_stripes(np.argsort(counts.reshape(groups, -1), kind="stable") + firsts, rows)
+    bases = np.arange(0, len(zero), len(zero) // groups)[:, None]
+    members = _in_stripes(np.argsort(counts.reshape(groups, -1), kind="stable") + bases, rows)
     steps = counts[members].max(axis=1)
-    starts = np.concatenate([[0], np.cumsum(steps)])
-    channels = np.repeat(members, steps, axis=0)
-    ranks = np.arange(starts[-1]) - np.repeat(starts[:-1], steps)
+    firsts = steps * np.arange(passes + 1)[:, None] // passes
+    lengths = np.diff(firsts, axis=0).ravel()
+    starts = np.append(0, np.cumsum(lengths))
+    channels = np.repeat(np.tile(members, (passes, 1)), lengths, axis=0)
+    ranks = np.arange(starts[-1]) + np.repeat(firsts[:-1].ravel() - starts[:-1], lengths)
     terms = np.argsort(zero, kind="stable")[channels, ranks[:, None]]
     return starts, members, channels, terms
 
@@ -124,26 +137,34 @@ def product_of(
     geometry: Geometry, tiling: Tiling, filters: Filters, offsets: np.ndarray, target: Target, packer: Packer
 ) -> Product:
     """`offsets` says where each term lies in the panel."""
-    recipe = ("stripes", filters.recipe, geometry.groups, tiling.rows, tiling.sparse)
+    passes = tiling.passes(geometry)
+    recipe = ("stripes", filters.recipe, geometry.groups, tiling.rows, tiling.sparse, passes)
     if tiling.sparse:
         zero = filters.as_matrix(filters.operand.data == 0)
-        starts, members, channels, terms = _sparse_tables(zero, geometry.groups, tiling.rows)
+        starts, members, channels, terms = _sparse_tables(zero, geometry.groups, tiling.rows, passes)
         weights = packer.floats(recipe, lambda values: filters.as_matrix(values)[channels, terms], filters.operand)
         offsets = offsets[terms]
     else:
         members = _in_stripes(np.arange(geometry.channels).reshape(geometry.groups, -1), tiling.rows)
         starts = np.arange(len(members) + 1) * geometry.terms
         weights = packer.floats(recipe, lambda values: filters.as_matrix(values)[members].mT, filters.operand)
+    stripes = len(members)
+    partials = packer.context.options.threads * stripes * tiling.rows * tiling.vectors * tiling.lanes
+    chunk_tiles = 1 if passes > 1 else max(1, CHUNK_BYTES // (4 * max(1, geometry.terms) * tiling.pixels))
     return Product(
+        passes=passes if passes > 1 else Fixed(1),
+        partials=scratch(partials, np.float32) if passes > 1 else None,
+        stripes=stripes,
         rows=tiling.rows,
         vectors=tiling.vectors,
         lanes=tiling.lanes,
         sparse=tiling.sparse,
+        last_vector=(Fixed if tiling.pixels == tiling.vectors * tiling.lanes else int)(tiling.pixels - tiling.lanes),
         starts=aligned(starts.astype(np.int64)),
         members=aligned(members.astype(np.int32)),
         weights=weights,
         offsets=aligned(offsets.astype(np.int32 if offsets.max(initial=0) < 1 << 31 else np.int64)),
         channels=geometry.channels,
-        chunk=max(1, CHUNK_BYTES // (4 * max(1, geometry.terms) * tiling.pixels)) * tiling.pixels,
+        chunk=chunk_tiles * tiling.pixels,
         **target._asdict(),
     )

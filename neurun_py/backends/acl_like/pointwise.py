@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from neurun_py.backends.acl_like.blocks import LINE, Blocks, blocks_of, choose_span, locate, odd_lines
+from neurun_py.backends.acl_like.blocks import Blocks, blocks_of, choose_span, locate, odd_lines
 from neurun_py.backends.acl_like.geometry import Geometry
 from neurun_py.backends.acl_like.matrix import CHUNK_BYTES, Filters, Target, Tiling, product_of
-from neurun_py.backends.acl_like.product import Product
+from neurun_py.backends.acl_like.product import LINE, Product
 from neurun_py.kernels.dense.packing import Packer
 from neurun_py.simd import LANES, Kernel, Pointer, call, load, parameters, share, store
 
@@ -30,7 +30,7 @@ class Pointwise(Kernel):
                     for place in range(0, count, LANES):
                         store(panel + channel * self.pitch + place, load(source + place))
                     source += blocks.width
-            call(self.product, panel, image, first_stripe, stop_stripe, pixel, count)
+            call(self.product, panel, worker, image, first_stripe, stop_stripe, pixel, count)
 
 
 def pointwise_kernel(

@@ -4,12 +4,26 @@ The pixels lie in a panel, where a table gives the offset of each term of the su
 their terms. Each row of a sparse tile has terms of its own: those whose weights are not zero.
 """
 
-from collections.abc import Sequence
+import itertools
 from typing import Any
 
 from neurun_py.kernels.epilogue import Epilogue
 from neurun_py.kernels.gemm import Tile
-from neurun_py.simd import Pointer, Subkernel, convert, fma, load, minimum, parameters, splat, static, store, unrolled
+from neurun_py.simd import (
+    Pointer,
+    Subkernel,
+    convert,
+    fma,
+    load,
+    parameters,
+    prefetch,
+    splat,
+    static,
+    store,
+    unrolled,
+)
+
+LINE = 16  # floats in a cache line
 
 
 @parameters
@@ -18,8 +32,13 @@ class Product(Subkernel):
     vectors: int = static()
     lanes: int = static()
     sparse: bool = static()
-    # A stripe is the `rows` output channels of a tile. Its steps are numbered from its start to the next stripe's.
-    starts: Pointer  # [stripes + 1]
+    last_vector: int  # where it starts in a tile: sooner than its turn only where a plane is smaller than the tile
+    # A stripe is the `rows` output channels of a tile. A step adds one term to each of them. Where a tile's part of
+    # the panel would not stay in the first cache, all stripes take some of their steps before any takes the next.
+    passes: int
+    starts: Pointer  # the first step of each [pass, stripe], and one more
+    partials: Pointer | None  # the tiles between two passes: [workers, stripes, rows, vectors, lanes]
+    stripes: int
     members: Pointer  # [stripes, rows]; the last stripe of a group may name a channel twice
     weights: Pointer  # [steps, rows]
     offsets: Pointer  # [steps, rows] if sparse, else [steps of one stripe]
@@ -30,34 +49,58 @@ class Product(Subkernel):
     plane: int  # between two channels of `y`
     chunk: int  # the pixels that all stripes use before the next are touched
 
-    @property
-    def pixels(self) -> int:
-        return self.vectors * self.lanes
+    def run(
+        self, panel: Pointer, worker: int, image: int, first_stripe: int, stop_stripe: int, pixel: int, count: int
+    ) -> None:
+        """Write `count` pixels, a tile's worth at least, from `pixel` on in the channels of some stripes.
 
-    def run(self, panel: Pointer, image: int, first_stripe: int, stop_stripe: int, pixel: int, count: int) -> None:
-        """Write `count` pixels, a vector's worth at least, from `pixel` on in the channels of some stripes."""
-        done = 0
+        The last tile moves back to end with them, and so computes some again.
+        """
+        pixels, done = self.last_vector + self.lanes, 0
         while done < count:
             stop = min(done + self.chunk, count)
-            for stripe in range(first_stripe, stop_stripe):
-                first = self.starts[stripe]
-                steps = self.starts[stripe + 1] - first
-                for position in range(done, stop, self.pixels):
-                    places = _places(self, position, count)
-                    tile = _start(self, stripe)
-                    for step in range(steps):
-                        tile = _step(self, tile, panel, places, first, step)
-                    _finish(self, tile, image, stripe, pixel, places)
+            for turn in range(self.passes):
+                for stripe in range(first_stripe, stop_stripe):
+                    first, end = (
+                        self.starts[turn * self.stripes + stripe],
+                        self.starts[turn * self.stripes + stripe + 1],
+                    )
+                    position = done
+                    while True:
+                        place = min(position, count - pixels)
+                        if turn == self.passes - 1:
+                            _fetch_ends(self, image, stripe, pixel + place)
+                        tile = _resume(self, worker, stripe) if turn else _start(self, stripe)
+                        for step in range(first, end):
+                            tile = _step(self, tile, panel + place, first, step)
+                        if turn == self.passes - 1:
+                            _finish(self, tile, image, stripe, pixel + place)
+                        else:
+                            _suspend(self, tile, worker, stripe)
+                        position += pixels
+                        if position >= stop:
+                            break
             done = stop
+
+    @property
+    def places(self) -> list[Any]:
+        return [*range(0, (self.vectors - 1) * self.lanes, self.lanes), self.last_vector]
+
+    def index(self, image: Any, channel: Any, pixel: Any) -> Any:
+        return (image * self.channels + channel) * self.plane + pixel
 
     def stripe_channels(self, stripe: Any) -> list[Any]:
         return [convert(self.members[stripe * self.rows + row], "int64") for row in range(self.rows)]
 
 
 @unrolled
-def _places(product: Product, first: Any, count: Any) -> list[Any]:
-    """Where a tile's vectors start. Any that would pass the end move back, and compute some pixels again."""
-    return [minimum(first + vector * product.lanes, count - product.lanes) for vector in range(product.vectors)]
+def _fetch_ends(product: Product, image: Any, stripe: Any, pixel: Any) -> None:
+    """Ask for the lines that `_finish` reads and writes: they lie in too many planes for the processor to foresee."""
+    terms = [term for stage in product.epilogue.stages for term in stage.terms if term and term.extent == "full"]
+    for channel in product.stripe_channels(stripe):
+        for data in (product.y, *[term.data for term in terms]):
+            for line in range(0, product.vectors * product.lanes, LINE):
+                prefetch(data + product.index(image, channel, pixel) + line)
 
 
 @unrolled
@@ -66,28 +109,44 @@ def _start(product: Product, stripe: Any) -> Tile:
     return [[bias] * product.vectors for bias in biases]
 
 
-@unrolled
-def _step(product: Product, tile: Tile, panel: Pointer, places: Sequence[Any], first: Any, step: Any) -> Tile:
-    def pixels(offset: Any) -> list[Any]:
-        return [load(panel + place + offset, product.lanes) for place in places]
+def _partials(product: Product, worker: Any, stripe: Any) -> list[Pointer]:
+    size = product.rows * product.vectors * product.lanes
+    tile = product.partials + (worker * product.stripes + stripe) * size
+    return [tile + offset for offset in range(0, size, product.lanes)]
 
-    shared = None if product.sparse else pixels(product.offsets[step])
+
+@unrolled
+def _suspend(product: Product, tile: Tile, worker: Any, stripe: Any) -> None:
+    if product.partials is not None:
+        for place, total in zip(_partials(product, worker, stripe), itertools.chain(*tile), strict=True):
+            store(place, total)
+
+
+@unrolled
+def _resume(product: Product, worker: Any, stripe: Any) -> Tile:
+    if product.partials is None:
+        return _start(product, stripe)
+    totals = [load(place, product.lanes) for place in _partials(product, worker, stripe)]
+    return [totals[first : first + product.vectors] for first in range(0, len(totals), product.vectors)]
+
+
+@unrolled
+def _step(product: Product, tile: Tile, panel: Pointer, first: Any, step: Any) -> Tile:
+    def pixels(offset: Any) -> list[Any]:
+        return [load(panel + offset + place, product.lanes) for place in product.places]
+
+    shared = None if product.sparse else pixels((product.offsets - first)[step])
     result = []
     for row, totals in enumerate(tile):
         index = step * product.rows + row
-        vectors = shared or pixels((product.offsets + first * product.rows)[index])
-        weight = (product.weights + first * product.rows)[index]
+        vectors, weight = shared or pixels(product.offsets[index]), product.weights[index]
         result.append([fma(weight, vector, total) for vector, total in zip(vectors, totals, strict=True)])
     return result
 
 
 @unrolled
-def _finish(product: Product, tile: Tile, image: Any, stripe: Any, pixel: Any, places: Sequence[Any]) -> None:
+def _finish(product: Product, tile: Tile, image: Any, stripe: Any, pixel: Any) -> None:
     for channel, totals in zip(product.stripe_channels(stripe), tile, strict=True):
-        values = [
-            product.epilogue.planar(total, image, channel, pixel + place, product.plane)
-            for total, place in zip(totals, places, strict=True)
-        ]
-        target = product.y + ((image * product.channels + channel) * product.plane + pixel)
-        for value, place in zip(values, places, strict=True):
-            store(target + place, value)
+        target = product.y + product.index(image, channel, pixel)
+        for total, place in zip(totals, product.places, strict=True):
+            store(target + place, product.epilogue.planar(total, image, channel, pixel + place, product.plane))

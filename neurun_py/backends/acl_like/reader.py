@@ -1,12 +1,14 @@
 """Reading a vector of evenly spaced pixels from an image row, with padding on either side."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
 from neurun_py.backends.acl_like.geometry import Axis, Geometry, lanes_over
 from neurun_py.simd import (
+    SLACK,
+    Fixed,
     Pointer,
     Vector,
     aligned,
@@ -25,6 +27,7 @@ from neurun_py.simd import (
 
 # AVX2 picks the even lanes of two vectors in one instruction, if they may come in this order. It is its own inverse.
 PAIRED_HALVES = (0, 1, 4, 5, 2, 3, 6, 7)
+MARGIN = SLACK // 4  # the pixels that may be read on either side of a row
 
 
 @parameters
@@ -35,13 +38,13 @@ class Reader:
     stride: int
     height: int
     width: int
-    # Both are a row with `lanes` more on either side: a mask of its pixels, and a row of padding.
+    # Both are a row with MARGIN more on either side: a mask of its pixels, and a row of padding.
     inside: Pointer
     blank: Pointer
 
     def row(self, plane: Pointer, number: Any) -> Pointer:
         exists = convert(number, "uint64") < convert(self.height, "uint64")
-        return where(exists, plane + number * self.width, self.blank + self.lanes)
+        return where(exists, plane + number * self.width, self.blank + MARGIN)
 
     def from_column(self, column: Any) -> Callable[[Pointer], Vector]:
         """A function from a row to its pixels from `column` on, in the order that `ordered` undoes."""
@@ -51,8 +54,7 @@ class Reader:
             starts = [minimum(maximum(column + part * lanes, -lanes), self.width) for part in range(self.loads)]
 
             def fetch(row: Pointer) -> Vector:
-                parts = [load(row + start, lanes) for start in starts]
-                return parts[0] if self.loads == 1 else shuffle(parts[0], parts[1], [2 * i for i in self._order()])
+                return self._picked([load(row + start, lanes) for start in starts], 0)
 
         else:
             places = minimum(maximum(convert(iota(lanes), "int64") * self.stride + column, -1), self.width)
@@ -60,30 +62,49 @@ class Reader:
             def fetch(row: Pointer) -> Vector:
                 return gather(row, places)
 
-        mask = fetch(self.inside + lanes)
-        if self.padding:
-            return lambda row: where(mask < 0, fetch(row), self.padding)
-        return lambda row: reinterpret(reinterpret(fetch(row), "int32") & mask, "float32")
+        mask = fetch(self.inside + MARGIN)
+        return lambda row: self._padded(fetch(row), mask)
+
+    def neighbours(self, column: Any, masked: Sequence[bool]) -> Callable[[Pointer], list[Vector]]:
+        """As `from_column` for up to `stride` columns, from the same loads. These must lie within reach of the row."""
+
+        def fetch(row: Pointer) -> list[Vector]:
+            parts = [load(row + column + part * self.lanes, self.lanes) for part in range(self.loads)]
+            return [self._picked(parts, first) for first in range(len(masked))]
+
+        masks = fetch(self.inside + MARGIN)
+        return lambda row: [
+            self._padded(pixels, mask) if needed else pixels
+            for pixels, mask, needed in zip(fetch(row), masks, masked, strict=True)
+        ]
 
     def ordered(self, pixels: Vector) -> Vector:
         return shuffle(pixels, pixels, self._order())
+
+    def _picked(self, parts: Sequence[Vector], first: int) -> Vector:
+        return parts[0] if self.loads == 1 else shuffle(parts[0], parts[1], [2 * i + first for i in self._order()])
+
+    def _padded(self, pixels: Vector, mask: Vector) -> Vector:
+        if self.padding:
+            return where(mask < 0, pixels, self.padding)
+        return reinterpret(reinterpret(pixels, "int32") & mask, "float32")
 
     def _order(self) -> Any:
         return PAIRED_HALVES if (self.loads, self.lanes) == (2, 8) else range(self.lanes)
 
 
-def reader_of(geometry: Geometry, padding: float = 0.0, lanes: int = 0) -> Reader:
+def reader_of(geometry: Geometry, padding: float = 0.0, fixed: bool = False) -> Reader:
     columns: Axis = geometry.columns
-    lanes = lanes or lanes_over(columns.size)
-    inside = np.zeros(columns.extent + 2 * lanes, np.int32)
-    inside[lanes:-lanes] = -1
+    lanes = lanes_over(columns.size)
+    inside = np.zeros(columns.extent + 2 * MARGIN, np.int32)
+    inside[MARGIN:-MARGIN] = -1
     return Reader(
         lanes=lanes,
         loads=columns.stride if columns.stride <= 2 else 0,
         padding=padding,
-        stride=columns.stride,
+        stride=(Fixed if columns.stride <= 2 else int)(columns.stride),
         height=geometry.rows.extent,
-        width=columns.extent,
+        width=(Fixed if fixed else int)(columns.extent),
         inside=aligned(inside),
         blank=aligned(np.full(inside.size, padding, np.float32)),
     )

@@ -27,9 +27,8 @@ from neurun_py.simd import (
     static,
     store,
     unrolled,
-    vector_of,
-    zeros,
 )
+from neurun_py.simd.lookup import gather_close
 
 BAND_BYTES = 16 << 10
 
@@ -73,42 +72,43 @@ class Resizing(Kernel):
             _resize_columns(self, origin, plane, band * self.band, min((band + 1) * self.band, self.height))
 
 
-@unrolled
-def _weighted(kernel: Resizing, total: Vector, terms: Sequence[tuple[Vector, Any]]) -> Vector:
+def _weighted(kernel: Resizing, total: Vector | None, terms: Sequence[tuple[Vector, Any]]) -> Vector:
     if kernel.together == 1:
         return terms[0][0]
     for pixels, weight in terms:
-        total = fma(pixels, weight, total)
+        total = pixels * weight if total is None else fma(pixels, weight, total)
     return total
 
 
 @unrolled
-def _along_row(kernel: Resizing, total: Vector, row: Pointer, first_tap: Any) -> Vector:
-    lanes, terms = kernel.lanes, []
-    for tap in (first_tap + number for number in range(kernel.together)):
-        source, indices = row + kernel.column_starts[tap], load(kernel.column_indices + tap * lanes, lanes)
-        if kernel.close:
-            near = load(source, lanes)
-            pixels = vector_of([near[indices[lane]] for lane in range(lanes)])
-        else:
-            pixels = gather(source, indices)
-        terms.append((pixels, load(kernel.column_weights + tap * lanes, lanes)))
-    return _weighted(kernel, total, terms)
+def _column_group(kernel: Resizing, first_tap: Any) -> list[tuple[Any, ...]]:
+    lanes, taps = kernel.lanes, [first_tap + number for number in range(kernel.together)]
+    tables = kernel.column_indices, kernel.column_weights
+    return [(kernel.column_starts[tap], *[load(table + tap * lanes, lanes) for table in tables]) for tap in taps]
 
 
 @unrolled
-def _down_column(kernel: Resizing, total: Vector, column: Pointer, first_tap: Any) -> Vector:
+def _along_row(kernel: Resizing, total: Vector | None, row: Pointer, group: Sequence[tuple[Any, ...]]) -> Vector:
+    read = gather_close if kernel.close else gather
+    return _weighted(kernel, total, [(read(row + start, indices), weights) for start, indices, weights in group])
+
+
+@unrolled
+def _row_group(kernel: Resizing, lines: Pointer, first_tap: Any) -> list[tuple[Any, ...]]:
     taps = [first_tap + number for number in range(kernel.together)]
-    lines = [column + kernel.row_indices[tap] * kernel.width for tap in taps]
-    terms = [(load(line, kernel.lanes), kernel.row_weights[tap]) for line, tap in zip(lines, taps, strict=True)]
-    return _weighted(kernel, total, terms)
+    return [(lines + kernel.row_indices[tap] * kernel.width, kernel.row_weights[tap]) for tap in taps]
 
 
 @unrolled
-def _finish(kernel: Resizing, total: Vector, plane: Any, pixel: Any) -> None:
+def _down_column(kernel: Resizing, total: Vector | None, column: Any, group: Sequence[tuple[Any, ...]]) -> Vector:
+    return _weighted(kernel, total, [(load(line + column, kernel.lanes), weight) for line, weight in group])
+
+
+@unrolled
+def _finish(kernel: Resizing, total: Vector, image: Any, channel: Any, pixel: Any) -> None:
     size = kernel.height * kernel.width
-    value = kernel.epilogue.planar(total, plane // kernel.channels, plane % kernel.channels, pixel, size)
-    store(kernel.y + (plane * size + pixel), value)
+    value = kernel.epilogue.planar(total, image, channel, pixel, size)
+    store(kernel.y + ((image * kernel.channels + channel) * size + pixel), value)
 
 
 @routine
@@ -116,23 +116,27 @@ def _resize_rows(kernel: Resizing, plane: Pointer, lines: Pointer, first: int, s
     taps = kernel.together if kernel.one_group else kernel.column_taps
     for vector in range((kernel.width + kernel.lanes - 1) // kernel.lanes):
         column = min(vector * kernel.lanes, kernel.width - kernel.lanes)
+        leading = _column_group(kernel, vector * taps)
         for line in range(first, stop):
-            total = zeros(kernel.lanes)
-            for tap in range(0, taps, kernel.together):
-                total = _along_row(kernel, total, plane + kernel.used_rows[line], vector * taps + tap)
+            row = plane + kernel.used_rows[line]
+            total = _along_row(kernel, None, row, leading)
+            for tap in range(kernel.together, taps, kernel.together):
+                total = _along_row(kernel, total, row, _column_group(kernel, vector * taps + tap))
             store(lines + (line * kernel.width + column), total)
 
 
 @routine
 def _resize_columns(kernel: Resizing, lines: Pointer, plane: int, first: int, stop: int) -> None:
     taps = kernel.together if kernel.one_group else kernel.row_taps
+    image, channel = plane // kernel.channels, plane % kernel.channels
     for row in range(first, stop):
+        leading = _row_group(kernel, lines, row * taps)
         for next_column in range(0, kernel.width, kernel.lanes):
             column = min(next_column, kernel.width - kernel.lanes)
-            total = zeros(kernel.lanes)
-            for tap in range(0, taps, kernel.together):
-                total = _down_column(kernel, total, lines + column, row * taps + tap)
-            _finish(kernel, total, plane, row * kernel.width + column)
+            total = _down_column(kernel, None, column, leading)
+            for tap in range(kernel.together, taps, kernel.together):
+                total = _down_column(kernel, total, column, _row_group(kernel, lines, row * taps + tap))
+            _finish(kernel, total, image, channel, row * kernel.width + column)
 
 
 def _by_vector(table: np.ndarray, lanes: int) -> np.ndarray:

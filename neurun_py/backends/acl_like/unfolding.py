@@ -46,7 +46,7 @@ class Unfolding(Kernel):
             for channel in range(self.depth):
                 _unfold(self, planes + channel * size, panel + channel * self.pitch, row, rows, column, columns)
             pixel = row * blocks.width + column
-            call(self.product, panel, image, first_stripe, stop_stripe, pixel, rows * columns)
+            call(self.product, panel, worker, image, first_stripe, stop_stripe, pixel, rows * columns)
 
 
 @unrolled
