@@ -72,7 +72,8 @@ class Rewriter:
         pins = [member.pin for member in members if member.pin]
         own = [member for member in members if not member.implied]
         sources = dict.fromkeys([source for member in own or members[:1] for source in member.sources])
-        if len({pin.backend for pin in pins}) > 1 or len(sources) > MOST_SOURCES:
+        bound = {each.backend for each in (*pins, principal.placement) if each}
+        if len(bound) > 1 or len(sources) > MOST_SOURCES:
             return False
         implied = not own
         pin = pins[0] if pins else None if implied else self.target.type_pin(op)
