@@ -10,7 +10,7 @@ from neurun_py.ir import ops
 from neurun_py.semantics.registry import defines
 
 _erf = np.vectorize(math.erf, otypes=[np.float64])
-erfc = np.vectorize(math.erfc, otypes=[np.float64])
+_erfc = np.vectorize(math.erfc, otypes=[np.float64])
 
 
 def clamp(x: np.ndarray, bounds: ops.Clamp) -> np.ndarray:
@@ -58,7 +58,7 @@ def _floor_divide(lhs: np.ndarray, rhs: np.ndarray) -> np.ndarray:
 def _gelu(op: ops.Gelu, x: np.ndarray) -> np.ndarray:
     if op.approximate:
         return 0.5 * x * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x * x * x)))
-    return 0.5 * x * erfc(x.astype(np.float64) / -math.sqrt(2))
+    return 0.5 * x * _erfc(x.astype(np.float64) / -math.sqrt(2))
 
 
 _FUNCTIONS: dict[type[ops.Op], Callable[..., Any]] = {

@@ -221,7 +221,7 @@ def divide(d, kind):
     divisor = d.input(values if scale else np.copysign(np.abs(values) + 0.5, values), scale)
     out = d.result(d.scale(d.reach(x) * 3))
     if scale:  # beyond these, LiteRT shifts by a negative amount or by more than 31 bits
-        need(2.0**-0 <= x.scale.scale / (scale.scale * out.scale.scale) / 128 < 2.0**10 or d.dtype.kind == "f")
+        need(1 <= x.scale.scale / (scale.scale * out.scale.scale) < 2**20)
     return d.op(kind, x, divisor, out=out, **activation(d))
 
 
@@ -540,3 +540,13 @@ def gather_nd(d, kind):
     x = d.source([2, 3, 4])
     extents = x.shape[: d.between(1, len(x.shape))]
     return d.op(kind, x, d.input(d.rng.integers(0, extents, (2, 3, len(extents)), np.int32)), exact=True)
+
+
+@recipe("SCATTER_ND", "DYNAMIC_UPDATE_SLICE", dtypes=FLOAT, weight=0.2)
+def update(d, kind):
+    x = d.source([2, 3, 4])
+    if kind == "SCATTER_ND":
+        indices = d.input(d.rng.integers(0, 4, (x.shape[0], 1), np.int32))
+        return d.op(kind, indices, x, [4, *x.shape[1:]], out=d.result())
+    patch = d.operand(tuple(d.pick([n, d.between(1, n)]) for n in x.shape))
+    return d.op(kind, x, patch, [d.between(-1, n) for n in x.shape], exact=True)

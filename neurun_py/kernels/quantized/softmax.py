@@ -14,7 +14,7 @@ from neurun_py.kernels.rule import STEP_SECONDS, Context, Options, Rule
 from neurun_py.kernels.step import CompiledStep, buffer
 from neurun_py.semantics.quantized.fixed_point import INT32_MAX, shift_right
 from neurun_py.semantics.quantized.rescaling import rescale_of, rescaled
-from neurun_py.semantics.quantized.softmax import DISTANCE_BITS, SUM_BITS, _distance_rescale, _reach, exponentials
+from neurun_py.semantics.quantized.softmax import DISTANCE_BITS, SUM_BITS, distance_rescale, exponentials, reach
 from neurun_py.simd import Kernel, Pointer, convert, maximum, minimum, parameters, share, unrolled, where
 
 _SECONDS_FOR_A_LINE, _SECONDS_FOR_A_VALUE = 1.5e-8, 1.5e-9
@@ -93,10 +93,10 @@ def _write(kernel: Softmax, line: tuple[Any, Any], peak: Any, place: Any) -> Non
 
 
 def _logarithms(node: Node) -> Logarithms:
-    forward = _distance_rescale(node)
+    forward = distance_rescale(node)
     back = rescale_of(1 / max(forward.scales[0], 1))
     exponents = table_of(rescaled(-np.arange(256), forward))
-    return Logarithms(exponents=exponents, reach=_reach(forward), multiplier=back.multipliers[0], shift=back.shifts[0])
+    return Logarithms(exponents=exponents, reach=reach(forward), multiplier=back.multipliers[0], shift=back.shifts[0])
 
 
 def _cost(node: Node, options: Options) -> float:

@@ -11,20 +11,20 @@ DISTANCE_BITS = 5  # integer bits of a distance below the peak
 SUM_BITS = 12  # and of the sum of the exponentials
 
 
-def _distance_rescale(node: Node) -> Rescale:
+def distance_rescale(node: Node) -> Rescale:
     factor = getattr(node.op, "beta", 1.0) * float(scale(node.inputs[0])) * (1 << (31 - DISTANCE_BITS))
     return Rescale.from_scales([min(factor, fixed_point.INT32_MAX)])
 
 
-def _reach(rescale: Rescale) -> int:
+def reach(rescale: Rescale) -> int:
     """The largest distance that Q5 holds."""
     return (((1 << DISTANCE_BITS) - 1) << (31 - DISTANCE_BITS)) >> max(rescale.shifts[0], 0)
 
 
 def exponentials(node: Node) -> np.ndarray:
     """For an 8-bit input: the Q0 weight of a value at each distance from 0 to 255 below its row's peak."""
-    distances, rescale = np.arange(256), _distance_rescale(node)
-    return np.where(distances <= _reach(rescale), fixed_point.exp_of_negative(rescaled(-distances, rescale)), 0)
+    distances, rescale = np.arange(256), distance_rescale(node)
+    return np.where(distances <= reach(rescale), fixed_point.exp_of_negative(rescaled(-distances, rescale)), 0)
 
 
 def _distances(x: np.ndarray, axis: int) -> np.ndarray:
@@ -76,10 +76,10 @@ def _outside_log_softmax(node: Node) -> str | None:
 def log_softmax(node: Node, x: np.ndarray) -> np.ndarray:
     """The range of the output's type spans -16 to 0."""
     assert isinstance(node.op, ops.LogSoftmax)
-    distances, rescale, limits = _distances(x, node.op.axis), _distance_rescale(node), np.iinfo(x.dtype)
+    distances, rescale, limits = _distances(x, node.op.axis), distance_rescale(node), np.iinfo(x.dtype)
     log_sums = fixed_point.log_of_at_least_one(_sums(exponentials(node)[distances], node.op.axis))
     # From this distance on, the result would not fit Q5.
     overflow = -rescaled(log_sums - (1 << 31), rescale_of(1 / max(rescale.scales[0], 1)))
     steps = fixed_point.shift_right(rescaled(-distances, rescale) - log_sums, 31 - DISTANCE_BITS - 4)
-    fits = distances < np.minimum(overflow, _reach(rescale) + 1)
+    fits = distances < np.minimum(overflow, reach(rescale) + 1)
     return np.where(fits, saturated(node.output, steps + limits.max), limits.min)

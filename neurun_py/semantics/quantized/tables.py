@@ -1,5 +1,7 @@
 """Functions that TFLite tabulates, and the way in which it fills and reads the tables."""
 
+import ctypes
+import sys
 from collections.abc import Callable
 
 import numpy as np
@@ -12,9 +14,11 @@ INTERVALS = 512
 INTERVAL_BITS = 7
 
 
-def rounded_once(function: RealFunction, x: np.ndarray) -> np.ndarray:
-    """A float32 function as a good C library has it, and the same on every machine."""
-    return function(x.astype(np.float64)).astype(np.float32)
+def from_c(name: str, x: np.ndarray) -> np.ndarray:
+    """A float32 function of the C library. LiteRT fills its tables from these, and their last bit can show."""
+    library = ctypes.CDLL("ucrtbase" if sys.platform == "win32" else None)
+    function = ctypes.CFUNCTYPE(ctypes.c_float, ctypes.c_float)((name, library))
+    return np.vectorize(function, otypes=[np.float32])(x)
 
 
 def sample(function: RealFunction, low: np.ndarray, high: np.ndarray, per_unit: np.ndarray) -> np.ndarray:

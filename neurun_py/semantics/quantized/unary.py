@@ -7,7 +7,7 @@ import numpy as np
 
 from neurun_py.ir import Node, ops
 from neurun_py.ir.tensor import INT16
-from neurun_py.semantics.elementwise import erfc, round_away
+from neurun_py.semantics.elementwise import round_away
 from neurun_py.semantics.quantized import fixed_point, tables
 from neurun_py.semantics.quantized.rescaling import (
     centred,
@@ -19,7 +19,7 @@ from neurun_py.semantics.quantized.rescaling import (
     stored,
     zero_point,
 )
-from neurun_py.semantics.quantized.tables import RealFunction, rounded_once
+from neurun_py.semantics.quantized.tables import RealFunction, from_c
 from neurun_py.semantics.registry import defines, evaluate, plain_definition
 
 
@@ -130,15 +130,18 @@ def _real_function(node: Node) -> RealFunction:
     limits = np.iinfo(output.dtype)
     lowest, highest = real(output, np.array([limits.min, limits.max]))
     in_steps: dict[ops.Op, RealFunction] = {
-        ops.Sigmoid(): lambda x: 1 / (1 + rounded_once(np.exp, -x)),
-        ops.Log(): lambda x: np.where(x > 0, rounded_once(np.log, x), lowest),
+        ops.Sigmoid(): lambda x: 1 / (1 + from_c("expf", -x)),
+        ops.Log(): lambda x: np.where(x > 0, from_c("logf", x), lowest),
+        ops.Exp(): partial(from_c, "expf"),
+        ops.Tanh(): partial(from_c, "tanhf"),
+        ops.Elu(): lambda x: np.where(x < 0, from_c("expm1f", x), x),
         ops.Rsqrt(): lambda x: np.where(x > 0, 1 / np.sqrt(x), highest),
-        ops.Gelu(): lambda x: 0.5 * x * rounded_once(erfc, x * -math.sqrt(0.5)),
+        ops.Gelu(): lambda x: 0.5 * x * from_c("erfcf", x * -math.sqrt(0.5)),
         ops.Gelu(approximate=True): lambda x: (
-            0.5 * x * (1 + rounded_once(np.tanh, math.sqrt(2 / math.pi) * (x + 0.044715 * x * x * x)))
+            0.5 * x * (1 + from_c("tanhf", math.sqrt(2 / math.pi) * (x + 0.044715 * x * x * x)))
         ),
     }
-    return in_steps.get(op) or partial(rounded_once, partial(plain_definition(op), op))
+    return in_steps.get(op) or (lambda x: plain_definition(op)(op, x.astype(np.float64)).astype(np.float32))
 
 
 def _not_numeric(node: Node) -> str | None:
@@ -150,7 +153,9 @@ def tabulated(node: Node, x: np.ndarray) -> np.ndarray:
     """Through real numbers: for each value of 8 bits, and between samples for 16."""
     function, (source,), output = _real_function(node), node.inputs, node.output
     if x.dtype != INT16 or zero_point(output):
-        return stored(output, round_away(np.asarray(function(np.asarray(real(source, x))) * (1 / scale(output)))))
+        limits = np.iinfo(x.dtype)
+        values = function(real(source, np.arange(limits.min, limits.max + 1)))
+        return stored(output, round_away(values * (1 / scale(output))))[x.astype(np.intp) - limits.min]
     ends = np.array([-(1 << 15), (1 << 15) - 1])
     (low, high), (least, most) = real(source, ends), real(output, ends)
     return tables.interpolate(tables.sample(function, low, high, np.float32(1 << 16) / (most - least)), x)

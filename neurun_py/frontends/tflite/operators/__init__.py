@@ -1,31 +1,11 @@
 """A converter for each operator: it takes a `Site` and returns the operands of the operator's outputs."""
 
-from neurun_py.frontends.tflite.operators import (
-    control,
-    conversion,
-    detection,
-    elementwise,
-    images,
-    products,
-    recurrent,
-    reduction,
-    shapes,
-    signal,
-    slicing,
-)
+import importlib
+import pkgutil
+
 from neurun_py.frontends.tflite.operators.table import CONVERTERS
 
-__all__ = [
-    "CONVERTERS",
-    "control",
-    "conversion",
-    "detection",
-    "elementwise",
-    "images",
-    "products",
-    "recurrent",
-    "reduction",
-    "shapes",
-    "signal",
-    "slicing",
-]
+for _module in pkgutil.iter_modules(__path__, f"{__name__}."):
+    importlib.import_module(_module.name)
+
+__all__ = ["CONVERTERS"]

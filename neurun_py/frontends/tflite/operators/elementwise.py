@@ -11,6 +11,7 @@ from neurun_py.ir import Operand, ops
 
 _WITHOUT_OPTIONS: dict[str, ops.Op] = {
     "ABS": ops.Abs(),
+    "BITWISE_XOR": ops.BitwiseXor(),
     "CEIL": ops.Ceil(),
     "COS": ops.Cos(),
     "ELU": ops.Elu(),
@@ -39,6 +40,7 @@ _WITHOUT_OPTIONS: dict[str, ops.Op] = {
     "RELU6": ops.Relu6(),
     "RELU_0_TO_1": ops.Clip(low=0.0, high=1.0),
     "RELU_N1_TO_1": ops.Clip(low=-1.0, high=1.0),
+    "RIGHT_SHIFT": ops.ShiftRight(),
     "ROUND": ops.Round(),
     "RSQRT": ops.Rsqrt(),
     "SELECT_V2": ops.Where(),

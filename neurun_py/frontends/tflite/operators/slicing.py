@@ -1,4 +1,4 @@
-"""Operators that cut, join, pad or index tensors."""
+"""Operators that cut, join or pad tensors."""
 
 from typing import Literal
 
@@ -7,9 +7,8 @@ import numpy as np
 from neurun_py.frontends.tflite import scaling
 from neurun_py.frontends.tflite.importer import Site
 from neurun_py.frontends.tflite.operators.table import converts, resolve_axis
-from neurun_py.ir import Operand, TensorType, ops
+from neurun_py.ir import Operand, ops
 from neurun_py.ir.ops import require
-from neurun_py.ir.tensor import FLOAT32, UINT8
 from neurun_py.semantics.elementwise import round_away
 
 
@@ -157,40 +156,3 @@ def mirror_pad(site: Site) -> Operand:
     fits = all(max(pair) <= max(extent - (mode == "reflect"), 0) for pair, extent in zip(pads, x.shape, strict=True))
     require(fits, "its padding is wider than what it mirrors")
     return site.result(ops.Pad(pads=pads, mode=mode), x)
-
-
-def _indices(site: Site, position: int) -> Operand:
-    indices = site.input(position)
-    narrow = indices.dtype.kind == "i" and indices.dtype.itemsize < 4
-    return site.add(ops.Cast(dtype=np.dtype(np.int32)), indices, implied=True) if narrow else indices
-
-
-@converts("GATHER")
-def gather(site: Site) -> Operand:
-    x, indices, batch_dims = site.input(), _indices(site, 1), site.option("batchDims")
-    batch_dims += indices.type.rank if batch_dims < 0 else 0
-    return site.result(
-        ops.Gather(axis=resolve_axis(site.option("axis"), x.type.rank), batch_dims=batch_dims), x, indices
-    )
-
-
-@converts("GATHER_ND")
-def gather_nd(site: Site) -> Operand:
-    return site.result(ops.GatherNd(), site.input(), _indices(site, 1))
-
-
-@converts("EMBEDDING_LOOKUP")
-def embedding_lookup(site: Site) -> Operand:
-    """A quantised table with a float result stays quantised: only the rows that are picked are scaled."""
-    indices, table = _indices(site, 0), site.input(1)
-    quantization = table.quantization
-    if not quantization or site.output_tensor().dtype.kind != "f":
-        return site.result(ops.Gather(), table, indices)
-    require(quantization.axis in (None, 0) and not any(quantization.zero_points), "its table is not symmetric by row")
-    stored = np.dtype(np.int8) if table.dtype == UINT8 else table.dtype
-    plain = site.add(ops.Cast(dtype=stored), table, like=TensorType(table.shape, stored))
-    rows = site.add(ops.Cast(dtype=FLOAT32), site.add(ops.Gather(), plain, indices))
-    scales = site.constant(np.reshape(quantization.scales, (-1, *[1] * (table.type.rank - 1))), FLOAT32)
-    return site.result(
-        ops.Mul(), rows, scales if quantization.axis is None else site.add(ops.Gather(), scales, indices)
-    )
