@@ -7,12 +7,14 @@ import numpy as np
 
 from neurun_py.backends import Options, WeightStore
 from neurun_py.backends.registry import BackendSet
-from neurun_py.compiler import Lowered, compile_graph
+from neurun_py.compiler import BACKEND_SWITCHES, Lowered, compile_graph
 from neurun_py.config import Config
+from neurun_py.errors import ConfigError
 from neurun_py.ir import Graph
 from neurun_py.runtime.executor import Executor
 from neurun_py.runtime.plan import Plan, make_plan
 from neurun_py.runtime.threads import default_threads
+from neurun_py.simd.bfloat import HAS_BFLOAT16
 
 
 class Program:
@@ -36,7 +38,9 @@ class Program:
 
 
 def options_of(config: Config) -> Options:
-    switches = {name: config.enabled(name) for name in ("fuse_steps", "winograd", "sparse_kernels")}
+    if config.precision == "bf16" and not HAS_BFLOAT16:
+        raise ConfigError(f"{config.origin}: precision: this processor has no bf16 instructions; use f32")
+    switches = {name: config.enabled(name) for name in BACKEND_SWITCHES}
     return Options(threads=config.threads or default_threads(), precision=config.precision, **switches)
 
 

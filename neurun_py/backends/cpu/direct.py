@@ -5,11 +5,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from neurun_py.ir import Node, Operand, ops
+from neurun_py.ir import Node, ops
 from neurun_py.ir.tensor import FLOAT32
 from neurun_py.kernels.dense.packing import Packer
-from neurun_py.kernels.dense.planning import Layer, Matrix
-from neurun_py.kernels.dense.product import Division, Product, divide
+from neurun_py.kernels.dense.planning import Layer, Matrix, at_precision
+from neurun_py.kernels.dense.product import Division, Product, describe_tile, divide
 from neurun_py.kernels.dense.walks import Window
 from neurun_py.kernels.epilogue import Epilogue, build_epilogue
 from neurun_py.kernels.rule import Context
@@ -73,7 +73,8 @@ def _pad_row(kernel: Convolve, image: Pointer, row: int, target: Pointer) -> Non
 class Sweep:
     """A window's way over the input. Place (row, column) gives output pixel `first + row * down + column * across`."""
 
-    size: ops.Pair
+    image: ops.Pair
+    size: ops.Pair  # the places
     window: ops.Pair
     stride: ops.Pair
     dilation: ops.Pair
@@ -86,10 +87,11 @@ class Sweep:
 
 
 def sweep_kernel(
-    x: Operand, result: Operand, sweep: Sweep, layer: Layer, matrix: Matrix, epilogue: Epilogue, packer: Packer
-) -> Kernel:
+    x: Pointer, y: Pointer, sweep: Sweep, layer: Layer, matrix: Matrix, epilogue: Epilogue, packer: Packer
+) -> Convolve:
     """`layer` gives its weights as [channels, window height, window width, input channels of a group]."""
-    _, height, width, depth = x.shape
+    height, width = sweep.image
+    depth = matrix.groups * matrix.depth // (sweep.window[0] * sweep.window[1])
     reach, span = ((extent - 1) * gap + 1 for extent, gap in zip(sweep.window, sweep.dilation, strict=True))
     rows, columns = (sweep.size[0] - 1) * sweep.stride[0] + reach, (sweep.size[1] - 1) * sweep.stride[1] + span
     padded = bool(sweep.top or sweep.left or rows > height or columns > width)
@@ -128,8 +130,8 @@ def sweep_kernel(
         parts=parts,
         product=layer.product(matrix, epilogue, packer, window, offsets),
         division=division,
-        x=packer.context.weights.address(x),
-        y=buffer(result),
+        x=x,
+        y=y,
         height=height,
         row_size=width * depth,
         width=sweep.size[1],
@@ -158,12 +160,22 @@ def build_direct(nodes: Sequence[Node], context: Context) -> CompiledStep:
     assert isinstance(op, ops.Convolution)
     x, weights, bias = node.inputs
     _, height, width, _ = node.output.shape
-    window = weights.shape[1], weights.shape[2]
     sweep = Sweep(
-        (height, width), window, op.stride, op.dilation, op.padding[0], op.padding[2], 0, width, 1, height * width
+        image=(x.shape[1], x.shape[2]),
+        size=(height, width),
+        window=(weights.shape[1], weights.shape[2]),
+        stride=op.stride,
+        dilation=op.dilation,
+        top=op.padding[0],
+        left=op.padding[2],
+        first=0,
+        down=width,
+        across=1,
+        image_step=height * width,
     )
+    packer = Packer(context)
     layer = Layer(weights, bias, op.channel_axis, lambda data: np.swapaxes(data, 0, op.channel_axis))
-    matrix, packer = direct_matrix(node), Packer(context)
+    source, matrix, layer = at_precision(node, direct_matrix(node), layer, packer)
     epilogue, result = build_epilogue(nodes, -1, context.weights)
-    kernel = sweep_kernel(x, result, sweep, layer, matrix, epilogue, packer)
-    return CompiledStep([*packer.kernels, kernel], method=f"direct, tile {matrix.tile.rows}x{matrix.tile.columns}")
+    kernel = sweep_kernel(source, buffer(result), sweep, layer, matrix, epilogue, packer)
+    return CompiledStep([*packer.kernels, kernel], method=f"direct, {describe_tile(kernel.product)}")

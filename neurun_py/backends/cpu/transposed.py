@@ -14,7 +14,7 @@ from neurun_py.kernels.dense.packing import Packer, needs_float_layer
 from neurun_py.kernels.dense.planning import Layer, Matrix
 from neurun_py.kernels.epilogue import build_epilogue, with_sizes
 from neurun_py.kernels.rule import Context, Options, Rule
-from neurun_py.kernels.step import CompiledStep
+from neurun_py.kernels.step import CompiledStep, buffer
 from neurun_py.simd import Kernel
 
 MOST_PHASES = 1024
@@ -69,11 +69,13 @@ def _build(nodes: Sequence[Node], context: Context) -> CompiledStep:
     merge = _mergeable(node, across) and all(term.extent in ("scalar", "full") for term in terms)
     merged = len(across) if merge else 1
     epilogue = with_sizes(epilogue, lambda channels: channels * merged)
+    source = context.weights.address(x)
     kernels: list[Kernel] = []
     for rows in _phases(node, 0):
         for columns in [across] if merge else [[phase] for phase in across]:
             leader = columns[0]
             sweep = Sweep(
+                image=(x.shape[1], x.shape[2]),
                 size=(rows.places, leader.places),
                 window=(len(rows.taps), len(leader.taps)),
                 stride=(1, 1),
@@ -86,7 +88,8 @@ def _build(nodes: Sequence[Node], context: Context) -> CompiledStep:
                 image_step=height * width // merged,
             )
             layer = _phase_layer(Layer(weights, bias), rows.taps, tuple(phase.taps for phase in columns))
-            kernels.append(sweep_kernel(x, result, sweep, layer, _matrix(node, rows, leader, merged), epilogue, packer))
+            matrix = _matrix(node, rows, leader, merged)
+            kernels.append(sweep_kernel(source, buffer(result), sweep, layer, matrix, epilogue, packer))
     return CompiledStep([*packer.kernels, *kernels], method=f"direct, {len(kernels)} phases")
 
 

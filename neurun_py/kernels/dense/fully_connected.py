@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 from neurun_py.ir import Node, ops
 from neurun_py.kernels.dense.packing import Packer, needs_float_layer
-from neurun_py.kernels.dense.planning import Layer, Matrix
-from neurun_py.kernels.dense.product import Pointwise
+from neurun_py.kernels.dense.planning import Layer, Matrix, at_precision
+from neurun_py.kernels.dense.product import Pointwise, describe_tile
 from neurun_py.kernels.epilogue import build_epilogue, followers
 from neurun_py.kernels.rule import Context, IsFree, Rule
 from neurun_py.kernels.step import CompiledStep, buffer
@@ -18,13 +18,13 @@ def pointwise_matrix(node: Node) -> Matrix:
 
 
 def build_pointwise(nodes: Sequence[Node], context: Context) -> CompiledStep:
-    x, weights, bias = nodes[0].inputs
-    matrix, packer = pointwise_matrix(nodes[0]), Packer(context)
+    node, packer = nodes[0], Packer(context)
+    x, matrix, layer = at_precision(node, pointwise_matrix(node), Layer(node.inputs[1], node.inputs[2]), packer)
     epilogue, result = build_epilogue(nodes, -1, context.weights)
-    product = Layer(weights, bias).product(matrix, epilogue, packer, matrix.rows(matrix.pixels))
+    product = layer.product(matrix, epilogue, packer, matrix.rows(matrix.pixels))
     parts, division = matrix.division(context)
-    kernel = Pointwise(parts=parts, product=product, division=division, x=context.weights.address(x), y=buffer(result))
-    return CompiledStep([*packer.kernels, kernel], method=f"product, tile {matrix.tile.rows}x{matrix.tile.columns}")
+    kernel = Pointwise(parts=parts, product=product, division=division, x=x, y=buffer(result))
+    return CompiledStep([*packer.kernels, kernel], method=f"product, {describe_tile(product)}")
 
 
 def channel_followers(node: Node, is_free: IsFree) -> list[Node]:

@@ -2,18 +2,20 @@
 
 import functools
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
-from neurun_py.ir import Operand
+from neurun_py.ir import Node, Operand
+from neurun_py.kernels.dense.bfloat import paired_input, uses_pairs
 from neurun_py.kernels.dense.packing import Packer, stays_8_bit
 from neurun_py.kernels.dense.product import Division, Product
 from neurun_py.kernels.dense.walks import Rows, Walk, Window
 from neurun_py.kernels.epilogue import Epilogue, with_sizes
 from neurun_py.kernels.gemm import TILE_SHAPES, TileShape, padded_work
 from neurun_py.kernels.rule import BYTES_PER_SECOND, MACS_PER_SECOND, STEP_SECONDS, Context
-from neurun_py.simd import LANES, Fixed, aligned
+from neurun_py.simd import LANES, Fixed, Pointer, aligned
+from neurun_py.simd.bfloat import paired_array
 
 # Weights that the second-level cache holds beside the next such block and the pixels that pass by.
 BLOCK_BYTES = 96 << 10
@@ -178,3 +180,11 @@ class Layer:
         scales = np.broadcast_to(np.array(self.weights.quantization.scales, np.float32), self.bias.shape)
         weights = store.packed(("8-bit panels", recipe), pack_weights, self.weights)
         return matrix.product(weights, bias, epilogue, walk, offsets, aligned(pack_vector(scales)))
+
+
+def at_precision(node: Node, matrix: Matrix, layer: Layer, packer: Packer) -> tuple[Pointer, Matrix, Layer]:
+    """The input, sizes and weights that a product works on: in pairs of bfloat16 where the config asks for that."""
+    if not uses_pairs(node, packer.context.options):
+        return packer.context.weights.address(node.inputs[0]), matrix, layer
+    paired = replace(layer, recipe=("pairs", layer.recipe), as_matrix=lambda data: paired_array(layer.as_matrix(data)))
+    return paired_input(node.inputs[0], packer), replace(matrix, depth=matrix.depth // 2), paired

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+from neurun_py.kernels.dense.bfloat import multiply_add_pairs
 from neurun_py.kernels.dense.walks import Walk
 from neurun_py.kernels.epilogue import Epilogue
 from neurun_py.kernels.gemm import Tile, multiply_add
@@ -41,7 +42,7 @@ class Product(Subkernel):
     streams: bool = static()  # the weights are too many to be in the cache
     walk: Walk
     epilogue: Epilogue
-    weights: Pointer  # [panels, segments, depth, columns]
+    weights: Pointer  # [panels, segments, depth, columns]: floats, 8-bit integers or pairs of bfloat16
     bias: Pointer  # [panels, columns]
     scales: Pointer | None  # like the bias, for 8-bit weights
     # Each pixel reads `segments` runs of `depth` inputs, at the same offsets. None stands for one run, at 0.
@@ -116,7 +117,7 @@ def _accumulate(
 ) -> Any:
     sources = [source + index for source in sources]
     for turn in range(product.unroll):
-        tile = multiply_add(tile, sources, turn, weights)
+        tile = (multiply_add_pairs if weights.dtype == "uint32" else multiply_add)(tile, sources, turn, weights)
         weights += product.vectors * LANES
         keep_order()
     for _ in range(_fetches(product)):
@@ -183,3 +184,7 @@ class Pointwise(Kernel):
         first, last, first_panel, last_panel = divide(self.division, worker, workers)
         if first < last:
             call(self.product, self.x, self.y, first, last, first_panel, last_panel)
+
+
+def describe_tile(product: Product) -> str:
+    return f"tile {product.rows}x{product.vectors * LANES}" + (", bf16" if product.weights.dtype == "uint32" else "")

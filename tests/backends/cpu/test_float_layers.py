@@ -5,6 +5,7 @@ import math
 import numpy as np
 import pytest
 
+from neurun_py import ConfigError
 from neurun_py.backends import Options
 from neurun_py.backends.cpu import depthwise, separable, winograd
 from neurun_py.ir import Quantization, ops
@@ -13,7 +14,7 @@ from neurun_py.program import build_program
 from support.compare import assert_close
 from support.ir_graphs import Net, feed_for, interpret
 from support.shared import seeds
-from support.shared_kernels import check_graph, check_node, values
+from support.shared_kernels import check_graph, check_node, node_graph, values
 
 SAME = (1, 1, 1, 1)
 
@@ -123,6 +124,27 @@ def test_winograd(shape, channels, padding, size, monkeypatch):
     y = net.conv(net.input(*shape), channels, 3, padding=padding)
     (step,) = check_graph(net.done(net(ops.Add(clamp=(0, math.inf)), y, net.input(*y.shape))), tolerance=2e-5)
     assert step.method == f"Winograd F({size}x{size}, 3x3)"
+
+
+def test_bf16_is_the_float32_result_of_rounded_operands(monkeypatch):
+    bfloat16 = pytest.importorskip("ml_dtypes").bfloat16
+    monkeypatch.setattr("neurun_py.program.options_of", lambda config: Options(precision="bf16"))
+    monkeypatch.setenv("NEURUN_GUARD_ARENA", "1")
+    for op, x, weights in (
+        (ops.FullyConnected(), values(7, 34), values(40, 34)),
+        (ops.Conv2D(stride=(2, 2), padding=SAME, groups=2), values(2, 9, 7, 68), values(64, 3, 3, 34)),
+    ):
+        x[0, 1] = np.nan
+        bias, rounded = values(len(weights)), [array.astype(bfloat16).astype(np.float32) for array in (x, weights)]
+        graph, feed = node_graph(op, x, weights, bias, constant=(1, 2))
+        expected = interpret(*node_graph(op, *rounded, bias))
+        assert_close(build_program(graph, {"backends": ["cpu"]}).run(feed), expected, 1e-5)
+
+
+def test_bf16_is_refused_where_the_processor_lacks_it(monkeypatch):
+    monkeypatch.setattr("neurun_py.program.HAS_BFLOAT16", False)
+    with pytest.raises(ConfigError, match="precision: this processor has no bf16"):
+        build_program(node_graph(ops.Relu(), values(2))[0], {"precision": "bf16"})
 
 
 def test_winograd_can_be_switched_off_so_that_a_nan_stays_local():

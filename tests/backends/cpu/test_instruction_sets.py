@@ -31,24 +31,26 @@ def test_tiles(variables):
 
 
 ASSEMBLE = """
+import sys
 from neurun_py.program import build_program
 from neurun_py.simd import block, codegen, machine
 from support.ir_graphs import Net
 
 net = Net()
-plan = build_program(net.done(net.dense(net.input(12, 8), 61)), {"backends": ["cpu"]}).plan
-(product,) = [word for word in plan.arena.calls[0][0].words if isinstance(word, block.Nested)]
+plan = build_program(net.done(net.dense(net.input(12, 32), 61)), {"backends": ["cpu"], "precision": sys.argv[1]}).plan
+(product,) = [word for word in plan.arena.calls[0][-1].words if isinstance(word, block.Nested)]
 print(machine.target_machine().emit_assembly(codegen.optimized_module(product.form, "product")))
 """
 
 
 @ON_X86
-def test_avx512_code_uses_whole_registers_and_masked_stores():
-    features = "+avx,+avx2,+fma,+avx512f,+avx512bw,+avx512dq,+avx512vl"
-    variables = {"NUMBA_CPU_NAME": "icelake-server", "NUMBA_CPU_FEATURES": features, "NEURUN_TILES": ""}
-    variables["PYTHONPATH"] = os.pathsep.join(sys.path)
-    assembly = subprocess.check_output([sys.executable, "-c", ASSEMBLE], env={**os.environ, **variables}, text=True)
-    multiply_adds = [line for line in assembly.splitlines() if "vfmadd" in line]
+@pytest.mark.parametrize(("precision", "instruction"), [("f32", "vfmadd"), ("bf16", "vdpbf16ps")])
+def test_avx512_code_uses_whole_registers_and_masked_stores(precision, instruction):
+    features = "+avx,+avx2,+fma,+avx512f,+avx512bw,+avx512dq,+avx512vl,+avx512bf16"
+    variables = {"NUMBA_CPU_NAME": "cooperlake", "NUMBA_CPU_FEATURES": features, "NEURUN_TILES": ""}
+    environment = {**os.environ, **variables, "PYTHONPATH": os.pathsep.join(sys.path)}
+    assembly = subprocess.check_output([sys.executable, "-c", ASSEMBLE, precision], env=environment, text=True)
+    multiply_adds = [line for line in assembly.splitlines() if instruction in line]
     assert len(multiply_adds) >= 24
     assert all("zmm" in line and "rsp" not in line for line in multiply_adds)
     assert "{%k" in assembly
