@@ -16,8 +16,6 @@ from support.shared import TEST_SCALE
 
 # Of the 2,228 cases of onnx 1.24. Older releases have fewer, and so the floor is a share.
 LEAST_PASSING_SHARE = 0.7
-# Its expected values carry the rounding of every step to float16. Ours are computed in float32, and rounded once.
-FLOAT16_TOLERANCE = {"test_attention_4d_causal_fp16": 2e-3, "test_attention_4d_causal_fp16_expanded": 2e-3}
 
 
 @pytest.fixture(scope="module")
@@ -50,8 +48,7 @@ def passes(case, config):
         for inputs, outputs in data_sets:
             results = prepared.run(list(map(as_array, inputs)))
             for result, expected in zip(results, map(as_array, outputs), strict=True):
-                tolerance = FLOAT16_TOLERANCE.get(case.name, case.rtol)
-                np.testing.assert_allclose(result, expected, tolerance, case.atol, strict=True)
+                np.testing.assert_allclose(result, expected, case.rtol, case.atol, strict=True)
     except UnsupportedError:
         return False
     except Exception as error:

@@ -76,7 +76,7 @@ def function_body(
     node: pb.NodeProto, opset: int, inputs: Sequence[TensorType | None]
 ) -> tuple[pb.FunctionProto, dict[str, pb.AttributeProto]]:
     """The nodes by which ONNX defines `node` for these inputs, and its attributes with their defaults."""
-    from onnx import TypeProto, defs, helper
+    from onnx import TypeProto, checker, defs, helper, shape_inference
 
     schema: Any = defs.get_schema(node.op_type, opset)
     given = {attribute.name for attribute in node.attribute}
@@ -87,11 +87,14 @@ def function_body(
         body = schema.function_body.SerializeToString()
     else:
         types = [helper.make_tensor_type_proto(ELEMENTS[x.dtype], x.shape) if x else TypeProto() for x in inputs]
-        body = schema.get_context_dependent_function_with_opset_version(
-            max(schema.context_dependent_function_opset_versions),
-            node.SerializeToString(),
-            [proto.SerializeToString() for proto in types],
-        )
+        try:
+            body = schema.get_context_dependent_function_with_opset_version(
+                max(schema.context_dependent_function_opset_versions),
+                node.SerializeToString(),
+                [proto.SerializeToString() for proto in types],
+            )
+        except (shape_inference.InferenceError, checker.ValidationError, defs.SchemaError, RuntimeError) as error:
+            raise InvalidOperation(printable(str(error))) from None
     if not body:
         raise Unsupported("ONNX does not define it for these inputs and attributes")
     return pb.FunctionProto.FromString(body), {attribute.name: attribute for attribute in node.attribute}

@@ -1,13 +1,30 @@
-"""`schemas.json` says what the onnx package says. Run this file to write it anew."""
+"""What is generated from the table of converters is current. Run this file to write it anew."""
 
+import re
 import subprocess
 import sys
+import textwrap
+from pathlib import Path
 
 import onnx
 import pytest
 
 from neurun_py.frontends.onnx import schemas
 from neurun_py.frontends.onnx.converters import CONVERTERS
+
+PAGE = Path(__file__).parents[3] / "docs" / "onnx.md"
+
+
+def page_with_operators():
+    own = [kind for kind in sorted(CONVERTERS) if "." not in kind]
+    others = [kind.removeprefix("com.microsoft.") for kind in sorted(CONVERTERS) if "." in kind]
+    paragraphs = (", ".join(own) + ".", "From the domain `com.microsoft`: " + ", ".join(others) + ".")
+    listed = "\n\n".join(textwrap.fill(paragraph, 120) for paragraph in paragraphs)
+    return re.sub("(?s)(?<=<!-- operators -->\n).*(?=<!-- end -->)", listed + "\n", PAGE.read_text())
+
+
+def test_the_manual_lists_the_operators():
+    assert PAGE.read_text() == page_with_operators()
 
 
 @pytest.mark.skipif(onnx.defs.onnx_opset_version() < schemas.NEWEST_OPSET, reason="the onnx package is older")
@@ -30,3 +47,4 @@ assert pickle.loads(pickle.dumps(onnx.load("model.onnx"))).graph.node[0].op_type
 
 if __name__ == "__main__":
     schemas.KEPT.write_text(schemas.render_kept(CONVERTERS))
+    PAGE.write_text(page_with_operators())
