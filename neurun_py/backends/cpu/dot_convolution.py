@@ -2,8 +2,6 @@
 and each result is the sum of its lanes.
 """
 
-import functools
-import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -15,6 +13,7 @@ from neurun_py.ir.tensor import FLOAT32
 from neurun_py.kernels.dense.packing import Packer, needs_float_layer
 from neurun_py.kernels.functions import clamped
 from neurun_py.kernels.gemm import Tile
+from neurun_py.kernels.matmul.dots import add_products, lane_sums
 from neurun_py.kernels.matmul.matrices import row_starts
 from neurun_py.kernels.movement.padding import pad_kernels
 from neurun_py.kernels.nest import Axis, Nest, nest_of, offsets_at
@@ -25,10 +24,7 @@ from neurun_py.simd import (
     REGISTERS,
     Kernel,
     Pointer,
-    Vector,
     ceil_div,
-    fma,
-    iota,
     load,
     parameters,
     scratch,
@@ -38,7 +34,6 @@ from neurun_py.simd import (
     store_partial,
     take,
     unrolled,
-    where,
     zeros,
 )
 
@@ -54,42 +49,12 @@ def _zero_tile(kernel: "DotConvolve") -> Tile:
 
 
 @unrolled
-def _accumulate(tile: Tile, pixels: Sequence[Pointer], offset: Any, weights: Pointer, count: Any) -> Tile:
-    """Of a vector that the window's row does not fill, only `count` lanes take part."""
-
-    def window(pixel: int) -> Vector:
-        x = load(pixels[pixel] + offset)
-        return x if count is None else where(iota() < count, x, 0.0)
-
-    # The registers hold the shorter side of the tile, while the longer one passes through.
-    result, (rows, columns) = [list(totals) for totals in tile], (range(len(tile)), range(len(tile[0])))
-    order = itertools.product(rows, columns) if len(rows) >= len(columns) else ((r, c) for c in columns for r in rows)
-    inputs, vectors = functools.cache(window), functools.cache(lambda column: load(weights + column * LANES))
-    for row, column in order:
-        result[row][column] = fma(inputs(row), vectors(column), result[row][column])
-    return result
-
-
-def _lane_sums(vectors: Sequence[Vector]) -> Vector:
-    """Four lanes: the sums of four vectors."""
-
-    def neighbours_added(a: Vector, b: Vector) -> Vector:
-        picks = [lane - lane % 4 + lane % 2 * 2 + lane % 4 // 2 * LANES for lane in range(LANES)]
-        return shuffle(a, b, picks) + shuffle(a, b, [pick + 1 for pick in picks])
-
-    sums = neighbours_added(neighbours_added(*vectors[:2]), neighbours_added(*vectors[2:]))
-    while sums.lanes > 4:
-        sums = take(sums, 0, sums.lanes // 2) + take(sums, sums.lanes // 2, sums.lanes // 2)
-    return sums
-
-
-@unrolled
 def _finish(kernel: "DotConvolve", tile: Tile, targets: Sequence[Pointer], channel: Any) -> None:
     width = 1 << (kernel.group - 1).bit_length()
     totals = [total for row in tile for total in (*row, *row[: width - kernel.group])]
     bias = load(kernel.bias + channel, width)
     bias = shuffle(bias, bias, [lane % width for lane in range(4)])
-    sums = [clamped(_lane_sums(totals[first : first + 4]) + bias, kernel.clamp) for first in range(0, len(totals), 4)]
+    sums = [clamped(lane_sums(totals[first : first + 4]) + bias, kernel.clamp) for first in range(0, len(totals), 4)]
     count = kernel.channels - channel if kernel.group == 4 else kernel.group
     for pixel, target in enumerate(targets):
         store_partial(target + channel, take(sums[pixel * width // 4], pixel * width % 4, width), count)
@@ -129,10 +94,10 @@ class DotConvolve(Kernel):
                     for row in range(self.rows):
                         offset, stop = row * self.pitch, row * self.pitch + whole
                         while offset < stop:
-                            tile = _accumulate(tile, sources, offset, weights, None)
+                            tile = add_products(tile, sources, offset, weights, None)
                             offset, weights = offset + LANES, weights + self.group * LANES
                         if whole < self.run_length:
-                            tile = _accumulate(tile, sources, offset, weights, self.run_length - whole)
+                            tile = add_products(tile, sources, offset, weights, self.run_length - whole)
                             weights += self.group * LANES
                     targets = row_starts(self.y + y_offset, self.y_step, pixel, self.length - 1, self.pixels)
                     _finish(self, tile, targets, channel)

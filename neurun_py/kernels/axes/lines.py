@@ -2,7 +2,7 @@
 
 Lines are taken a group at a time, and a group in steps. How a step's vector lies depends on the shape:
 
-    along     successive elements of one line, where lines are contiguous
+    along     successive elements of one line, or of each of a few short ones, where lines are contiguous
     across    one element each of neighbouring lines, where the axis is not the last
     gathered  the same, for contiguous lines that are too short to fill a vector
 """
@@ -20,17 +20,20 @@ from neurun_py.simd import (
     SLACK,
     Pointer,
     Vector,
+    ceil_div,
     convert,
     fold_lanes,
     iota,
+    join,
     load,
     minimum,
     parameters,
     routine,
+    shuffle,
     splat,
     static,
-    store,
     store_partial,
+    take,
     unrolled,
     vector_of,
     where,
@@ -40,6 +43,8 @@ from neurun_py.simd import (
 Group = tuple[Any, Any, Any]
 
 LONGEST_GATHERED = 4
+# Up to this many registers long, lines are taken four at a time, and share the work of combining their lanes.
+LONGEST_TOGETHER = 16
 STEPS_IN_A_BLOCK = 128
 
 
@@ -52,89 +57,112 @@ class Lines:
     steps: int
     lie: Literal["along", "across", "gathered"] = static()
     lanes: int = static()
+    together: int = static()  # the lines in a vector
     ragged: bool = static()  # whether the last step runs past the end of a line
 
+    @property
+    def width(self) -> int:
+        """The lanes of one line."""
+        return self.lanes // self.together
+
     def read(self, x: Pointer, group: Group, step: Any) -> Vector:
-        if self.lie == "gathered":
-            return widened(vector_of(place[0] for place in self._places(x + step, group)))
-        return widened(load(x + (group[0] + step * self._stride), self.lanes))
+        if self.lie == "across":
+            return widened(load(x + (group[0] + step * self.inner), self.lanes))
+        places = self._places(x, group, step)
+        return widened(
+            vector_of(p[0] for p in places) if self.width == 1 else join([load(p, self.width) for p in places])
+        )
 
     def read_shared(self, line: Pointer, step: Any) -> Vector:
         """From one contiguous line that goes with every line of the tensor."""
-        return load(line + step * self.lanes, self.lanes) if self.lie == "along" else splat(line[step], self.lanes)
+        return self._repeated(load(line + step * self.width, self.width))
 
     def write(self, y: Pointer, group: Group, step: Any, value: Vector) -> None:
-        value, place = cast(value, y.dtype), y + (group[0] + step * self._stride)
-        if self.lie == "gathered":
-            for lane, place in reversed(list(enumerate(self._places(y + step, group)))):
-                place[0] = value[lane]
-        elif self.lie == "across":
-            store_partial(place, value, group[2])
-        elif self.ragged:
-            store_partial(place, value, self.extent - step * self.lanes)
-        else:
-            store(place, value)
+        value = cast(value, y.dtype)
+        if self.lie == "across":
+            store_partial(y + (group[0] + step * self.inner), value, group[2])
+            return
+        count = self.extent - step * self.width if self.ragged else self.width
+        for line, place in enumerate(self._places(y, group, step)):
+            store_partial(place, take(value, line * self.width, self.width), count)
 
     def write_result(self, y: Pointer, group: Group, value: Vector) -> None:
         """Store one value for each line."""
-        if self.lie == "along":
-            y[group[1]] = cast(value, y.dtype)[0]
-        else:
-            store_partial(y + group[1], cast(value, y.dtype), group[2])
+        results = cast(shuffle(value, value, range(0, self.lanes, self.width)), y.dtype)
+        store_partial(y + group[1], results, group[2] if self.together > 1 else 1)
 
     def positions(self, step: Any, dtype: Any) -> Vector:
         """Where in its line each lane is."""
-        if self.lie == "along":
-            return convert(iota(self.lanes), dtype) + step * self.lanes
-        return splat(convert(step, dtype), self.lanes)
+        return self._repeated(convert(iota(self.width), dtype) + step * self.width)
 
     def masked(self, step: Any, value: Vector, filler: Any) -> Vector:
         """The value, with the filler in lanes past the end of the line."""
         if not self.ragged:
             return value
-        left = minimum(self.extent - step * self.lanes, self.lanes)
-        return where(convert(iota(self.lanes), f"i{value.dtype.itemsize}") < left, value, filler)
+        left = minimum(self.extent - step * self.width, self.width)
+        return where(self._repeated(convert(iota(self.width), f"i{value.dtype.itemsize}") < left), value, filler)
 
     def combined(self, value: Vector, combine: Callable[[Vector, Vector], Vector]) -> Vector:
         """Give every lane the result of its whole line."""
-        return splat(fold_lanes(value, combine), self.lanes) if self.lie == "along" else value
+        if self.width == 1:
+            return value
+        if self.together == 1:
+            return splat(fold_lanes(value, combine), self.lanes)
+        width = distance = self.width
+        vectors, homes = [take(value, line * width, width) for line in range(self.together)], [0]
+        while (distance := distance // 2) > 0:
+            if len(vectors) == 1:
+                vectors *= 2
+            else:
+                homes += [home + distance for home in homes]
+            # Two vectors become one, and this bit of a lane's number tells whose results it holds.
+            own = [lane + width * bool(lane & distance) for lane in range(width)]
+            pairs = zip(vectors[::2], vectors[1::2], strict=True)
+            vectors = [combine(shuffle(a, b, own), shuffle(a, b, [lane ^ distance for lane in own])) for a, b in pairs]
+        return shuffle(vectors[0], vectors[0], [home for home in homes for _ in range(width)])
 
-    @property
-    def _stride(self) -> Any:
-        return self.lanes if self.lie == "along" else self.inner
+    def _repeated(self, part: Vector) -> Vector:
+        return shuffle(part, part, [lane % self.width for lane in range(self.lanes)])
 
-    def _places(self, x: Pointer, group: Group) -> list[Pointer]:
-        return [x + (group[0] + minimum(group[2] - 1, lane) * self.extent) for lane in range(self.lanes)]
+    def _places(self, x: Pointer, group: Group, step: Any) -> list[Pointer]:
+        """Of contiguous lines. Spare lanes repeat the last line."""
+        start = x + (group[0] + step * self.width)
+        return [start, *(start + minimum(group[2] - 1, line) * self.extent for line in range(1, self.together))]
 
 
 def lines_of(shape: Shape, axis: int, itemsize: int, in_order: bool = False) -> Lines:
     """`itemsize` is that of the widest type that is read. `in_order` gives each lane a whole line."""
     outer, extent, inner = math.prod(shape[:axis]), shape[axis], math.prod(shape[axis + 1 :])
-    lanes = min(8 * LANES, SLACK) // itemsize
+    register, lanes = 4 * LANES // itemsize, min(8 * LANES, SLACK) // itemsize
     lie: Literal["along", "across", "gathered"]
     if inner > 1:
-        lanes //= 2 if inner <= lanes // 2 else 1
-        lie, groups, steps = "across", outer * -(-inner // lanes), extent
+        lie, width, together = "across", 1, lanes // 2 if inner <= lanes // 2 else lanes
     elif in_order or (extent <= LONGEST_GATHERED and outer >= 4 * LANES):
-        lanes = min(lanes, LANES) if outer >= LANES else 1
-        lie, groups, steps = "gathered", -(-outer // lanes), extent
+        lie, width, together = "gathered", 1, min(lanes, LANES) if outer >= LANES else 1
+    elif extent <= LONGEST_TOGETHER * register and outer >= 8 and register >= 4:
+        lie, width, together = "along", register, 4
     else:
-        lanes //= 2 if extent <= lanes // 2 and outer > 1 else 1
-        lie, groups, steps = "along", outer, -(-extent // lanes)
-    ragged = lie == "along" and extent % lanes != 0
-    count = outer * inner
+        lie, width, together = "along", lanes, 1
     return Lines(
-        count=count, extent=extent, inner=inner, groups=groups, steps=steps, lie=lie, lanes=lanes, ragged=ragged
+        count=outer * inner,
+        extent=extent,
+        inner=inner,
+        groups=outer * -(-inner // together) if inner > 1 else -(-outer // together),
+        steps=-(-extent // width),
+        lie=lie,
+        lanes=width * together,
+        together=together,
+        ragged=extent % width != 0,
     )
 
 
 @unrolled
 def group_at(lines: Lines, number: Any) -> Group:
     if lines.lie == "across":
-        in_a_row = (lines.inner + (lines.lanes - 1)) // lines.lanes
+        in_a_row = ceil_div(lines.inner, lines.lanes)
         outer, column = number // in_a_row, number % in_a_row * lines.lanes
         return outer * lines.extent * lines.inner + column, outer * lines.inner + column, lines.inner - column
-    first = number * (lines.lanes if lines.lie == "gathered" else 1)
+    first = number * lines.together
     return first * lines.extent, first, lines.count - first
 
 

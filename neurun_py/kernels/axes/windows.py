@@ -77,7 +77,7 @@ def _sums_refusal(node: Node) -> str | None:
 @unrolled
 def _reach(kernel: "LocalResponse", step: Any) -> tuple[Any, Any]:
     """The least and the greatest distance at which some lane still has a neighbour in its line."""
-    width = kernel.lines.lanes if kernel.lines.lie == "along" else 1
+    width = kernel.lines.width
     return 1 - (step + 1) * width, kernel.lines.extent - 1 - step * width
 
 

@@ -68,6 +68,11 @@ def _rows_at(kernel: "Elementwise", offsets: Sequence[Any], row: Any) -> list[Po
     return [s.data + offset + row * s.row_stride for s, offset in zip(kernel.sources, offsets, strict=True)]
 
 
+@unrolled
+def _next_rows(kernel: "Elementwise", rows: Sequence[Pointer]) -> list[Pointer]:
+    return [row + source.row_stride for source, row in zip(kernel.sources, rows, strict=True)]
+
+
 def evaluate(stages: Sequence[Stage], inputs: Sequence[Vector]) -> Vector:
     values = list(inputs)
     for function, op, arguments, dtype in stages:
@@ -95,25 +100,30 @@ class Elementwise(Kernel):
     columns: int
     stages: tuple[Stage, ...] = static()
     lanes: int = static()
+    short: bool = static()  # there are many rows, and each is within one vector
 
     def run(self, worker: int, workers: int) -> None:
-        size = self.planes.count * self.rows * self.columns
-        first, last = share(ceil_div(size, GRAIN), worker, workers)
-        position, stop = first * GRAIN, min(last * GRAIN, size)
+        size, grain = self.planes.count * self.rows * self.columns, GRAIN * (self.columns if self.short else 1)
+        first, last = share(ceil_div(size, grain), worker, workers)
+        position, stop = first * grain, min(last * grain, size)
         line, column = position // self.columns, position % self.columns
         plane, row = line // self.rows, line % self.rows
         while position < stop:
-            offsets = offsets_at(self.planes, plane)
-            while row < self.rows and position < stop:
-                rows, y = _rows_at(self, offsets, row), self.y + (position - column)
-                room = stop - position + column
-                end = min(self.columns, room)
-                position += end - column
-                while column < end:
-                    store_partial(y + column, _evaluate(self, rows, column), room - column)
-                    column += self.lanes
-                row, column = row + 1, 0
+            rows = _rows_at(self, offsets_at(self.planes, plane), row)
             plane, row = plane + 1, 0
+            plane_stop = min(plane * self.rows * self.columns, stop)
+            while position < plane_stop:
+                y, room = self.y + (position - column), stop - position + column
+                if self.short:
+                    store_partial(y, _evaluate(self, rows, 0), room)
+                    position += self.columns
+                else:
+                    end = min(self.columns, room)
+                    position += end - column
+                    while column < end:
+                        store_partial(y + column, _evaluate(self, rows, column), room - column)
+                        column += self.lanes
+                rows, column = _next_rows(self, rows), 0
 
 
 def may_overwrite(kernel: Elementwise) -> bool:
@@ -154,6 +164,7 @@ def elementwise_kernel(
         columns=columns.extent,
         stages=tuple(stages),
         lanes=lanes,
+        short=columns.extent <= lanes and rows.extent >= GRAIN,
         parts=context.parts(elementwise_seconds(size, nbytes, instructions), -(-size // GRAIN)),
     )
 

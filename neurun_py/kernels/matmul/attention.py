@@ -20,6 +20,7 @@ from neurun_py.kernels.matmul.matrices import (
     TILE_VECTORS,
     Matrix,
     Strided,
+    batches_of,
     leaders,
     matrix_of,
     pack_panel,
@@ -32,7 +33,7 @@ from neurun_py.kernels.matmul.matrices import (
     written_through,
 )
 from neurun_py.kernels.matmul.product import product_seconds
-from neurun_py.kernels.nest import Nest, dense_strides, merged_axes, nest_of, offsets_at
+from neurun_py.kernels.nest import Nest, dense_strides, offsets_at
 from neurun_py.kernels.rule import Context, IsFree, needs_float32
 from neurun_py.kernels.step import CompiledStep, buffer
 from neurun_py.simd import (
@@ -210,8 +211,7 @@ def build_attention(nodes: Sequence[Node], context: Context) -> CompiledStep:
     program = program_of(core.formula, first.output)
     inputs = [input_of(source, context) for source in program.sources[1:]]
     tensors = [Strided(first.output, shape, dense_strides(source.shape, len(shape))).swapped() for source in inputs]
-    strides = [tensor.batch_strides(len(shape)) for tensor in (queries, keys, values, y, *tensors)]
-    heads = nest_of(merged_axes(shape[:-2], strides), len(strides))
+    heads = batches_of(shape, [queries, keys, values, y, *tensors])
     count, depth = keys.shape[-2:]
     space_size = (1 + max(count, depth) + count + TILE_ROWS) * TILE_COLUMNS
     parts = context.parts(2 * product_seconds(first), heads.count * -(-shape[-2] // TILE_COLUMNS))

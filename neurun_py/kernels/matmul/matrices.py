@@ -1,12 +1,12 @@
 """Batches of matrices with any strides, and the register tiles that multiply them."""
 
-from collections.abc import Container
+from collections.abc import Container, Sequence
 from typing import Any, NamedTuple
 
 from neurun_py.ir import Node, Operand, Shape, ops
 from neurun_py.ir.layout import inverse, permute
 from neurun_py.kernels.gemm import Tile, multiply_add
-from neurun_py.kernels.nest import dense_strides
+from neurun_py.kernels.nest import Nest, dense_strides, merged_axes, nest_of
 from neurun_py.kernels.rule import IsFree, needs_float32
 from neurun_py.simd import (
     LANES,
@@ -39,14 +39,15 @@ class Strided(NamedTuple):
     factor: float = 1.0  # by which the operand's values are still to be multiplied
 
     def swapped(self, swap: bool = True) -> "Strided":
-        order = (
-            *range(len(self.shape) - 2),
-            *(len(self.shape) - (1 if swap else 2), len(self.shape) - (2 if swap else 1)),
-        )
+        *batch, rows, columns = range(len(self.shape))
+        order = (*batch, columns, rows) if swap else (*batch, rows, columns)
         return self._replace(shape=permute(self.shape, order), strides=permute(self.strides, order))
 
-    def batch_strides(self, rank: int) -> tuple[int, ...]:
-        return (0,) * (rank - len(self.shape)) + self.strides[:-2]
+
+def batches_of(shape: Shape, tensors: Sequence[Strided]) -> Nest:
+    """The walk over all but the last two axes of `shape`, to which the tensors broadcast."""
+    strides = [(0,) * (len(shape) - len(tensor.shape)) + tensor.strides[:-2] for tensor in tensors]
+    return nest_of(merged_axes(shape[:-2], strides), len(tensors))
 
 
 def _constant_factor(node: Node) -> tuple[Operand, float] | None:

@@ -5,11 +5,14 @@ from collections.abc import Sequence
 
 from neurun_py.ir import Node, ops
 from neurun_py.ir.tensor import FLOAT32
+from neurun_py.kernels.matmul.dots import MatrixTimesVector
 from neurun_py.kernels.matmul.matrices import (
     TILE_COLUMNS,
     TILE_ROWS,
     TILE_VECTORS,
     Matrix,
+    Strided,
+    batches_of,
     leaders,
     matrix_of,
     pack_panel,
@@ -20,7 +23,7 @@ from neurun_py.kernels.matmul.matrices import (
     trailing_transpose,
     written_through,
 )
-from neurun_py.kernels.nest import Nest, merged_axes, nest_of, offsets_at
+from neurun_py.kernels.nest import Nest, offsets_at
 from neurun_py.kernels.rule import MACS_PER_SECOND, Context, IsFree, memory_seconds
 from neurun_py.kernels.step import CompiledStep, buffer
 from neurun_py.simd import Kernel, Pointer, ceil_div, parameters, scratch, share, static
@@ -71,6 +74,17 @@ def with_transposes(node: Node, is_free: IsFree) -> list[Node]:
     return before + trailing_transpose(node.output, is_free)
 
 
+def _dot_products(node: Node, matrix: Strided, vector: Strided, y: Strided, context: Context) -> CompiledStep:
+    kernel = MatrixTimesVector(
+        matrix=matrix_of(matrix, context.weights.address(matrix.operand)),
+        vector=context.weights.address(vector.operand),
+        y=buffer(y.operand),
+        batches=batches_of(y.shape, [matrix, vector, y]),
+        parts=context.parts(memory_seconds(node)),
+    )
+    return CompiledStep([kernel], method="dot products")
+
+
 def build_product(nodes: Sequence[Node], context: Context) -> CompiledStep:
     node, op = nodes[0], nodes[0].op
     assert isinstance(op, ops.BatchMatMul)
@@ -79,7 +93,9 @@ def build_product(nodes: Sequence[Node], context: Context) -> CompiledStep:
     y = written_through(node.output, nodes)
     if y.shape[-1] == 1 and y.strides[-2] == 1:  # a column of results fills the lanes better as a row
         lhs, rhs, y = rhs.swapped(), lhs.swapped(), y.swapped()
-    batches = nest_of(merged_axes(y.shape[:-2], [tensor.batch_strides(len(y.shape)) for tensor in (lhs, rhs, y)]), 3)
+    if y.shape[-2] == 1 and lhs.strides[-1] == rhs.strides[-2] == 1:
+        return _dot_products(node, rhs.swapped(), lhs, y, context)
+    batches = batches_of(y.shape, [lhs, rhs, y])
     (rows, depth), panels = lhs.shape[-2:], -(-y.shape[-1] // TILE_COLUMNS)
     band = max(LEAST_TILES_IN_A_BAND, BAND_BYTES // (4 * depth * TILE_ROWS)) * TILE_ROWS
     parts = context.parts(product_seconds(node), batches.count * -(-rows // band) * panels)

@@ -1,9 +1,8 @@
 """The kernel that copies one strided box of bytes to another."""
 
 import dataclasses
-import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -15,7 +14,9 @@ from neurun_py.simd import (
     Buffer,
     Kernel,
     Pointer,
+    Subkernel,
     aligned,
+    call,
     ceil_div,
     load,
     parameters,
@@ -23,10 +24,13 @@ from neurun_py.simd import (
     share,
     static,
     store,
+    unrolled,
 )
 
 WIDEST = 4 * LANES
 SECONDS_PER_ROW = 6e-10
+MOST_TOGETHER = 8
+PIECE_BYTES = 12 << 10
 _BYTE = np.dtype(np.uint8)
 
 
@@ -70,7 +74,7 @@ def copy_run(x: Pointer, y: Pointer, nbytes: int, width: int, advance: int) -> N
 
 
 @parameters
-class Copy(Kernel):
+class Copy(Subkernel):
     x: Pointer
     y: Pointer
     x_start: int
@@ -83,13 +87,13 @@ class Copy(Kernel):
     advance: int
     width: int = static()
 
-    def run(self, worker: int, workers: int) -> None:
-        line, stop = share(self.planes.count * self.rows, worker, workers)
+    def run(self, piece: int, pieces: int) -> None:
+        line, stop = share(self.planes.count * self.rows, piece, pieces)
         begin, end = 0, self.nbytes
-        if self.planes.count * self.rows < workers:
-            first, last = share(self.nbytes // self.width, worker, workers)
-            line, stop, begin = 0, self.planes.count * self.rows if first < last else 0, first * self.width
-            end = last * self.width if worker < workers - 1 else end
+        if self.planes.count * self.rows == 1:
+            first, last = share(self.nbytes // self.width, piece, pieces)
+            line, stop, begin = 0, min(last - first, 1), first * self.width
+            end = last * self.width if piece < pieces - 1 else end
         for plane in range(line // self.rows, ceil_div(stop, self.rows)):
             x_offset, y_offset = offsets_at(self.planes, plane)
             row = line - plane * self.rows
@@ -102,17 +106,50 @@ class Copy(Kernel):
             line += count
 
 
-def copy_kernel(source: Box, target: Box, shape: Shape, context: Context) -> Copy:
+@unrolled
+def _copy_piece(copies: Sequence[Copy], piece: Any, pieces: Any) -> None:
+    for copy in copies:
+        call(copy, piece, pieces)
+
+
+@parameters
+class Copies(Kernel):
+    """They take turns, a piece each, so that the bytes which they have in common are still in the cache."""
+
+    copies: tuple[Copy, ...]
+    pieces: int = 1  # for each worker
+
+    def run(self, worker: int, workers: int) -> None:
+        for piece in range(worker * self.pieces, (worker + 1) * self.pieces):
+            _copy_piece(self.copies, piece, workers * self.pieces)
+
+
+def interleaved(kernels: Sequence[Copies], context: Context) -> list[Copies]:
+    """Fewer kernels that do the same, where none reads what another writes."""
+    copies, merged = [copy for kernel in kernels for copy in kernel.copies], []
+    for first in range(0, len(copies), MOST_TOGETHER):
+        some = tuple(copies[first : first + MOST_TOGETHER])
+        parts = context.parts(sum(map(copy_seconds, some)))
+        nbytes = sum(copy.planes.count * copy.rows * copy.nbytes for copy in some)
+        merged.append(Copies(copies=some, pieces=-(-nbytes // (parts * PIECE_BYTES)), parts=parts))
+    return merged
+
+
+def copy_seconds(copy: Copy) -> float:
+    return copy.planes.count * copy.rows * (SECONDS_PER_ROW + 2 * copy.nbytes / BYTES_PER_SECOND)
+
+
+def copy_kernel(source: Box, target: Box, shape: Shape, context: Context) -> Copies:
     """`shape` is not empty."""
     return _kernel(source, target, merged_axes(shape, [source.strides, target.strides]), 1, context)
 
 
-def fill_kernel(value: np.ndarray, target: Box, shape: Shape, context: Context) -> Copy:
+def fill_kernel(value: np.ndarray, target: Box, shape: Shape, context: Context) -> Copies:
     pattern = Box(aligned(np.full(WIDEST, value)), 0, (0,) * len(shape))
     return _kernel(pattern, target, merged_axes(shape, [pattern.strides, target.strides]), 0, context)
 
 
-def _kernel(source: Box, target: Box, axes: list[Axis], advance: int, context: Context) -> Copy:
+def _kernel(source: Box, target: Box, axes: list[Axis], advance: int, context: Context) -> Copies:
     size = target.data.dtype.itemsize
     nbytes = size * (axes.pop().extent if axes and axes[-1].strides == (advance, 1) else 1)
     axes = [Axis(extent, (x * size, y * size)) for extent, (x, y) in axes]
@@ -120,8 +157,7 @@ def _kernel(source: Box, target: Box, axes: list[Axis], advance: int, context: C
     if len(axes) > 1 and axes[-1].extent * nbytes < 4 * WIDEST and axes[-1].extent < min(8, axes[-2].extent):
         axes[-2:] = axes[-1], axes[-2]
     rows = axes.pop() if axes else Axis(1, (0, 0))
-    lines = math.prod(axis.extent for axis in axes) * rows.extent
-    return Copy(
+    copy = Copy(
         x=as_bytes(source.data),
         y=as_bytes(target.data),
         x_start=source.start * size,
@@ -133,5 +169,5 @@ def _kernel(source: Box, target: Box, axes: list[Axis], advance: int, context: C
         nbytes=nbytes,
         advance=advance,
         width=width_for(nbytes),
-        parts=context.parts(lines * (SECONDS_PER_ROW + 2 * nbytes / BYTES_PER_SECOND)),
     )
+    return Copies(copies=(copy,), parts=context.parts(copy_seconds(copy)))

@@ -2,8 +2,7 @@
 
 import math
 from collections.abc import Sequence
-
-import numpy as np
+from typing import Any
 
 from neurun_py.ir import Node, ops
 from neurun_py.kernels.movement.copy import SECONDS_PER_ROW, as_bytes, box_of, copy_kernel, copy_run, width_for
@@ -11,12 +10,23 @@ from neurun_py.kernels.movement.slicing import takes_any_type
 from neurun_py.kernels.nest import Axis, Nest, dense_strides, merged_axes, nest_of, offsets_at
 from neurun_py.kernels.rule import BYTES_PER_SECOND, STEP_SECONDS, Context, Options, Rule
 from neurun_py.kernels.step import CompiledStep
-from neurun_py.simd import Kernel, Pointer, aligned, ceil_div, parameters, share, static
+from neurun_py.simd import Kernel, Pointer, ceil_div, convert, parameters, share, static, unrolled, where
+
+
+@unrolled
+def _picked(kernel: "Gather", x: Pointer, indices: Pointer) -> tuple[Any, Pointer]:
+    """Whether the indices are in range, and the row that they pick."""
+    inside = convert(True, bool)
+    for axis, (extent, pitch) in enumerate(kernel.indexed):
+        index = convert(indices[axis], "int64")
+        index = where(index < 0, index + extent, index)
+        inside, x = inside & (convert(index, "uint64") < convert(extent, "uint64")), x + index * pitch
+    return inside, x
 
 
 @parameters
 class Gather(Kernel):
-    """The result is planes of rows. A row is the run of bytes that `depth` indices pick."""
+    """The result is planes of rows. A row is the run of bytes that a few indices pick."""
 
     x: Pointer
     indices: Pointer
@@ -25,27 +35,28 @@ class Gather(Kernel):
     rows: int
     x_stride: int
     index_stride: int
-    extents: Pointer  # of the axes that are indexed
-    pitches: Pointer
+    indexed: tuple[tuple[int, int], ...]  # the extent and the pitch of each axis
     nbytes: int
-    depth: int = static()
     width: int = static()
+    one_move: bool = static()
     scatters: bool = static()  # the rows of `y` go to their places in `x` instead
 
     def run(self, worker: int, workers: int) -> int:
         line, stop = share(self.planes.count * self.rows, worker, workers)
         for plane in range(line // self.rows, ceil_div(stop, self.rows)):
             x_offset, index_offset = offsets_at(self.planes, plane)
-            for row in range(line - plane * self.rows, min(self.rows, stop - plane * self.rows)):
-                x = self.x + (x_offset + row * self.x_stride)
-                for axis in range(self.depth):
-                    index, extent = self.indices[index_offset + row * self.index_stride + axis], self.extents[axis]
-                    if index < -extent or index >= extent:
-                        return 1
-                    x = x + (index + extent if index < 0 else index) * self.pitches[axis]
-                y = self.y + line * self.nbytes
-                copy_run(y if self.scatters else x, x if self.scatters else y, self.nbytes, self.width, 1)
-                line += 1
+            row = line - plane * self.rows
+            x, y = self.x + (x_offset + row * self.x_stride), self.y + line * self.nbytes
+            indices = self.indices + (index_offset + row * self.index_stride)
+            count = min(self.rows - row, stop - line)
+            for _ in range(count):
+                inside, picked = _picked(self, x, indices)
+                if not inside:
+                    return 1
+                source, target = (y, picked) if self.scatters else (picked, y)
+                copy_run(source, target, self.width if self.one_move else self.nbytes, self.width, 1)
+                x, y, indices = x + self.x_stride, y + self.nbytes, indices + self.index_stride
+            line += count
         return 0
 
 
@@ -88,10 +99,9 @@ def _build(nodes: Sequence[Node], context: Context) -> CompiledStep:
         rows=rows.extent,
         x_stride=rows.strides[0],
         index_stride=rows.strides[1],
-        extents=aligned(np.array(extents, np.int64)),
-        pitches=aligned(np.array([size * math.prod(x.shape[axis + 1 :]) for axis in indexed], np.int64)),
+        indexed=tuple((x.shape[axis], size * math.prod(x.shape[axis + 1 :])) for axis in indexed),
         nbytes=run * size,
-        depth=len(indexed),
+        one_move=run * size == width_for(run * size),
         width=width_for(run * size),
         scatters=bool(updates),
         # Updates of one place must keep their order.

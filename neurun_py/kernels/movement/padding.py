@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from neurun_py.ir import Node, Shape, ops
-from neurun_py.kernels.movement.copy import Box, Copy, copy_kernel, fill_kernel
+from neurun_py.kernels.movement.copy import Box, Copies, copy_kernel, fill_kernel, interleaved
 from neurun_py.kernels.movement.slicing import takes_any_type
 from neurun_py.kernels.nest import dense_strides
 from neurun_py.kernels.rule import Context, Rule
@@ -34,7 +34,7 @@ def _stretches(mode: str, extent: int, border: int) -> Iterator[tuple[int, int, 
         edge += count
 
 
-def pad_kernels(op: ops.Pad, x: Pointer, y: Pointer, shape: Shape, context: Context) -> list[Copy]:
+def pad_kernels(op: ops.Pad, x: Pointer, y: Pointer, shape: Shape, context: Context) -> list[Copies]:
     """`shape` is the input's."""
     padded = tuple(extent + sum(pair) for extent, pair in zip(shape, op.pads, strict=True))
     strides, corner = dense_strides(padded), [before for before, _ in op.pads]
@@ -54,7 +54,7 @@ def pad_kernels(op: ops.Pad, x: Pointer, y: Pointer, shape: Shape, context: Cont
                     source = box(*corner[:axis], edge + outward * (origin + step * lowest))
                     steps = [stride * step if number == axis else stride for number, stride in enumerate(strides)]
                     kernels.append(copy_kernel(source._replace(strides=steps), target, part, context))
-    return kernels
+    return interleaved(kernels, context) if op.mode == "constant" else kernels
 
 
 def _build(nodes: Sequence[Node], context: Context) -> CompiledStep:

@@ -5,10 +5,13 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
+
 from neurun_py.ir import Layout, Node, Operand, Permutation, Shape, ops
-from neurun_py.kernels.movement.copy import Box, copy_kernel
+from neurun_py.kernels.elementwise.kernel import Input, elementwise_kernel
+from neurun_py.kernels.movement.copy import SECONDS_PER_ROW, Box, copy_kernel, interleaved, retyped
 from neurun_py.kernels.nest import dense_strides, merged_axes
-from neurun_py.kernels.rule import Context, Options, Rule, memory_seconds
+from neurun_py.kernels.rule import BYTES_PER_SECOND, STEP_SECONDS, Context, Options, Rule
 from neurun_py.kernels.step import CompiledStep, View, buffer
 from neurun_py.kernels.transpose import transpose_kernel
 
@@ -62,20 +65,43 @@ def _pieces(node: Node) -> list[Piece]:
     return [piece for piece in _PIECES[type(node.op)](node.op, node.inputs[0], *node.outputs) if piece[0].type.size]
 
 
+def _repeats_elements(shape: Shape, strides: Sequence[int]) -> bool:
+    return [axis.strides for axis in merged_axes(shape, [strides])[-1:]] == [(0,)]
+
+
+def _spread(x: Operand, y: Operand, shape: Shape, strides: Sequence[int], context: Context) -> CompiledStep:
+    """Repeating each element is a broadcast, which fills whole vectors."""
+    word = np.dtype(f"u{x.dtype.itemsize}")
+    own = tuple(extent if stride else 1 for extent, stride in zip(shape, strides, strict=True))
+    source = Input(retyped(context.weights.address(x), word), own)
+    return CompiledStep([elementwise_kernel((), [source], buffer(y, 0, word), shape, context)])
+
+
 def _build_cut(nodes: Sequence[Node], context: Context) -> CompiledStep:
     (node,), views, copies = nodes, [], []
     (x,) = node.inputs
     for y, start, shape, strides in _pieces(node):
+        if isinstance(node.op, ops.Tile | ops.Expand) and x.dtype.itemsize <= 8 and _repeats_elements(shape, strides):
+            return _spread(x, y, shape, strides, context)
         if _is_dense(shape, strides) and not x.constant:
             views.append(View(y, x, start * x.dtype.itemsize))
         else:
             source = Box(context.weights.address(x), start, strides)
             copies.append(copy_kernel(source, Box(buffer(y), 0, dense_strides(shape)), shape, context))
-    return CompiledStep(copies, views=views, method="" if copies else "view")
+    return CompiledStep(interleaved(copies, context), views=views, method="" if copies else "view")
+
+
+def _copy_cost(node: Node) -> float:
+    joins = isinstance(node.op, ops.Concat | ops.Pack)
+    seconds = STEP_SECONDS
+    for part, _, shape, strides in _side_by_side(node.op, node.output, *node.inputs) if joins else _pieces(node):
+        runs = [axis.extent for axis in merged_axes(shape, [strides])[-1:] if axis.strides in ((0,), (1,))]
+        seconds += part.type.size / max([1, *runs]) * SECONDS_PER_ROW + 2 * part.type.nbytes / BYTES_PER_SECOND
+    return seconds
 
 
 def _cut_cost(node: Node, options: Options) -> float:
-    return 0.0 if all(_is_dense(shape, strides) for _, _, shape, strides in _pieces(node)) else memory_seconds(node)
+    return 0.0 if all(_is_dense(shape, strides) for _, _, shape, strides in _pieces(node)) else _copy_cost(node)
 
 
 def _build_join(nodes: Sequence[Node], context: Context) -> CompiledStep:
@@ -89,12 +115,12 @@ def _build_join(nodes: Sequence[Node], context: Context) -> CompiledStep:
                 placements.append((View(x, y, start * y.dtype.itemsize), copy))
             else:
                 copies.append(copy)
-    return CompiledStep(copies, placements=placements)
+    return CompiledStep(interleaved(copies, context), placements=placements)
 
 
 def _join_cost(node: Node, options: Options) -> float:
     assert isinstance(node.op, ops.Concat | ops.Pack)
-    return 0.0 if math.prod(node.output.shape[: node.op.axis]) == 1 else memory_seconds(node)
+    return 0.0 if math.prod(node.output.shape[: node.op.axis]) == 1 else _copy_cost(node)
 
 
 def _block_transpose(node: Node) -> tuple[Shape, Permutation]:

@@ -6,8 +6,8 @@ import pytest
 from neurun_py.ir import ops
 from support.shared_kernels import check_node, guarded_program, node_graph, values
 
-# Lines that are long, short enough to be gathered, and across.
-LINES = [((5, 77), 1), ((70, 3), 1), ((2, 9, 21), 1)]
+# Lines that are long, short, short enough to be gathered, and across.
+LINES = [((5, 77), 1), ((11, 21), 1), ((70, 3), 1), ((2, 9, 21), 1)]
 
 
 @pytest.mark.parametrize(
