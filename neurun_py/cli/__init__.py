@@ -60,11 +60,6 @@ def main(argv: Sequence[str] | None = None) -> int:
             status = arguments.execute(arguments)
             sys.stdout.flush()
         return status
-    except (NeurunError, MemoryError) as error:
-        if "--traceback" in words:
-            raise
-        console.error(str(error) if isinstance(error, NeurunError) else "there is not enough memory")
-        return ERROR
     except KeyboardInterrupt:
         console.error("interrupted")
         return INTERRUPTED
@@ -72,3 +67,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         # The reader, such as `head`, has gone. Without this, Python complains when it flushes at exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return BROKEN_PIPE
+    except (NeurunError, OSError, MemoryError) as error:
+        if "--traceback" in words:
+            raise
+        console.error("there is not enough memory" if isinstance(error, MemoryError) else str(error))
+        return ERROR

@@ -1,6 +1,7 @@
 """`neurun backends`: what is installed, and whether it loads."""
 
 import argparse
+import sys
 
 from neurun_py.backends.registry import BackendSet, provider
 from neurun_py.cli import console
@@ -20,7 +21,8 @@ def execute(arguments: argparse.Namespace) -> int:
         except NeurunError as error:
             row = [name, "-", "-", provider(name), f"unavailable: {error}"]
         else:
-            description = (type(backend).__doc__ or "").strip().partition("\n")[0]
+            about = type(backend).__doc__ or sys.modules[type(backend).__module__].__doc__ or ""
+            description = about.strip().partition("\n")[0]
             row = [name, ", ".join(backend.layouts), backend.memory.name, provider(name), description]
         rows.append([printable(str(cell)) for cell in row])
     console.result(console.table(rows, "<<<<<"))

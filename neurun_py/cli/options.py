@@ -1,17 +1,21 @@
 """The options that choose a model and its placement, which most commands share."""
 
 import argparse
+import logging
 import math
+import os
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from neurun_py import frontends
 from neurun_py.cli.files import located
-from neurun_py.config import Config
+from neurun_py.config import Config, onert
 from neurun_py.errors import ConfigError, printable
 from neurun_py.ir import Graph, Shape
 from neurun_py.session import Session, load
+
+logger = logging.getLogger("neurun_py")
 
 FROM_ENVIRONMENT = "env"
 CONFIG_HELP = f"a YAML config, a config.cfg, or `{FROM_ENVIRONMENT}` for neurun's variables (BACKENDS and so on)"
@@ -52,6 +56,8 @@ def declare_model(parser: argparse.ArgumentParser, placement: bool = True) -> No
 
 
 def config_from(file: str | None, backends: str | None = None) -> Config:
+    if file is None and backends is None and (unread := list(filter(onert.places_operations, os.environ))):
+        logger.warning(f"{printable(unread[0])} is set, but counts only with --config {FROM_ENVIRONMENT}")
     config = Config.from_env() if file == FROM_ENVIRONMENT else Config.of(None if file is None else located(file))
     if backends is None:
         return config

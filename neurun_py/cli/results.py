@@ -46,6 +46,7 @@ class Reading:
         if spec.quantization and spec.quantization.axis is None:
             real = (array.astype(np.float64) - spec.quantization.zero_point) * spec.quantization.scale
         names, rows = self._names(array), _rows(real)
+        most_rows = SHOWN_IN_FULL if names or array.ndim == 2 else 1
         if array.size <= SHOWN_IN_FULL:
             summary["values"] = [_number(value) for value in real.ravel()]
         else:
@@ -53,11 +54,7 @@ class Reading:
                 summary |= {name: _number(getattr(real, name)()) for name in ("min", "max", "mean")}
         if names and array.size == 1 and real.dtype.kind == "i":
             summary["label"] = names[array.item()]
-        elif (
-            real.dtype.kind == "f"
-            and rows.shape[1] > 1
-            and 0 < len(rows) <= (SHOWN_IN_FULL if names or array.ndim == 2 else 1)
-        ):
+        elif real.dtype.kind == "f" and rows.shape[1] > 1 and 0 < len(rows) <= most_rows:
             summary["top"] = [
                 [_class(int(index), row[index], names) for index in np.argsort(-row, kind="stable")[: self.top]]
                 for row in rows

@@ -11,6 +11,7 @@ import numpy as np
 
 from neurun_py.cli import ERROR, console, files, inputs, labels, options, results
 from neurun_py.errors import ConfigError, InputError, printable
+from neurun_py.ir import ops
 from neurun_py.session import Session
 
 logger = logging.getLogger("neurun_py")
@@ -71,7 +72,7 @@ class _Runner:
     def _detector(self, feed: Mapping[str, np.ndarray]) -> list[str]:
         graph = self._session._program_for(feed).lowered.graph
         for node in {operand.producer for operand in graph.outputs.values()}:
-            if node and node.op.name == "DetectionPostProcess" and all(o.output_names for o in node.outputs):
+            if node and isinstance(node.op, ops.DetectionPostProcess) and all(o.output_names for o in node.outputs):
                 return [operand.output_names[0] for operand in node.outputs]
         return []
 

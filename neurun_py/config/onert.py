@@ -21,8 +21,12 @@ _NOT_HONOURED = (
 )
 
 
+def places_operations(variable: str) -> bool:
+    return variable == "BACKENDS" or variable.upper().startswith(_PIN)
+
+
 def is_setting(variable: str) -> bool:
-    return variable.upper().startswith(_PIN) or variable in _HONOURED or variable in _NOT_HONOURED
+    return places_operations(variable) or variable in _HONOURED or variable in _NOT_HONOURED
 
 
 def translate(settings: Mapping[str, str], origin: str) -> tuple[dict[str, Any], dict[str, str]]:

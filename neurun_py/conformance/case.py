@@ -25,7 +25,9 @@ class Values:
         values = rng.uniform(self.low, self.high, self.shape)
         if self.dtype.kind == "b":
             return np.asarray(values > 0)
-        return np.asarray(values if self.dtype.kind in "fc" else np.floor(values)).astype(self.dtype)
+        if self.dtype.kind == "c":
+            return (values + 1j * rng.uniform(self.low, self.high, self.shape)).astype(self.dtype)
+        return np.asarray(values if self.dtype.kind == "f" else np.floor(values)).astype(self.dtype)
 
 
 def constant(*shape: int, low: float = -0.5, high: float = 0.5) -> Values:

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from neurun_py.conformance.case import Case, Use, Values, constant, declared, single
 from neurun_py.ir import ops
-from neurun_py.ir.tensor import BOOL, FLOAT32, INT32, INT64
+from neurun_py.ir.tensor import BOOL, COMPLEX64, FLOAT32, INT32, INT64
 
 # No two dimensions are equal, so that a wrong order shows; CUBE is the opposite, and hides it from shape checks.
 IMAGE = Values((2, 9, 7, 12))
@@ -134,6 +134,19 @@ def _sequences() -> Iterator[Case]:
     yield single(ops.GRU(reverse=True, reset_after=True), *gates(3), constant(6), note="reversed, reset after")
     yield single(ops.LSTM(), *gates(4), *cell)
     yield single(ops.ProjectedLSTM(), *gates(4, 4), *cell, constant(4, 6), constant(4))
+    yield single(ops.RealFFT(), Values((3, 32)))
+    yield single(ops.RealFFT(rank=2), Values((3, 4, 16)), note="two axes")
+    for kind in declared(ops.OfComplex):
+        yield single(kind(), Values((3, 17), COMPLEX64))
+
+
+def _detection() -> Iterator[Case]:
+    op = ops.DetectionPostProcess(
+        classes=3, scales=(10, 10, 5, 5), score_threshold=0.3, iou_threshold=0.4, detections=6
+    )
+    inputs = Values((1, 40, 4)), Values((1, 40, 4), low=0, high=1), constant(40, 4, low=0.2, high=0.8)
+    yield single(op, *inputs)
+    yield single(replace(op, detections_per_class=3), *inputs, note="each class apart")
 
 
 def _graphs() -> Iterator[Case]:
@@ -149,5 +162,6 @@ def _graphs() -> Iterator[Case]:
 
 
 def cases() -> Iterator[Case]:
-    for group in (_convolutions, _images, _matrices, _elementwise, _along_axes, _movement, _sequences, _graphs):
+    groups = (_convolutions, _images, _matrices, _elementwise, _along_axes, _movement, _sequences, _detection, _graphs)
+    for group in groups:
         yield from group()

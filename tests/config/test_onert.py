@@ -1,13 +1,7 @@
 import pytest
 
-import neurun_py
 from neurun_py import Config, ConfigError
-from support.commands import DIGITS, neurun
-
-
-def placed(config):
-    steps = neurun_py.load(DIGITS, config).describe()["steps"]
-    return {node: s["backend"] for s in steps if s.get("node") is not None for node in (s["node"], *s["fused"])}
+from support.commands import DIGITS, attempt, neurun, placed
 
 
 def test_the_map_wins_over_the_type_and_that_over_all_and_that_over_the_list():
@@ -23,6 +17,7 @@ def test_the_environment_counts_only_when_asked_for(monkeypatch):
     assert set(placed(Config.from_env()).values()) == {"reference"}
     assert "reference" not in placed(None).values()
     assert "[reference, NHWC]" in neurun("dump", DIGITS, "--config", "env")
+    assert "BACKENDS is set, but counts only with --config env" in attempt("dump", DIGITS).err
 
 
 def test_a_setting_that_is_not_honoured_is_reported(caplog):

@@ -9,6 +9,7 @@ from contextlib import redirect_stderr, redirect_stdout
 from pathlib import Path
 from typing import NamedTuple
 
+from neurun_py import load
 from neurun_py.cli import main
 from neurun_py.cli.files import located
 
@@ -47,6 +48,12 @@ def refusal(*words):
     outcome = attempt(*words)
     assert (outcome.status, outcome.out, outcome.err.count("error:")) == (2, "", 1), outcome
     return outcome.err.partition("error: ")[2].strip()
+
+
+def placed(config):
+    """The backend of each of the sample model's nodes, by index."""
+    steps = load(DIGITS, config).describe()["steps"]
+    return {node: s["backend"] for s in steps if s.get("node") is not None for node in (s["node"], *s["fused"])}
 
 
 def start_python(*words, **options):

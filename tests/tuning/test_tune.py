@@ -7,7 +7,7 @@ import yaml
 import neurun_py
 from neurun_py import Config, timing, tuning
 from neurun_py.program import Program
-from support.commands import DIGITS, install_toy, neurun
+from support.commands import DIGITS, install_toy, neurun, placed
 from support.compare import assert_close
 from support.onnx_builder import OnnxBuilder
 from support.peers import run_litert
@@ -35,11 +35,6 @@ def machine(monkeypatch):
         monkeypatch.setattr(timing, "interleaved", lambda calls, _: [[whole(call.func.__self__)] for call in calls])
 
     return install
-
-
-def placed(config):
-    steps = neurun_py.load(DIGITS, config).describe()["steps"]
-    return {node: s["backend"] for s in steps if s.get("node") is not None for node in (s["node"], *s["fused"])}
 
 
 def test_it_writes_the_mix_that_the_measurements_favour(tmp_path, machine):
