@@ -155,5 +155,5 @@ PLAIN |= {name: of(op, *[IMAGE] * count) for name, (op, count) in MOVEMENTS.item
 PLAIN |= {
     "SpaceToDepth": of(ops.SpaceToDepth(block=2, channel_major=True), (1, 4, 6, 3)),
     "Expand": of(ops.Expand(shape=(3, 4)), (3, 1)),
-    "Gather": lambda net: net(ops.Gather(axis=1), net.input(*IMAGE), np.array([[0, -1], [3, 3]], np.int32)),
+    "Gather": lambda net: net(ops.Gather(axis=1), net.input(*IMAGE), np.array([[0, -1], [3, 3]], np.int64)),
 }

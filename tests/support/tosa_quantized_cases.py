@@ -52,6 +52,14 @@ def between_multipliers(dtype, net):
     return net(op, small, weights, (steps / scales).astype(np.int32), quantization=scaled(dtype, 1, 0))
 
 
+def dead_channel(dtype, net):
+    """Converters give a channel without weights a scale near zero, and so a bias near the limit."""
+    x = net.input(*IMAGE, dtype=dtype, quantization=scaled(dtype, 1, 0))
+    weights = net.graph.add_constant(np.ones((2, 1, 1, 4), dtype), "", x.quantization)
+    op = ops.Conv2D(rescale=Rescale.from_scales([0.01, 1e-12]))
+    return net(op, x, weights, np.array([5, -(2**30) - 99_999], np.int32))
+
+
 def quantize(rounding):
     def case(dtype, net):
         # Halfway between the levels, as nearly as float32 can say.
@@ -104,6 +112,7 @@ _CASES = {
         for rounding in Rounding
     },
     "Conv2D one scale": product(ops.Conv2D, LARGE, (6, 1, 1, 2), 6, scales=[0.7], groups=2),
+    "Conv2D dead channel": dead_channel,
     "DepthwiseConv2D": product(ops.DepthwiseConv2D, LARGE, (1, 3, 3, 8), 8, dilation=(2, 2), padding=(2,) * 4),
     "TransposeConv2D": product(ops.TransposeConv2D, IMAGE, (3, 3, 3, 4), 3, stride=(2, 2), dilation=(1, 2)),
     "FullyConnected": product(ops.FullyConnected, (300, 9), (5, 9), 5, Rounding.FLOAT64_AWAY),

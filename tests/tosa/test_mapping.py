@@ -4,13 +4,17 @@ import numpy as np
 import pytest
 
 import neurun_py
+from neurun_py import frontends
 from neurun_py.backends.registry import BackendSet
+from neurun_py.frontends import Binding
 from neurun_py.ir import Quantization, ops
 from neurun_py.program import build_program
 from neurun_py.tosa import mapping
 from neurun_py.tosa.export import export
 from support.compare import assert_close
 from support.ir_graphs import Net, feed_for, interpret
+from support.random_tflite import random_graph
+from support.shared import seeds
 from support.tosa import ON_TOSA, assert_valid, needs_tosa
 from support.tosa_cases import PLAIN, of
 from support.tosa_quantized_cases import QUANTIZED
@@ -53,6 +57,16 @@ def test_an_export_loads_back_to_the_same_results(name):
 def test_every_mapping_is_valid_tosa(tmp_path):
     (tmp_path / "all.tosa").write_bytes(export(graph_of(*CASES.values())))
     assert_valid(tmp_path / "all.tosa")
+
+
+@needs_tosa
+@pytest.mark.parametrize("seed", seeds(10))
+@pytest.mark.parametrize("dtype", ["float32", "int8", "uint8"])
+def test_a_random_graph_matches_litert(dtype, seed, backends):
+    case = random_graph(dtype, seed, length=4)
+    graph = frontends.read(case.model).build(Binding({name: array.shape for name, array in case.feed.items()}))
+    program = build_program(graph, {"backends": ["tosa_ref", "reference"]}, backends)
+    assert_close(program.run(case.feed), case.expected, label=case.summary)
 
 
 def _int16(net):

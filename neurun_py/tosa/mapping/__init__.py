@@ -47,6 +47,7 @@ def map_nodes(nodes: Sequence[Node], inputs: Mapping[str, Operand], outputs: Map
             tensors[operand] = result
     results: dict[str, Tensor] = {}
     for name, operand in outputs.items():
+        stored.dtype_of(operand)
         result = flip_sign(tensor(operand), to_unsigned=True) if operand.dtype == UINT8 else tensor(operand)
         # An output is known by its tensor's name, so it needs a tensor of its own.
         shared = not result.operator or result in results.values()

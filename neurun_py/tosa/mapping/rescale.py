@@ -57,7 +57,9 @@ def rescaled(total: Tensor, rescale: Rescale, dtype: np.dtype = INT32, zero_poin
     if zero_point and dtype != INT8:
         return _saturated(tosa.add(rescaled(total, rescale), zero_point), dtype)
     if rescale.rounding in _MODES:
-        shifts = [31 - shift for shift in rescale.shifts]
+        # A shift bounds the totals that TOSA allows, and a dead channel's bias can be huge.
+        pairs = zip(rescale.multipliers, rescale.shifts, strict=True)
+        shifts = [31 - shift if multiplier else _SHIFTS[-1] for multiplier, shift in pairs]
         if min(rescale.multipliers) < 0:
             # Negating the total leaves the product, and so the rounding, as it is.
             total = tosa.mul(total, np.sign(rescale.multipliers).squeeze())

@@ -3,7 +3,7 @@
 import numpy as np
 
 from neurun_py.ir import Node, Operand, ops
-from neurun_py.ir.tensor import BOOL, FLOAT32, INT8, INT16, INT32, UINT8
+from neurun_py.ir.tensor import BOOL, FLOAT32, INT8, INT16, INT32, INT64, UINT8
 from neurun_py.tosa import operators as tosa
 from neurun_py.tosa.graph import Tensor
 
@@ -27,6 +27,12 @@ def signed(array: np.ndarray) -> np.ndarray:
 
 def tensor_for(operand: Operand) -> Tensor:
     """A constant, or else an input."""
+    if (
+        operand.constant
+        and operand.dtype == INT64
+        and np.array_equal(narrow := operand.data.astype(INT32), operand.data)
+    ):
+        return tosa.checked(tosa.constant(narrow))  # indices, most often
     dtype = dtype_of(operand)
     data = np.asarray(signed(operand.data)) if operand.constant else None
     return tosa.checked(Tensor(operand.shape, dtype, data=data, name=operand.name))
