@@ -1,6 +1,14 @@
 """Quantised kernels that both backends share. They equal the definitions in `semantics.quantized` in every bit."""
 
-from neurun_py.kernels.quantized import elementwise, matrix, pooling, resize, softmax, sums
+from neurun_py.kernels.quantized import elementwise, extremes, matrix, pooling, resize, softmax, sums
 from neurun_py.kernels.rule import Rule
 
-RULES: tuple[Rule, ...] = (matrix.RULE, elementwise.RULE, pooling.RULE, resize.RULE, softmax.RULE, *sums.RULES)
+RULES: tuple[Rule, ...] = (
+    matrix.RULE,
+    extremes.RULE,
+    elementwise.RULE,
+    pooling.RULE,
+    resize.RULE,
+    softmax.RULE,
+    *sums.RULES,
+)

@@ -19,7 +19,6 @@ from neurun_py.simd import (
     reinterpret,
     share,
     store_partial,
-    take,
     unrolled,
 )
 from neurun_py.simd.integer import BYTES, look_up
@@ -61,13 +60,17 @@ class Plane(Subkernel):
 
 @unrolled
 def _on_plane(plane: Plane, x: Pointer, index: Any) -> Vector:
-    sides = load(x + index, BYTES) ^ plane.flip, plane.other.read(index, BYTES)
-
     def steps(start: int) -> Vector:
-        first, second = (convert(take(side, start, LANES), np.int32) for side in sides)
-        return (first * plane.slopes[0] + second * plane.slopes[1] + plane.intercept) >> plane.shift
+        first = convert(load(x + index + start), np.int32) ^ plane.flip
+        second = convert(load(plane.other.data + index + start), np.int32) ^ plane.other.flip
+        return plane_steps(None, first, second, *plane.slopes, plane.intercept, plane.shift)
 
     return plane.encoder.encode([steps(start) for start in range(0, BYTES, LANES)])[0]
+
+
+def plane_steps(op: None, first: Vector, second: Vector, *numbers: Any) -> Vector:
+    slope, other_slope, intercept, shift = numbers
+    return (first * slope + second * other_slope + intercept) >> shift
 
 
 @parameters

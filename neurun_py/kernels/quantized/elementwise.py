@@ -1,7 +1,7 @@
 """Elementwise operations on 8-bit operands. Each takes the first of four methods that fits:
 
 table       a function of one input, or a chain of them, has 256 results
-plane       a sum of equal shapes, where one rounding is proved to give the same as the definition's three
+plane       a sum, where one rounding is proved to give the same as the definition's three
 arithmetic  the definition's own fixed-point steps
 pair table  anything else has 65,536 results
 """
@@ -14,13 +14,21 @@ import numpy as np
 from neurun_py.ir import Node, Rescale, Rounding, ops
 from neurun_py.ir.tensor import INT32
 from neurun_py.kernels.elementwise.kernel import Stage, elementwise_kernel, elementwise_seconds, input_of
-from neurun_py.kernels.quantized.bytewise import Bytewise
+from neurun_py.kernels.quantized.bytewise import Bytewise, plane_steps
 from neurun_py.kernels.quantized.encoding import bounds_of, bytes_of, flip_of, table_of, zero_of
 from neurun_py.kernels.quantized.followers import OPERATIONS, function_of, tabulated_after
+from neurun_py.kernels.quantized.formula import Formula, Term
 from neurun_py.kernels.quantized.rescaling import each_channel, lay_out_double, rescale_refusal, round_twice
-from neurun_py.kernels.quantized.tabulation import elementwise_refusal, pair_table, plane_of, sole_variable
+from neurun_py.kernels.quantized.tabulation import (
+    Fit,
+    broadcasts,
+    elementwise_refusal,
+    pair_table,
+    plane_of,
+    sole_variable,
+)
 from neurun_py.kernels.rule import STEP_SECONDS, Context, IsFree, Options, Rule
-from neurun_py.kernels.step import CompiledStep, buffer
+from neurun_py.kernels.step import CompiledStep
 from neurun_py.simd import Kernel, Pointer, Vector, convert, maximum, minimum, parameters, reinterpret, scratch, share
 
 _COMBINE: dict[type[ops.Op], Callable[[Vector, Vector], Vector]] = {
@@ -30,7 +38,7 @@ _COMBINE: dict[type[ops.Op], Callable[[Vector, Vector], Vector]] = {
     ops.SquaredDifference: lambda a, b: (a - b) * (a - b),
 }
 # For each vector of results.
-_TABLE_INSTRUCTIONS, _ARITHMETIC_INSTRUCTIONS, _PAIR_INSTRUCTIONS = 6, 24, 28
+_TABLE_INSTRUCTIONS, _ARITHMETIC_INSTRUCTIONS, _PAIR_INSTRUCTIONS = 8, 48, 32
 
 
 def _seconds(node: Node, instructions: int) -> float:
@@ -74,34 +82,26 @@ def _has_arithmetic(op: ops.Op) -> bool:
     return all(r and r.rounding == Rounding.DOUBLE and not rescale_refusal(r) for r in rescales)
 
 
-def _arithmetic(node: Node, context: Context) -> CompiledStep:
-    op, y = node.op, node.output
+def _rescale(formula: Formula, total: Term, rescale: Rescale) -> Term:
+    return formula.apply(_rescaled, total, *[field.item(0) for field in lay_out_double(rescale, each_channel(1))[1:]])
+
+
+def _arithmetic(node: Node, fit: Fit | None, context: Context) -> CompiledStep:
+    op, y, formula = node.op, node.output, Formula(node.inputs)
     assert isinstance(op, ops.Arithmetic) and op.rescale
-    # Each step: its function, the earlier steps or (below zero) the operands that it takes, and its numbers.
-    steps: list[tuple[Callable[..., Vector], list[int], Sequence[int]]] = []
-
-    def add(function: Callable[..., Vector], earlier: list[int], numbers: Sequence[int] = ()) -> int:
-        steps.append((function, earlier, numbers))
-        return len(steps) - 1
-
-    def rescale(step: int, by: Rescale) -> int:
-        return add(_rescaled, [step], [field.item(0) for field in lay_out_double(by, each_channel(1))[1:]])
-
-    terms = [add(_centred, [side - 2], [zero_of(x) - flip_of(x), op.left_shift]) for side, x in enumerate(node.inputs)]
-    if op.input_rescales:
-        terms = [rescale(term, by) for term, by in zip(terms, op.input_rescales, strict=True)]
-    bounds = [bound - zero_of(y) for bound in bounds_of(y, op.clamp)]
-    add(_stored, [rescale(add(_combined, terms), op.rescale)], [*bounds, zero_of(y) - flip_of(y)])
-
-    scalars = [np.array(number, INT32) for _, _, numbers in steps for number in numbers]
-    slots, stages = iter(range(2, 2 + len(scalars))), []
-    for function, earlier, numbers in steps:
-        arguments = [step + 2 + (len(scalars) if step >= 0 else 0) for step in earlier] + [next(slots) for _ in numbers]
-        kind, dtype = type(op) if function is _combined else None, y.dtype if function is _stored else INT32
-        stages.append(Stage(function, kind, tuple(arguments), dtype))
-    inputs = [input_of(source, context) for source in (*node.inputs, *scalars)]
-    kernel = elementwise_kernel(stages, inputs, buffer(y), y.shape, context, _ARITHMETIC_INSTRUCTIONS)
-    return CompiledStep([kernel], method="arithmetic")
+    sides = list(zip(formula.inputs, node.inputs, strict=True))
+    if fit:
+        flipped = [formula.apply(_centred, term, -flip_of(x), 0) for term, x in sides]
+        steps, zero = formula.apply(plane_steps, *flipped, *fit.slopes, fit.intercept, fit.shift), 128
+    else:
+        terms = [formula.apply(_centred, term, zero_of(x) - flip_of(x), op.left_shift) for term, x in sides]
+        if op.input_rescales:
+            terms = [_rescale(formula, *pair) for pair in zip(terms, op.input_rescales, strict=True)]
+        steps, zero = _rescale(formula, formula.apply(_combined, *terms, op=type(op)), op.rescale), zero_of(y)
+    low, high = bounds_of(y, op.clamp)
+    formula.apply(_stored, steps, low - zero, high - zero, zero - flip_of(y), dtype=y.dtype)
+    kernel = formula.kernel(y, context, _TABLE_INSTRUCTIONS if fit else _ARITHMETIC_INSTRUCTIONS)
+    return CompiledStep([kernel], method="plane" if fit else "arithmetic")
 
 
 @parameters
@@ -132,17 +132,15 @@ def _through_pairs(node: Node, context: Context) -> CompiledStep:
 
 
 def _build(nodes: Sequence[Node], context: Context) -> CompiledStep:
-    node = nodes[0]
-    if sole_variable(node) or plane_of(node):
+    node, fit = nodes[0], plane_of(nodes[0])
+    if sole_variable(node) or (fit and not broadcasts(node)):
         return _bytewise(nodes, context)
-    return (_arithmetic if _has_arithmetic(node.op) else _through_pairs)(node, context)
+    return _arithmetic(node, fit, context) if fit or _has_arithmetic(node.op) else _through_pairs(node, context)
 
 
 def _refusal(node: Node) -> str | None:
-    if (
-        isinstance(node.op, ops.Maximum | ops.Minimum)
-        and len({x.quantization for x in (*node.inputs, node.output)}) == 1
-    ):
+    scales = {operand.quantization for operand in (*node.inputs, node.output)}
+    if isinstance(node.op, ops.Maximum | ops.Minimum) and len(scales) == 1:
         return f"it has no table for a {node.op.name} that plain integers serve"
     return elementwise_refusal(node)
 

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from neurun_py import semantics
 from neurun_py.ir import Node, Operand, ops
 from neurun_py.ir.tensor import UINT8
 from neurun_py.kernels.step import WeightStore, buffer
@@ -62,6 +63,10 @@ def needs_bytes(node: Node, operands: Sequence[Operand] | None = None) -> str | 
     if any(operand.quantization and operand.quantization.axis is not None for operand in operands):
         return "it takes no activations that are quantised per channel"
     return None
+
+
+def defined_on_bytes(node: Node) -> str | None:
+    return needs_bytes(node) or semantics.refusal(node)
 
 
 @parameters

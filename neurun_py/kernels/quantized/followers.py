@@ -9,7 +9,13 @@ from neurun_py.ir import Node, Operand, ops
 from neurun_py.kernels.quantized.bytewise import Plane, Table
 from neurun_py.kernels.quantized.encoding import encoder_of, flip_of, source_of, table_of
 from neurun_py.kernels.quantized.product import Product
-from neurun_py.kernels.quantized.tabulation import elementwise_refusal, plane_of, sole_variable, table_through
+from neurun_py.kernels.quantized.tabulation import (
+    broadcasts,
+    elementwise_refusal,
+    plane_of,
+    sole_variable,
+    table_through,
+)
 from neurun_py.kernels.rule import Context, IsFree
 from neurun_py.simd import Subkernel
 
@@ -18,9 +24,8 @@ OPERATIONS = (ops.Unary, ops.Binary, ops.Requantize, ops.Lookup)
 
 def _next(node: Node, is_free: IsFree) -> Node | None:
     user = node.output.sole_consumer
-    return (
-        user if user and is_free(user) and isinstance(user.op, OPERATIONS) and not elementwise_refusal(user) else None
-    )
+    fits = user and is_free(user) and isinstance(user.op, OPERATIONS) and not elementwise_refusal(user)
+    return user if fits else None
 
 
 def tabulated_after(node: Node, is_free: IsFree) -> list[Node]:
@@ -35,7 +40,7 @@ def followers(node: Node, is_free: IsFree) -> list[Node]:
     if isinstance(node.op, ops.TransposeConv2D):
         return []
     user = _next(node, is_free)
-    return [user] if user and plane_of(user) else tabulated_after(node, is_free)
+    return [user] if user and not broadcasts(user) and plane_of(user) else tabulated_after(node, is_free)
 
 
 def function_of(nodes: Sequence[Node], x: Operand, context: Context) -> Subkernel:

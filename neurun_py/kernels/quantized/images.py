@@ -14,8 +14,6 @@ class Planes(NamedTuple):
 
 def planes_of(op: ops.Spatial, shape: Shape) -> Planes:
     batch, height, width, channels = op.nhwc(shape)
-    return (
-        Planes(batch, height, width, channels)
-        if op.layout is Layout.NHWC
-        else Planes(batch * channels, height, width, 1)
-    )
+    if op.layout is Layout.NHWC:
+        return Planes(batch, height, width, channels)
+    return Planes(batch * channels, height, width, 1)

@@ -10,16 +10,15 @@ from typing import Any
 
 import numpy as np
 
-from neurun_py import semantics
 from neurun_py.ir import Layout, Node, Rescale, Rounding, ops
 from neurun_py.kernels.quantized.encoding import (
     Encoder,
     Source,
     bytes_of,
+    defined_on_bytes,
     encoder_of,
     flip_of,
     is_bytes,
-    needs_bytes,
     source_of,
     table_of,
 )
@@ -214,7 +213,7 @@ def _refusal(node: Node) -> str | None:
     if isinstance(node.op, ops.MaxPool2D) and is_bytes(node.output):
         return None  # plain integers too
     too_large = math.prod(node.op.window) > _MOST_SUMMED
-    return needs_bytes(node) or semantics.refusal(node) or ("it takes no window this large" if too_large else None)
+    return defined_on_bytes(node) or ("it takes no window this large" if too_large else None)
 
 
 RULE = Rule(operations=(ops.MaxPool2D, ops.AveragePool2D), build=_build, refusal=_refusal, cost=_cost)

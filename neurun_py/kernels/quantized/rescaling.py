@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from neurun_py.ir import Operand, Rescale, Rounding, ops
-from neurun_py.kernels.quantized.encoding import Encoder, encoder_of, is_bytes
+from neurun_py.kernels.quantized.encoding import Encoder, encoder_of
 from neurun_py.simd import (
     LANES,
     Pointer,
@@ -16,6 +16,7 @@ from neurun_py.simd import (
     convert,
     copysign,
     join,
+    keep_order,
     load,
     maximum,
     minimum,
@@ -95,10 +96,8 @@ def _near(value: Vector) -> Vector:
 
 
 def _lay_out_single(rescale: Rescale, channels: np.ndarray) -> list[np.ndarray]:
-    return [
-        *_halves(_of_channels(rescale.multipliers, channels)),
-        *_halves(31 - _of_channels(rescale.shifts, channels)),
-    ]
+    multipliers, shifts = _of_channels(rescale.multipliers, channels), _of_channels(rescale.shifts, channels)
+    return [*_halves(multipliers), *_halves(31 - shifts)]
 
 
 def _single(total: Vector, constant: Constants) -> Vector:
@@ -192,15 +191,18 @@ class Finish:
         first = self.constants + channel * (self.form.fields if self.form else 0)
         return lambda field, dtype: reinterpret(splat(first[field], LANES // 2), dtype)
 
-    def rows(self, tile: Sequence[Sequence[Vector]], constants: Callable[[int, int], Constants]) -> list[Vector]:
-        """The bytes to store for each row of a tile, given the constants for each row and vector."""
+    def rescale(self, totals: Sequence[Vector], constants: Constants) -> list[Vector]:
+        """Totals that share their constants. Others wait, so that few registers hold constants at a time."""
+        keep_order()
+        return [self.form.apply(total, constants) for total in totals] if self.form else list(totals)
+
+    def encode(self, rows: Sequence[Sequence[Vector]]) -> list[Vector]:
+        """The bytes to store for each row of rescaled totals."""
         if not self.form:
-            return [reinterpret(join(row), np.uint8) for row in tile]
-        totals = [(total, constants(r, v)) for r, row in enumerate(tile) for v, total in enumerate(row)]
-        encoded = self.encoder.encode([self.form.apply(*pair) for pair in totals], self.form.order)
-        pieces = [take(four, number * LANES, LANES) for four in encoded for number in range(4)]
-        vectors = len(tile[0])
-        return [join(pieces[row * vectors : (row + 1) * vectors]) for row in range(len(tile))]
+            return [reinterpret(join(row), np.uint8) for row in rows]
+        encoded = self.encoder.encode([steps for row in rows for steps in row], self.form.order)
+        pieces = (take(four, number * LANES, LANES) for four in encoded for number in range(4))
+        return [join([next(pieces) for _ in row]) for row in rows]
 
 
 def each_channel(count: int) -> np.ndarray:
@@ -210,12 +212,10 @@ def each_channel(count: int) -> np.ndarray:
 def finish_of(
     rescale: Rescale | None, output: Operand, clamp: ops.Clamp, channels: np.ndarray, zero: int | None = None
 ) -> Finish:
-    """`channels` has a row for each vector of totals, with the channel of each lane."""
-    if rescale is None or not is_bytes(output):
-        return Finish(
-            form=None, constants=aligned(np.zeros(0, np.int64)), encoder=Encoder(zero=0, low=0, high=0, flip=0)
-        )
+    """`channels` has a row for each vector of totals, with the channel of each lane. `zero` overrides the output's."""
     encoder = encoder_of(output, clamp, zero)
+    if rescale is None:
+        return Finish(form=None, constants=aligned(np.zeros(0, np.int64)), encoder=encoder)
     form = _form_of(rescale, encoder.low >= encoder.zero)
     fields = [np.ascontiguousarray(field).view(np.int64) for field in form.lay_out(rescale, channels)]
     return Finish(form=form, constants=aligned(np.stack(fields, axis=-2)), encoder=encoder)

@@ -9,9 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from neurun_py import semantics
 from neurun_py.ir import Node, ops
-from neurun_py.kernels.quantized.encoding import Encoder, bytes_of, encoder_of, flip_of, needs_bytes, table_of
+from neurun_py.kernels.quantized.encoding import Encoder, bytes_of, defined_on_bytes, encoder_of, flip_of, table_of
 from neurun_py.kernels.quantized.images import planes_of
 from neurun_py.kernels.quantized.product import INSTRUCTIONS_PER_SECOND
 from neurun_py.kernels.rule import STEP_SECONDS, Context, Options, Rule
@@ -174,9 +173,4 @@ def _build(nodes: Sequence[Node], context: Context) -> CompiledStep:
     return CompiledStep([kernel])
 
 
-RULE = Rule(
-    operations=(ops.Resize,),
-    build=_build,
-    refusal=lambda node: needs_bytes(node) or semantics.refusal(node),
-    cost=_cost,
-)
+RULE = Rule(operations=(ops.Resize,), build=_build, refusal=defined_on_bytes, cost=_cost)

@@ -11,7 +11,7 @@ from neurun_py.ir import Node, Rescale, ops
 from neurun_py.ir.tensor import INT32
 from neurun_py.kernels.axes.lines import Fold
 from neurun_py.kernels.axes.reduction import reduce_kernels
-from neurun_py.kernels.quantized.encoding import bytes_of, flip_of, is_bytes, needs_bytes, zero_of
+from neurun_py.kernels.quantized.encoding import bytes_of, defined_on_bytes, flip_of, is_bytes, needs_bytes, zero_of
 from neurun_py.kernels.quantized.rescaling import Finish, finish_of, rescale_refusal
 from neurun_py.kernels.rule import BYTES_PER_SECOND, STEP_SECONDS, Context, Options, Rule
 from neurun_py.kernels.step import CompiledStep
@@ -49,7 +49,7 @@ class RescaleTotals(Kernel):
 @unrolled
 def _rescaled(kernel: RescaleTotals, index: Any) -> Vector:
     totals = [load(kernel.totals + index + start) + kernel.start for start in range(0, _LANES, LANES)]
-    return kernel.finish.rows([totals], lambda row, vector: kernel.finish.across(0))[0]
+    return kernel.finish.encode([kernel.finish.rescale(totals, kernel.finish.across(0))])[0]
 
 
 def _rescale_kernel(totals: Pointer, start: int, node: Node, finish: Finish, context: Context) -> Kernel:
@@ -89,7 +89,7 @@ def _build_requantize(nodes: Sequence[Node], context: Context) -> CompiledStep:
 
 
 def _sum_refusal(node: Node) -> str | None:
-    return needs_bytes(node) or semantics.refusal(node) or rescale_refusal(getattr(node.op, "rescale", None))
+    return defined_on_bytes(node) or rescale_refusal(getattr(node.op, "rescale", None))
 
 
 def _requantize_refusal(node: Node) -> str | None:

@@ -22,9 +22,8 @@ def elementwise_refusal(node: Node) -> str | None:
         return f"it has no {node.op.name} on {node.output.dtype}"
     if isinstance(node.op, ops.Lookup):
         return None
-    return needs_bytes(node, [x for x in (*node.inputs, node.output) if x.dtype != BOOL] or None) or semantics.refusal(
-        node
-    )
+    numbers = [x for x in (*node.inputs, node.output) if x.dtype != BOOL]
+    return needs_bytes(node, numbers) or semantics.refusal(node)
 
 
 def sole_variable(node: Node) -> Operand | None:
@@ -57,12 +56,15 @@ class Fit(NamedTuple):
     shift: int
 
 
+def broadcasts(node: Node) -> bool:
+    return any(x.type.size != node.output.type.size for x in node.inputs)
+
+
 def plane_of(node: Node) -> Fit | None:
-    """A sum or difference of equal shapes as a single rounding, if one gives the same for all 65,536 pairs."""
-    size = node.output.type.size
-    if not isinstance(node.op, ops.Add | ops.Sub) or any(x.type.size != size for x in node.inputs):
+    """A sum or difference as a single rounding, if one gives the same for all 65,536 pairs."""
+    if not isinstance(node.op, ops.Add | ops.Sub) or sole_variable(node):
         return None
-    if size < LEAST_SIZE_FOR_A_PLANE or sole_variable(node):
+    if node.output.type.size < LEAST_SIZE_FOR_A_PLANE:
         return None
     return _fit(node.op, *[x.type.with_shape(()) for x in (*node.inputs, node.output)])
 

@@ -126,7 +126,9 @@ def _multiply(tiles: Tiles, tile: Tile, origins: Sequence[Pointer], offset: Any,
 
 @unrolled
 def _finished(tiles: Tiles, tile: Tile, panel: Any) -> list[Vector]:
-    return tiles.finish.rows(tile, lambda _, vector: tiles.finish.across(panel * tiles.vectors + vector))
+    finish, columns = tiles.finish, enumerate(zip(*tile, strict=True))
+    rescaled = [finish.rescale(column, finish.across(panel * tiles.vectors + number)) for number, column in columns]
+    return finish.encode(list(zip(*rescaled, strict=True)))
 
 
 @unrolled

@@ -41,9 +41,8 @@ def _seconds(geometry: Geometry, shape: Shape) -> float:
     dots = shape.rows * shape.vectors
     step = max(dots * INSTRUCTIONS_FOR_A_DOT, 2 * (shape.rows + shape.vectors + 1), 16 if product.dot.depth == 4 else 8)
     panel = -(-flat // shape.columns) * (steps * step + dots * INSTRUCTIONS_TO_FINISH + 24)
-    panel += 150 + shape.rows * (
-        60 + 8 * steps / LANES + 8 * flat / BYTES + (0 if product.is_pointwise else 16 * height)
-    )
+    copied_rows = 0 if product.is_pointwise else height
+    panel += 150 + shape.rows * (60 + 8 * steps / LANES + 8 * flat / BYTES + 16 * copied_rows)
     padded_rows = 0 if product.is_pointwise else geometry.phase_count * (height + geometry.halo)
     plane = padded_rows * 24 + geometry.phase_count * flat / LANES * (8 if geometry.joins_taps else 4)
     group = -(-product.channels // product.groups // shape.rows) * panel + product.depth * plane

@@ -83,7 +83,8 @@ def _multiply(tiles: PlanarTiles, tile: Tile, origin: Pointer, factors: Pointer,
 
 @unrolled
 def _finish(tiles: PlanarTiles, tile: Tile, results: Pointer, channel: Any, pixel: Any) -> None:
-    rows = tiles.finish.rows(tile, lambda row, _: tiles.finish.within(channel + row))
+    finish = tiles.finish
+    rows = finish.encode([finish.rescale(totals, finish.within(channel + row)) for row, totals in enumerate(tile)])
     store_rows(results + pixel * tiles.finish.itemsize, tiles.result_pitch, rows)
 
 

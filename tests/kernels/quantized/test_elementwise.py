@@ -1,0 +1,90 @@
+"""Quantised elementwise operations against their definitions."""
+
+import numpy as np
+import pytest
+
+from neurun_py.ir import Rescale, Rounding, ops
+from neurun_py.kernels.quantized.tabulation import plane_of
+from support.quantized_graphs import BYTE_TYPES, QuantizedNet
+from support.shared import seeds
+from support.shared_kernels import check_graph
+
+UNARY = [
+    ops.Abs(),
+    ops.Elu(),
+    ops.Exp(),
+    ops.Gelu(),
+    ops.HardSwish(),
+    ops.LeakyRelu(alpha=0.2),
+    ops.Log(),
+    ops.Relu6(),
+    ops.Rsqrt(),
+    ops.Sigmoid(),
+    ops.Tanh(),
+]
+
+
+@pytest.mark.parametrize("op", UNARY, ids=lambda op: op.name)
+def test_unary_operations(op):
+    for seed in seeds(3):
+        net = QuantizedNet(seed)
+        net.apply(op, net.tensor(net.pick(1, 31, 2001)))
+        net.check()
+
+
+def test_a_chain_is_one_table():
+    net = QuantizedNet()
+    x = net.tensor(3, 1001, dtype=np.int8, scale=0.05, zero_point=0)
+    x = net.apply(ops.Requantize(dtype=BYTE_TYPES[1], rescale=Rescale.from_scales([0.75])), x, zero_point=100)
+    x = net.apply(ops.Lookup(dtype=BYTE_TYPES[0], table=tuple(net.rng.permutation(256) - 128)), x, zero_point=0)
+    x = net.arithmetic(ops.Sub, net.tensor(1, 1, constant=True, dtype=x.dtype, scale=x.quantization.scale), x)
+    net.arithmetic(ops.Mul, x, x)
+    assert len(net.check()) == 1
+
+
+def test_sums_of_every_pair_of_values():
+    planes = 0
+    for seed in seeds(24):
+        net = QuantizedNet(seed)
+        dtype = BYTE_TYPES[seed % 2]
+        a, b = (net.tensor(256, 256, dtype=dtype, scale=scale) for scale in net.rng.uniform(0.02, 0.1, 2))
+        y = net.arithmetic(net.pick(ops.Add, ops.Sub), a, b)
+        planes += plane_of(y.producer) is not None
+        feed = dict(zip(net.graph.inputs, np.indices((256, 256)).astype(dtype), strict=True))
+        check_graph(net.done(y), feed, tolerance=0)
+    assert planes > len(seeds(24)) // 2
+
+
+def test_no_plane_serves_inputs_that_are_rounded_coarsely():
+    net = QuantizedNet()
+    a, b = (net.tensor(64, 64, dtype=np.int8, scale=1, zero_point=0) for _ in range(2))
+    half = Rescale.from_scales([0.5])
+    op = ops.Add(input_rescales=(half, half), rescale=Rescale.from_scales([1]))
+    assert plane_of(net.apply(op, a, b, scale=2, zero_point=0).producer) is None
+    net.check()
+
+
+@pytest.mark.parametrize(
+    "kind", [ops.Add, ops.Sub, ops.Mul, ops.SquaredDifference, ops.Div], ids=lambda kind: kind.name
+)
+@pytest.mark.parametrize("rounding", [Rounding.DOUBLE, Rounding.SINGLE])
+def test_arithmetic_broadcasts(kind, rounding):
+    for seed in seeds(6):
+        net = QuantizedNet(seed)
+        dtype, shapes = BYTE_TYPES[kind in (ops.Sub, ops.Div)], net.pick(((5, 64), (64,)), ((3, 1, 80), (7, 80)))
+        a, b = (net.tensor(*shape, dtype=dtype) for shape in shapes)
+        net.arithmetic(kind, a, b, rounding)
+        net.check()
+
+
+@pytest.mark.parametrize("op", [ops.PRelu(), ops.Maximum(), ops.Less(), ops.Equal()], ids=lambda op: op.name)
+def test_other_functions_of_two_inputs(op):
+    for seed in seeds(4):
+        net = QuantizedNet(seed)
+        dtype, scale = BYTE_TYPES[seed % 2], net.pick(None, 1e-4)
+        inputs = (
+            net.tensor(9, 64, dtype=dtype, scale=scale),
+            net.tensor(*net.pick((64,), ()), dtype=dtype, constant=True),
+        )
+        (net if isinstance(op, ops.Comparison) else net.apply)(op, *inputs)
+        net.check()

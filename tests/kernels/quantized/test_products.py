@@ -1,0 +1,130 @@
+"""Quantised convolutions and matrix products against their definitions."""
+
+import numpy as np
+import pytest
+
+from neurun_py.errors import UnsupportedError
+from neurun_py.ir import Quantization, Rescale, Rounding, TensorType, ops
+from neurun_py.simd import LANES
+from support.compare import FAST_BACKENDS
+from support.quantized_graphs import QuantizedNet
+from support.shared import seeds
+from support.shared_kernels import check_graph, guarded_program
+
+on_both = pytest.mark.parametrize("backend", FAST_BACKENDS)
+
+
+@on_both
+@pytest.mark.parametrize("pointwise", [False, True])
+def test_convolutions(backend, pointwise):
+    for seed in seeds(30):
+        net = QuantizedNet(seed)
+        sizes = net.pick(1, 3, net.between(1, 40)), net.between(1, 50), net.pick(1, 1, 1, 2, 3)
+        net.convolution(ops.Conv2D, *sizes, centred=seed % 2, pointwise=pointwise)
+        net.check(backend)
+
+
+@on_both
+def test_depthwise_convolutions(backend):
+    for seed in seeds(50):
+        net = QuantizedNet(seed)
+        multiplier, channels = net.pick(1, 1, 1, 1, 2, 9), net.pick(8, 16, *net.pair(1, 70))
+        net.convolution(ops.DepthwiseConv2D, 1, multiplier, channels, centred=seed % 2, pointwise=seed % 13 == 0)
+        net.check(backend)
+
+
+@on_both
+def test_transposed_convolutions(backend):
+    for seed in seeds(25):
+        net = QuantizedNet(seed)
+        net.convolution(ops.TransposeConv2D, *net.pair(1, 20), net.pick(1, 1, 3), centred=seed % 2)
+        net.check(backend)
+
+
+@on_both
+@pytest.mark.parametrize("rectified", [False, True])
+@pytest.mark.parametrize("rounding", [*Rounding, None])
+def test_every_rounding(backend, rounding, rectified):
+    for seed in seeds(6):
+        net = QuantizedNet(seed)
+        x, weights = net.tensor(1, 12, 16, 3), net.weights((12 * LANES, 1, 1, 3), 0, centred=True)
+        net.product(ops.Conv2D, x, weights, 12 * LANES, rounding, rectified)
+        net.check(backend)
+
+
+@on_both
+@pytest.mark.parametrize("value", [-128, 127])
+def test_the_largest_products_do_not_saturate(backend, value):
+    net = QuantizedNet()
+    x = net.tensor(1, 12, 16, 64, dtype=np.uint8, zero_point=0)
+    weights, bias = np.full((12 * LANES, 1, 1, 64), value, np.int8), np.zeros(12 * LANES, np.int32)
+    graph = net.done(net(ops.Conv2D(), x, weights, bias))
+    (y,) = guarded_program(graph, backend).run({"x0": np.full(x.shape, 255, np.uint8)}).values()
+    assert (y == 64 * 255 * value).all()
+
+
+@on_both
+def test_layers_of_many_bands(backend):
+    net = QuantizedNet()
+    x = net.tensor(2, 61, 53, 24)
+    net.product(ops.Conv2D, x, net.weights((16, 3, 3, 24), 0, True), 16, padding=(1, 1, 1, 1))
+    net.product(ops.Conv2D, x, net.weights((32, 1, 1, 24), 0, True), 32)
+    net.product(ops.DepthwiseConv2D, x, net.weights((1, 5, 5, 24), 3, True), 24, stride=(2, 2), padding=(2, 2, 2, 2))
+    net.check(backend)
+
+
+@pytest.mark.parametrize("constant", [True, False])
+def test_fully_connected(constant):
+    for seed in seeds(12):
+        net = QuantizedNet(seed)
+        depth, channels = net.pair(1, 90)
+        x = net.tensor(*net.pick((), (1,), (2, 13)), depth)
+        net.product(ops.FullyConnected, x, net.weights((channels, depth), 0, True, constant), channels)
+        net.check()
+
+
+def test_batch_matmul():
+    for seed in seeds(24):
+        net = QuantizedNet(seed)
+        (rows, depth), columns, flags = net.pair(6, 30), net.between(12, 16), (seed % 2 == 1, seed % 4 > 1)
+        left, right = net.pick(((), ()), ((3,), ()), ((), (2,)), ((2, 1), (3,)), ((2,), (2,)))
+        x = net.tensor(*left, *(rows, depth)[:: -1 if flags[0] else 1])
+        shape = (*right, *(depth, columns)[:: -1 if flags[1] else 1])
+        weights = net.weights(shape, -2 if flags[1] else -1, centred=False, constant=seed % 3 == 0)
+        net.product(ops.BatchMatMul, x, weights, columns, transpose_lhs=flags[0], transpose_rhs=flags[1])
+        net.check()
+
+
+@pytest.mark.parametrize("kind", [ops.Conv2D, ops.DepthwiseConv2D, ops.TransposeConv2D])
+def test_dynamic_weights_run_on_cpu_and_are_refused_by_acl_like(kind):
+    def net_of(seed):
+        net = QuantizedNet(seed)
+        net.convolution(kind, 1 if kind is ops.DepthwiseConv2D else 5, 3, 2, centred=False, constant=False)
+        return net
+
+    for seed in seeds(4):
+        net_of(seed).check()
+    with pytest.raises(UnsupportedError, match="no dynamic weights"):
+        net_of(0).check("acl_like")
+
+
+@on_both
+@pytest.mark.parametrize("shape", [(2, 12, 16, 4 * LANES), (1, 3, 4, 48 * LANES)])
+def test_a_residual_sum_and_a_table_share_the_step_of_their_producer(backend, shape):
+    net = QuantizedNet(1)
+    x, channels = net.tensor(*shape, dtype=np.int8, scale=0.07, zero_point=3), shape[3]
+
+    def convolved(source):
+        y = net.product(ops.Conv2D, source, net.weights((channels, 1, 1, channels), 0, True), channels)
+        y.type = TensorType(shape, y.dtype if y.dtype == x.dtype else x.dtype, Quantization((0.05,), (-7,)))
+        y.producer.op = ops.Conv2D(rescale=y.producer.op.rescale)
+        return y
+
+    inputs = Rescale.from_scales([0.5]), Rescale.from_scales([0.05 / 0.14])
+    add = ops.Add(left_shift=20, input_rescales=inputs, rescale=Rescale.from_scales([0.14 / 0.0913 / 2**20]))
+    total = net.apply(add, x, convolved(x), scale=0.0913, zero_point=-5)
+    net.apply(ops.Tanh(), net.apply(ops.HardSwish(), convolved(total), scale=0.03), scale=1 / 128, zero_point=0)
+    graph = net.done(net.graph.nodes[-1].output)
+    with_permutes = check_graph(graph, tolerance=0, backend=backend)
+    fused = [[node.op.name for node in step.group.nodes] for step in with_permutes if len(step.group.nodes) > 1]
+    assert fused == [["Conv2D", "Add"], ["Conv2D", "HardSwish", "Tanh"]]
