@@ -2,6 +2,7 @@
 
 import operator
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -141,6 +142,6 @@ class Tensors:
         selected = [*self.subgraph.outputs, *inner] if self._preserve_all else None
         model = TfliteModel(self._file, self._index, selected, stateful=True)
         self._variables = [self.subgraph.tensors[index] for index in model.variables]
-        return Session(
-            model, self._config, {spec.name: shapes[spec.name] for spec in model.inputs if spec.name in shapes}
-        )
+        # Unlike `load`, LiteRT lets a resize change the rank.
+        model.inputs = tuple(replace(spec, shape=shapes.get(spec.name, spec.shape)) for spec in model.inputs)
+        return Session(model, self._config)

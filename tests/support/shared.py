@@ -3,6 +3,7 @@
 import os
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 SHARED = Path(os.environ.get("NEURUN_SHARED", Path(__file__).resolve().parents[3] / "shared"))
@@ -41,6 +42,16 @@ def shared_path(relative):
 def shared_model(name):
     """A .tflite model by its stem, such as `resnet8_f32` or `tasks/basic_pitch`."""
     return shared_path(f"models/{name}.tflite")
+
+
+def photo(name, shape):
+    """An image as uint8, resized to an NHWC or NCHW shape of one image."""
+    from PIL import Image
+
+    planar = shape[3] != 3
+    height, width = shape[2:] if planar else shape[1:3]
+    pixels = np.asarray(Image.open(shared_path(f"inputs/{name}")).convert("RGB").resize((width, height)))[None]
+    return np.ascontiguousarray(pixels.transpose(0, 3, 1, 2) if planar else pixels)
 
 
 def large_model(name):

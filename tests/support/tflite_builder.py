@@ -15,6 +15,7 @@ _OPTION_TABLES = {
     "L2_POOL_2D": "Pool2D",
     "MAX_POOL_2D": "Pool2D",
     "L2_NORMALIZATION": "L2Norm",
+    "UNIDIRECTIONAL_SEQUENCE_RNN": "SequenceRNN",
     "MEAN": "Reducer",
     "SUM": "Reducer",
     **{f"REDUCE_{name}": "Reducer" for name in ("ALL", "ANY", "MAX", "MIN", "PROD")},

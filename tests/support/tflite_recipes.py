@@ -216,12 +216,15 @@ def arithmetic(d, kind):
 def divide(d, kind):
     x = d.source([1, 2, 3, 4])
     values, scale = d.noise(x.shape[d.between(0, len(x.shape) - 1) :]), d.scale(2)
-    if scale:
-        values = np.where(values == scale.zero_point, values ^ 1, values)
-    divisor = d.input(values if scale else np.copysign(np.abs(values) + 0.5, values), scale)
-    out = d.result(d.scale(d.reach(x) * 3))
-    if scale:  # beyond these, LiteRT shifts by a negative amount or by more than 31 bits
-        need(1 <= x.scale.scale / (scale.scale * out.scale.scale) < 2**20)
+    if not scale:
+        return d.op(kind, x, d.input(np.copysign(np.abs(values) + 0.5, values)), **activation(d))
+    # Where a quotient is below one step, LiteRT shifts by more than 31 bits and gives nonsense.
+    divisor = d.input(np.where(values == scale.zero_point, values ^ 1, values), scale)
+    values, scale = d.noise(x.shape), d.scale(2)
+    x = d.input(np.where(np.abs(values.astype(int) - scale.zero_point) < 32, values ^ d.dtype.type(96), values), scale)
+    out = d.result(d.scale(d.reach(x) / d.reach(divisor) * 8))
+    steps = np.abs(d.real(x) / d.real(divisor) / out.scale.scale)
+    need(steps.min() >= 2 and steps.max() < 2**12)
     return d.op(kind, x, divisor, out=out, **activation(d))
 
 

@@ -65,9 +65,9 @@ class FileTensor:
 
     @cached_property
     def quantization(self) -> Quantization | None:
-        """The file's parameters, checked. Converters leave meaningless ones on floats and on plain wide integers."""
+        """The file's parameters, checked. Converters leave meaningless ones on floats."""
         stated = self.stated_quantization
-        if not stated or self.dtype.kind not in "iu" or (self.dtype.itemsize >= 4 and stated.scales == (0,)):
+        if not stated or self.dtype.kind not in "iu":
             return None
         scales, zero_points = stated.scales, stated.zero_points
         # A depthwise convolution's bias often carries the axis of its weights.
@@ -79,8 +79,7 @@ class FileTensor:
     @cached_property
     def type(self) -> TensorType:
         """TFLite computes on 32 and 64 bits as on plain integers, so those carry no scale in the IR."""
-        quantization = self.quantization
-        return self._check(TensorType(self.shape, self.dtype, quantization if self.dtype.itemsize < 4 else None))
+        return self._check(TensorType(self.shape, self.dtype, self.quantization if self.dtype.itemsize < 4 else None))
 
     @property
     def spec(self) -> TensorSpec:

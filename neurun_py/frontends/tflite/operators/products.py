@@ -30,6 +30,7 @@ def _bias(site: Site, position: int, x: Operand, channels: int) -> Operand:
         dtype = x.dtype if x.dtype.kind == "f" else INT32 if x.dtype.itemsize == 1 else INT64
         return site.constant(np.zeros(channels, dtype))
     bias = site.input(position)
+    _ = site.input_tensor(position).quantization  # unused, but an impossible one marks a damaged file
     if x.dtype.kind == bias.dtype.kind == "f" and bias.dtype != x.dtype:
         bias = site.add(ops.Cast(dtype=x.dtype), bias, implied=True)
     return site.reshape(bias, (bias.type.size,))

@@ -1,0 +1,174 @@
+"""Each scenario makes the same calls on our Interpreter and on LiteRT's, and what they return is compared."""
+
+import functools
+
+import numpy as np
+import pytest
+
+from neurun_py import NeurunError
+from neurun_py.compat.interpreter import Interpreter
+from support.compare import assert_close
+from support.shared import photo, shared_model
+from support.tflite_builder import SAME, Scale, TfliteBuilder
+from support.tflite_layers import lstm_inputs
+
+litert = pytest.importorskip("ai_edge_litert.interpreter")
+
+
+def noise(*shape):
+    return np.random.default_rng(0).uniform(-1, 1, shape).astype(np.float32)
+
+
+@functools.cache
+def model():
+    """Tensors 0 to 5: the image, the weights, the bias, the features, their stored form, and their mean."""
+    b = TfliteBuilder()
+    image = b.input((1, 6, 6, 3), name="image")
+    image.record.shapeSignature = [-1, 6, 6, 3]
+    weights, bias = b.constant(np.rint(noise(4, 3, 3, 3) * 4)), b.constant(noise(4))
+    features = b.op("CONV_2D", image, weights, bias, out=b.tensor((1, 6, 6, 4)), padding=SAME, strideH=1, strideW=1)
+    stored = b.op("QUANTIZE", features, out=b.tensor((1, 6, 6, 4), "int8", Scale(0.5, 3), "stored"))
+    mean = b.op("MEAN", features, [1, 2], out=b.tensor((1, 4), name="mean"), keepDims=False)
+    b.signature("classify", {"pixels": image}, {"stored": stored, "mean": mean})
+    other = TfliteBuilder(b)
+    lhs, rhs = other.input((1,)), other.input((1,))
+    other.set_outputs(difference := other.op("SUB", lhs, rhs, fusedActivationFunction=0))
+    other.signature("subtract", {"b": lhs, "a": rhs}, {"difference": difference})
+    return b.finish(stored, mean)
+
+
+def outputs(interpreter):
+    return [interpreter.get_tensor(details["index"]) for details in interpreter.get_output_details()]
+
+
+def run(interpreter, x):
+    interpreter.set_tensor(interpreter.get_input_details()[0]["index"], x)
+    interpreter.invoke()
+    return outputs(interpreter)
+
+
+def details_and_results(make):
+    it = make(model_content=model(), num_threads=2)
+    yield it.get_input_details(), it.get_output_details()
+    it.allocate_tensors()
+    first = run(it, noise(1, 6, 6, 3))
+    yield run(it, -noise(1, 6, 6, 3)), first, it.get_tensor(0), it.get_tensor(1)
+    yield it.get_tensor_details()[:5], it.num_subgraphs()
+
+
+def resizing(make):
+    it = make(model_content=model())
+    for shape, strict in (((3, 6, 6, 3), True), ((1, 9, 4, 3), False), ((1, 6, 6, 3), False)):
+        it.resize_tensor_input(0, shape, strict)
+        it.allocate_tensors()
+        yield it.get_input_details(), it.get_output_details(), run(it, noise(*shape))
+
+
+def writing_in_place(make):
+    it = make(model_content=model())
+    it.allocate_tensors()
+    image, mean = it.tensor(0), it.tensor(5)
+    for value in (1, 2):
+        image()[...] = value
+        it.invoke()
+        yield mean().copy()
+
+
+def signatures(make):
+    it = make(model_content=model())
+    yield it.get_signature_list()
+    classify = it.get_signature_runner("classify")
+    yield classify(pixels=noise(2, 5, 5, 3)), classify.get_input_details(), classify.get_output_details()
+    yield it.get_signature_runner("subtract")(a=noise(3), b=noise(2, 3))
+
+
+def inner_tensors(make):
+    it = make(model_content=model(), experimental_preserve_all_tensors=True)
+    it.allocate_tensors()
+    yield run(it, noise(1, 6, 6, 3)), it.get_tensor(3)
+
+
+def state_is_carried_until_it_is_reset(make):
+    b = TfliteBuilder()
+    weights, states = lstm_inputs(b, 1, 5, 6)
+    y = b.op("UNIDIRECTIONAL_SEQUENCE_LSTM", b.input((1, 2, 5)), *weights, *states, fusedActivationFunction=4)
+    it = make(model_content=b.finish(y))
+    it.allocate_tensors()
+    yield run(it, noise(1, 2, 5)), run(it, noise(1, 2, 5))
+    it.reset_all_variables()
+    yield run(it, noise(1, 2, 5))
+
+
+def a_detector(make):
+    it = make(str(shared_model("tasks/ssd_mobilenet_uint8")))
+    it.allocate_tensors()
+    yield it.get_input_details(), it.get_output_details(), run(it, photo("cat.jpg", (1, 300, 300, 3)))
+
+
+def assert_same(ours, theirs):
+    assert type(ours) is type(theirs)
+    if isinstance(theirs, dict):
+        assert_same(list(ours.items()), list(theirs.items()))
+    elif isinstance(theirs, list | tuple):
+        for pair in zip(ours, theirs, strict=True):
+            assert_same(*pair)
+    elif isinstance(theirs, np.ndarray):
+        assert_close(ours, theirs)
+    else:
+        assert ours == theirs
+
+
+RESOLVER = {"experimental_op_resolver_type": litert.OpResolverType.BUILTIN_REF}
+
+
+@pytest.mark.parametrize(
+    "scenario",
+    [
+        details_and_results,
+        resizing,
+        writing_in_place,
+        signatures,
+        inner_tensors,
+        state_is_carried_until_it_is_reset,
+        a_detector,
+    ],
+)
+def test_the_same_calls_give_the_same_answers(scenario):
+    ours, theirs = (list(scenario(functools.partial(make, **RESOLVER))) for make in (Interpreter, litert.Interpreter))
+    assert_same(ours, theirs)
+
+
+@pytest.mark.parametrize(
+    ("mistake", "kind"),
+    [
+        (lambda it: it.invoke(), RuntimeError),
+        (lambda it: it.set_tensor(0, noise(1, 6, 6, 3)), ValueError),
+        (lambda it: (it.allocate_tensors(), it.set_tensor(0, noise(1, 6, 6))), ValueError),
+        (lambda it: (it.allocate_tensors(), it.set_tensor(0, np.zeros((1, 6, 6, 3)))), ValueError),
+        (lambda it: (it.allocate_tensors(), it.resize_tensor_input(0, [2, 6, 6, 3]), it.invoke()), RuntimeError),
+        (lambda it: it.resize_tensor_input(0, [1, 7, 6, 3], strict=True), RuntimeError),
+        (lambda it: it.get_tensor(99), ValueError),
+        (lambda it: it.get_signature_runner(), ValueError),
+        (lambda it: it.get_signature_runner("classify")(image=noise(1, 6, 6, 3)), ValueError),
+        (lambda it: type(it)(), ValueError),
+        (lambda it: type(it)(model_content=model(), num_threads=0), ValueError),
+    ],
+)
+def test_the_same_mistakes_raise_the_same_kind_of_error(mistake, kind):
+    with pytest.raises(kind):
+        mistake(litert.Interpreter(model_content=model()))
+    with pytest.raises(kind) as error:
+        mistake(Interpreter(model_content=model()))
+    assert isinstance(error.value, NeurunError)
+
+
+def test_an_option_that_is_not_honoured_is_reported(caplog):
+    Interpreter(
+        model_content=model(), experimental_delegates=[object()], experimental_disable_delegate_clustering=False
+    )
+    assert caplog.messages == ["model bytes: these options of LiteRT are not honoured: experimental_delegates"]
+
+
+def test_the_config_is_obeyed():
+    with pytest.raises(NeurunError, match="nowhere"):
+        Interpreter(model_content=model(), config={"nodes": {"nowhere": "cpu"}}).allocate_tensors()
