@@ -144,7 +144,7 @@ def fake_quant_grid(op: ops.FakeQuant) -> tuple[np.float32, np.float32, np.float
     """The lowest level, the highest and the step, once the range is nudged so that zero is a level."""
     least, most = np.float32(op.narrow_range), np.float32((1 << op.bits) - 1)
     step = (np.float32(op.high) - np.float32(op.low)) / (most - least)
-    zero_point = np.float32(np.clip(round_away(least - np.float32(op.low) / step), least, most))
+    zero_point = np.float32(np.clip(round_away(np.asarray(least - np.float32(op.low) / step)), least, most))
     return (least - zero_point) * step, (most - zero_point) * step, step
 
 

@@ -22,7 +22,7 @@ from neurun_py.ir import Quantization
 
 ABSENT = -1  # the index of an optional input that is left out
 _OPERATOR_NAMES = {code: name for name, code in vars(circle.BuiltinOperator.BuiltinOperator).items() if name.isupper()}
-_SPARSE_INDEX_VECTORS = {
+_SPARSE_INDEX_VECTORS: dict[int, Any] = {
     1: circle.Int32Vector.Int32Vector,
     2: circle.Uint16Vector.Uint16Vector,
     3: circle.Uint8Vector.Uint8Vector,
@@ -222,9 +222,11 @@ class File:
             record = circle.BuiltinOptions.BuiltinOptionsCreator(table.BuiltinOptionsType(), table.BuiltinOptions())
         fields = vars(record) if record else {}
         self._spend(sum(len(value) for value in fields.values() if isinstance(value, bytes)))
+        kind, is_custom = self._kinds[code]
         return FileOperator(
-            index,
-            *self._kinds[code],
+            index=index,
+            kind=kind,
+            is_custom=is_custom,
             inputs=self._tensor_indices(table.InputsAsNumpy(), ABSENT, tensor_count, f"node {index}"),
             outputs=self._tensor_indices(table.OutputsAsNumpy(), 0, tensor_count, f"node {index}"),
             options={

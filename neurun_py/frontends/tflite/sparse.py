@@ -33,7 +33,7 @@ class Sparsity:
                 require(positions.size * extent <= 64 * count + (1 << 20), "it has too few values for its levels")
                 positions = (positions[:, None] + np.arange(extent) * stride).ravel()
                 continue
-            children = np.diff(level.segments.astype(np.int64))
+            children: np.ndarray = np.diff(level.segments.astype(np.int64))
             fits = children.size == positions.size and children.min(initial=0) >= 0
             require(fits and children.sum() == level.indices.size, "its sparse segments do not fit its indices")
             require(((level.indices >= 0) & (level.indices < extent)).all(), "a sparse index is out of range")

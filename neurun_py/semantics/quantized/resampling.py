@@ -22,6 +22,7 @@ def bilinear_taps(op: ops.Resize, axis: int, extent: int, dtype: np.dtype) -> tu
     size = op.size[axis]
     span, gaps = (extent - 1, size - 1) if op.coordinates == "align_corners" and size > 1 else (extent, size)
     centred = op.coordinates == "half_pixel"
+    positions: np.ndarray
     if dtype.kind == "u":
         one, half = 1, np.float32(0.5 * centred)
         positions = (np.arange(size, dtype=np.float32) + half) * (np.float32(span) / np.float32(gaps)) - half

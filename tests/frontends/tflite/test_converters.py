@@ -132,9 +132,17 @@ def test_sequence_lstm(backend, parts, options):
 def test_bidirectional_lstm(merged):
     b = TfliteBuilder()
     (forward, forward_states), (backward, backward_states) = (lstm_inputs(b, 2, 5, 6) for _ in range(2))
-    inputs = [b.input((2, 4, 5)), *forward, *backward, *forward_states, *backward_states, *[None] * 9]
+    # LiteRT mixes up the states of a batch where outputs are both merged and batch-major.
+    inputs = [
+        b.input((4, 2, 5) if merged else (2, 4, 5)),
+        *forward,
+        *backward,
+        *forward_states,
+        *backward_states,
+        *[None] * 9,
+    ]
     out = [b.tensor() for _ in range(2 - merged)]
-    options = {"fusedActivationFunction": 4, "mergeOutputs": merged, "timeMajor": False}
+    options = {"fusedActivationFunction": 4, "mergeOutputs": merged, "timeMajor": merged}
     check(b, b.op("BIDIRECTIONAL_SEQUENCE_LSTM", *inputs, out=out, **options))
 
 
