@@ -70,10 +70,15 @@ class _Runner:
         return summary
 
     def _detector(self, feed: Mapping[str, np.ndarray]) -> list[str]:
-        graph = self._session._program_for(feed).lowered.graph
-        for node in {operand.producer for operand in graph.outputs.values()}:
-            if node and isinstance(node.op, ops.DetectionPostProcess) and all(o.output_names for o in node.outputs):
-                return [operand.output_names[0] for operand in node.outputs]
+        """The outputs that are a detector's boxes, classes, scores and count, in that order."""
+        names = {}
+        for name, operand in self._session._program_for(feed).lowered.graph.outputs.items():
+            while operand.producer and isinstance(operand.producer.op, ops.Permute):
+                (operand,) = operand.producer.inputs
+            names[operand] = name
+        for node in (operand.producer for operand in names):
+            if node and isinstance(node.op, ops.DetectionPostProcess) and set(node.outputs) <= set(names):
+                return [names[operand] for operand in node.outputs]
         return []
 
 

@@ -121,7 +121,9 @@ def _movement() -> Iterator[Case]:
     yield single(ops.Gather(axis=2), IMAGE, Values((3, 2), INT32, 0, 7))
     yield single(ops.GatherNd(), IMAGE, Values((5, 2), INT32, 0, 2))
     yield single(ops.GatherElements(axis=3), IMAGE, Values((2, 9, 7, 3), INT64, 0, 12))
-    yield single(ops.ScatterNd(reduction="add"), IMAGE, Values((5, 2), INT64, 0, 2), Values((5, 7, 12)))
+    scattered = IMAGE, Values((5, 2), INT64, 0, 2), Values((5, 7, 12))
+    yield single(ops.ScatterNd(), *scattered)
+    yield single(ops.ScatterNd(reduction="add"), *scattered, note="adding")
 
 
 def _sequences() -> Iterator[Case]:

@@ -1,3 +1,5 @@
+import base64
+import hashlib
 import json
 import shutil
 import subprocess
@@ -75,17 +77,38 @@ def test_the_page_needs_no_other_file_and_shows_measured_times():
     assert "ops: Conv2D" in rows["Reason"] and "measured" in rows["Cost"] and rows["Runs on"] == "acl_like, NCHW"
 
 
-def test_in_a_browser_the_script_runs_and_names_stay_text(tmp_path):
+# Uses the page as a person would, and notes which step is selected after each action.
+VISITOR = """
+const seen = [], note = () => seen.push(document.getElementById("selected").textContent);
+const click = (selector) => document.querySelector(selector).dispatchEvent(new MouseEvent("click", {bubbles: true}));
+note();
+click('#graph [data-key="step3"] text'); note();
+document.dispatchEvent(new KeyboardEvent("keydown", {key: "j"})); note();
+click('#times [data-key="step40"]'); note();
+const field = document.getElementById("search");
+field.value = "<img src"; field.dispatchEvent(new Event("input")); note();
+const place = document.querySelector("#graph .selected").getBoundingClientRect();
+document.title = JSON.stringify({seen, inView: place.top > 0 && place.bottom < innerHeight, height: place.height});
+"""
+
+
+def test_in_a_browser_a_page_of_500_nodes_answers_and_names_stay_text(tmp_path):
     browser = installed("chromium", "chromium-browser", "google-chrome")
     large = program(100, HOSTILE)
     steps = large.plan.steps
-    slowest = next(number for number, step in enumerate(steps) if HOSTILE[2] in str(step.node))
-    (tmp_path / "plan.html").write_text(page.render(large, [1 + (n == slowest) for n in range(len(steps))]), "utf-8")
+    allowed = base64.b64encode(hashlib.sha256(VISITOR.encode()).digest()).decode()
+    html = page.render(large, [1 + (number == 7) for number in range(len(steps))])
+    html = html.replace("script-src ", f"script-src 'sha256-{allowed}' ")
+    (tmp_path / "plan.html").write_text(html.replace("</body>", f"<script>{VISITOR}</script></body>"), "utf-8")
     flags = ["--headless", "--no-sandbox", "--disable-gpu", "--disable-background-networking", "--dump-dom"]
     command = [browser, *flags, f"--user-data-dir={tmp_path / 'profile'}", (tmp_path / "plan.html").as_uri()]
     elements = Elements(subprocess.run(command, capture_output=True, text=True, check=True, timeout=300).stdout)
-    assert elements.texts(id="selected") == [f"Step {slowest}: Abs"]
-    assert f'502 "{HOSTILE[2]}"' in elements.texts(tag="dd")
-    assert len(elements.texts(tag="script")) == 2 and not elements.texts(tag="img")
+
+    visit = json.loads(elements.texts(tag="title")[0])
+    searched = next(number for number, step in enumerate(steps) if HOSTILE[2] in str(step.node))
+    assert [text.partition(":")[0] for text in visit["seen"]] == [f"Step {n}" for n in (7, 3, 4, 40, searched)]
+    assert visit["inView"] and visit["height"] >= layers.BOX_HEIGHT
+    assert elements.texts(id="found") == ["1 found"] and f'502 "{HOSTILE[2]}"' in elements.texts(tag="dd")
+    assert len(elements.texts(tag="script")) == 3 and not elements.texts(tag="img")
     assert {"500 <script>", '501 "; a: b'} <= set(elements.texts(tag="text"))
     assert len(elements.texts(tag="g")) == len(steps) + 2
