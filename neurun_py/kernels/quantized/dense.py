@@ -8,7 +8,7 @@ import numpy as np
 from neurun_py.kernels.quantized.encoding import bytes_of, table_of
 from neurun_py.kernels.quantized.packing import pack_at_run_time, packing_seconds
 from neurun_py.kernels.quantized.product import Product
-from neurun_py.kernels.quantized.tiling import Shape, Staging, Tiling, banded_kernels
+from neurun_py.kernels.quantized.tiling import Shape, Staging, Tiling, tiled_kernels
 from neurun_py.kernels.rule import BYTES_PER_SECOND, Context
 from neurun_py.simd import (
     REGISTERS,
@@ -111,13 +111,35 @@ def as_pixel_rows(product: Product) -> Product:
     return replace(product, batch=1, image=(product.pixels, 1), size=(product.pixels, 1))
 
 
+def rows_of(product: Product, context: Context, x: Pointer | None = None, images: np.ndarray | None = None) -> Rows:
+    (height, width), (top, left), depth = product.image, product.before, product.groups * product.depth
+    columns = (product.size[1] - 1) * product.stride[1] + product.reach[1]
+    before, skip = min(max(left, 0), columns), max(-left, 0)
+    return Rows(
+        dot=product.dot,
+        lanes=BYTES // product.dot.activation.itemsize,
+        x=bytes_of(product.x, context.weights) if x is None else x,
+        images=table_of((np.arange(product.batch) if images is None else images) * height * width * depth),
+        height=height,
+        length=width * depth,
+        top=top,
+        stride=product.stride[0],
+        reach=product.reach[0],
+        before=before * depth,
+        skip=skip * depth,
+        used=max(min(width - skip, columns - before), 0) * depth,
+        pitch=columns * depth,
+        padding=product.padding_byte,
+        flip=product.staged_flip(product.dot),
+    )
+
+
 def dense_kernels(
     product: Product, context: Context, x: Pointer | None = None, pairs: np.ndarray | None = None
 ) -> list[Kernel]:
     """`x` stands in for the product's input. `pairs` gives, for each image, which input and which weights it takes."""
     tiling, (runs, length) = _tiling(product), _runs(product)
     dot, itemsize, depth = tiling.dot, tiling.dot.activation.itemsize, product.groups * product.depth
-    (height, width), (top, left) = product.image, product.before
 
     def matrix(arranged: np.ndarray) -> np.ndarray:
         split = arranged.reshape(product.channels, runs, length)
@@ -128,34 +150,14 @@ def dense_kernels(
         return tiling.pack((matrix(product.centred(weights)) + product.weight_zeros[:, None]).astype(np.int8))
 
     kernels: list[Kernel] = []
-    if pairs is None and all(operand.constant for operand in product.constants):
+    if pairs is None and product.is_constant:
         data = context.weights.packed(product.key("dense", dot, tiling.shape.vectors, runs), pack, product.weights)
         starts = tiling.packed_starts(product, context)
     else:
         packer = pack_at_run_time(product, tiling, matrix, None if pairs is None else pairs[:, 1], context)
         kernels, data, starts = [packer], packer.data, packer.starts
 
-    columns = (product.size[1] - 1) * product.stride[1] + product.reach[1]
-    before = min(max(left, 0), columns)
-    images = np.arange(product.batch) if pairs is None else pairs[:, 0]
-    run = max(min(width - max(-left, 0), columns - before), 0)
-    rows = Rows(
-        dot=dot,
-        lanes=BYTES // itemsize,
-        x=x or bytes_of(product.x, context.weights),
-        images=table_of(images * height * width * depth),
-        height=height,
-        length=width * depth,
-        top=top,
-        stride=product.stride[0],
-        reach=product.reach[0],
-        before=before * depth,
-        skip=max(-left, 0) * depth,
-        used=run * depth,
-        pitch=columns * depth,
-        padding=product.padding_byte,
-        flip=product.staged_flip(dot),
-    )
+    rows = rows_of(product, context, x, None if pairs is None else pairs[:, 0])
     taps = np.add.outer(
         np.arange(product.window[0]) * product.dilation[0] * rows.pitch,
         np.arange(runs // product.window[0]) * product.dilation[1] * depth,
@@ -164,4 +166,4 @@ def dense_kernels(
     staging = Staging(rows, offsets * itemsize, rows.pitch * itemsize, product.stride[1] * depth * itemsize)
     inputs = tiling.firsts // tiling.channels * product.depth * itemsize
     panels = tiling.panels(data, starts, inputs, product, 0 if pairs is None else tiling.panel_count)
-    return [*kernels, *banded_kernels(product, tiling, panels, staging, context)]
+    return [*kernels, *tiled_kernels(product, tiling, panels, staging, context)]

@@ -87,5 +87,4 @@ def pack_at_run_time(
 
 
 def packing_seconds(product: Product) -> float:
-    is_packed = all(operand.constant for operand in product.constants)
-    return 0.0 if is_packed else product.weights.type.size * _SECONDS_FOR_A_WEIGHT
+    return 0.0 if product.is_constant else product.weights.type.size * _SECONDS_FOR_A_WEIGHT

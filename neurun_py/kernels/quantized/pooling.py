@@ -177,7 +177,7 @@ def _build(nodes: Sequence[Node], context: Context) -> CompiledStep:
     averages, length = isinstance(op, ops.AveragePool2D), width * inner
     starts = np.arange(result.height) * op.stride[0] - op.padding[0]
     stops = np.minimum(starts + (op.window[0] - 1) * op.dilation[0] + 1, height)
-    counts = window_counts(op, (height, width)) if averages else []
+    counts = window_counts(op, (height, width)) if averages else np.zeros(0)
     line_size = (width + sum(op.padding[2:]) + op.dilation[1]) * inner // 64 * 64 + 3 * 64
     parts = context.parts(_cost(node, context.options), planes * result.height)
     kernel = Pool(

@@ -1,8 +1,10 @@
 """Convolutions and matrix products in one description: a grouped convolution of 8-bit operands."""
 
+import functools
 import math
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 
@@ -71,13 +73,13 @@ class Product:
     def pixels(self) -> int:
         return self.batch * self.size[0] * self.size[1]
 
-    @property
+    @functools.cached_property
     def weight_zeros(self) -> np.ndarray:
         """Each channel's zero point, for weights that are held as int8."""
         zeros = self.weights.quantization.zero_points if self.weights.quantization else (0,)
         return np.broadcast_to(np.array(zeros, np.int16) + flip_of(self.weights) - 128, self.channels)
 
-    @property
+    @functools.cached_property
     def dot(self) -> Dot:
         """Weights less a zero point take nine bits, which only the 16-bit product has."""
         return QUADS if QUADS and not self.weight_zeros.any() else PAIRS
@@ -103,6 +105,10 @@ class Product:
 
     def key(self, *packing: Hashable) -> Hashable:
         return self.recipe, self.weights.quantization, *packing
+
+    @property
+    def is_constant(self) -> bool:
+        return all(operand.constant for operand in self.constants)
 
     @property
     def constants(self) -> list[Operand]:
@@ -163,29 +169,37 @@ def _phases(whole: Product) -> Iterator[Product]:
     """The outputs that lie a stride apart meet the same taps, so each such grid is an ordinary convolution."""
     for row in range(min(whole.stride[0], whole.size[0])):
         for column in range(min(whole.stride[1], whole.size[1])):
-            taps, size, dilation, before = zip(_phase(whole, 0, row), _phase(whole, 1, column), strict=True)
-
-            def arrange(data: np.ndarray, taps: tuple[range, ...] = taps) -> np.ndarray:
-                return data[:, taps[0]][:, :, taps[1]] if all(taps) else np.zeros_like(data[:, :1, :1])
-
+            down, across = _phase(whole, 0, row), _phase(whole, 1, column)
+            taps = down.taps, across.taps
             yield replace(
                 whole,
-                arrange=arrange,
+                arrange=functools.partial(_some_taps, *taps),
                 recipe=(whole.recipe, taps),
-                size=size,
-                window=(len(taps[0]), len(taps[1])) if all(taps) else (1, 1),
+                size=(down.outputs, across.outputs),
+                window=(len(down.taps), len(across.taps)) if all(taps) else (1, 1),
                 stride=(1, 1),
-                dilation=dilation,
-                before=before,
+                dilation=(down.dilation, across.dilation),
+                before=(down.before, across.before),
                 first=row * whole.size[1] + column,
                 steps=(whole.stride[0] * whole.size[1], whole.stride[1]),
             )
 
 
-def _phase(whole: Product, axis: int, phase: int) -> tuple[range, int, int, int]:
-    """Along one axis: the taps in the order of their inputs, the count of outputs, the dilation and the padding."""
+def _some_taps(rows: range, columns: range, weights: np.ndarray) -> np.ndarray:
+    """Outputs that no tap reaches get one weight of zero."""
+    return weights[:, rows][:, :, columns] if rows and columns else np.zeros_like(weights[:, :1, :1])
+
+
+class _Phase(NamedTuple):
+    taps: range  # in the order of their inputs
+    outputs: int
+    dilation: int
+    before: int
+
+
+def _phase(whole: Product, axis: int, phase: int) -> _Phase:
     stride, dilation, offset = whole.stride[axis], whole.dilation[axis], phase + whole.before[axis]
     common = math.gcd(stride, dilation)
     last = max((tap for tap in range(whole.window[axis]) if (offset - tap * dilation) % stride == 0), default=-1)
     count = -(-(whole.size[axis] - phase) // stride)
-    return range(last, -1, -stride // common), count, dilation // common, (last * dilation - offset) // stride
+    return _Phase(range(last, -1, -stride // common), count, dilation // common, (last * dilation - offset) // stride)

@@ -128,7 +128,7 @@ def _seconds(node: Node, inner: int) -> float:
     taps, size = 1 if op.mode == "nearest" else 2, node.output.type.size
     spread = taps * size / inner * min(taps, op.nhwc(node.inputs[0].shape)[1] / op.size[0])
     pixel = 4 if inner == 1 else 8 + 4 * inner / _PIXEL_LANES
-    return STEP_SECONDS + (spread * pixel + size / LANES * (2 if taps == 1 else 26)) / INSTRUCTIONS_PER_SECOND
+    return STEP_SECONDS + (spread * pixel + size / LANES * (2 if taps == 1 else 36)) / INSTRUCTIONS_PER_SECOND
 
 
 def _cost(node: Node, options: Options) -> float:

@@ -13,18 +13,15 @@ from neurun_py.kernels.gemm import Tile
 from neurun_py.kernels.quantized.rescaling import Finish
 from neurun_py.simd import (
     LANES,
-    Kernel,
     Pointer,
     Subkernel,
     Vector,
-    call,
     convert,
     load,
     local,
     parameters,
     reinterpret,
     routine,
-    share,
     splat,
     static,
     store,
@@ -153,39 +150,3 @@ def _spilled(rows: Sequence[Vector]) -> Pointer:
 def _store_part(tiles: Tiles, target: Pointer, spill: Pointer, row: Any) -> None:
     lanes = _row_bytes(tiles)
     store_partial(target, load(spill + row * lanes, lanes), tiles.panels.width * tiles.finish.itemsize)
-
-
-@parameters
-class BandedProduct(Kernel):
-    stage: Subkernel  # takes the staging room, an image, and a band's first row and count of rows
-    tiles: Tiles
-    panels: int
-    follow: Subkernel  # see `followers`; called only where `follows`
-    follows: bool
-    y: Pointer
-    image_pitch: int  # in bytes
-    row_pitch: int
-    batch: int
-    height: int
-    width: int
-    band: int  # the rows of a band
-    staged: Pointer
-    staged_bytes: int  # for each worker
-    splits_panels: bool  # whether workers share out the panels, or else the rows
-
-    def run(self, worker: int, workers: int) -> None:
-        (row, stop), (first_panel, last_panel) = share(self.batch * self.height, 0, 1), share(self.panels, 0, 1)
-        if self.splits_panels:
-            first_panel, last_panel = share(self.panels, worker, workers)
-        else:
-            row, stop = share(stop, worker, workers)
-        staged = self.staged + worker * self.staged_bytes
-        while row < stop:
-            image, first = row // self.height, row % self.height
-            count = min(min(self.band, stop - row), self.height - first)
-            place = image * self.image_pitch + first * self.row_pitch
-            call(self.stage, staged, image, first, count)
-            call(self.tiles, staged, self.y + place, image, count * self.width, first_panel, last_panel)
-            if self.follows:
-                call(self.follow, self.y, self.y, place, place + count * self.row_pitch)
-            row += count

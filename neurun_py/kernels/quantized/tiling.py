@@ -5,18 +5,18 @@ from typing import NamedTuple
 
 import numpy as np
 
-from neurun_py.kernels.quantized.bytewise import Bytewise
-from neurun_py.kernels.quantized.encoding import bytes_of, table_of
+from neurun_py.kernels.quantized.bands import Cut, banded_kernels
+from neurun_py.kernels.quantized.encoding import table_of
 from neurun_py.kernels.quantized.product import (
     INSTRUCTIONS_FOR_A_DOT,
     INSTRUCTIONS_PER_SECOND,
     INSTRUCTIONS_TO_FINISH,
     Product,
 )
-from neurun_py.kernels.quantized.rescaling import finish_of
-from neurun_py.kernels.quantized.tiles import BandedProduct, Panels, Tiles
+from neurun_py.kernels.quantized.rescaling import Finish, finish_of
+from neurun_py.kernels.quantized.tiles import Panels, Tiles
 from neurun_py.kernels.rule import STEP_SECONDS, Context
-from neurun_py.simd import LANES, Kernel, Pointer, Subkernel, scratch
+from neurun_py.simd import LANES, Kernel, Pointer, Subkernel
 from neurun_py.simd.integer import BYTES, Dot
 
 # A band's staged input and its output should share the first cache, but a band must repay reading the weights.
@@ -89,6 +89,11 @@ class Tiling:
             width=min(self.channels, self.shape.columns),
         )
 
+    def finish(self, product: Product) -> Finish:
+        return finish_of(
+            product.rescale, product.y, product.clamp, (self.columns % product.channels).reshape(-1, LANES)
+        )
+
     def packed_starts(self, product: Product, context: Context) -> np.ndarray:
         def pack(*arrays: np.ndarray) -> np.ndarray:
             return product.starts(self.dot, *arrays)[self.columns % product.channels]
@@ -107,12 +112,9 @@ class Staging(NamedTuple):
     least_rows: int = 1  # that repay staging the rows which two bands share
 
 
-def banded_kernels(
-    product: Product, tiling: Tiling, panels: Panels, staging: Staging, context: Context
-) -> list[Kernel]:
+def tiled_kernels(product: Product, tiling: Tiling, panels: Panels, staging: Staging, context: Context) -> list[Kernel]:
     height, width = product.size[0], tiling.pixels // (product.batch * product.size[0])
     pixel_bytes = tiling.groups * tiling.channels * product.y.dtype.itemsize
-    row_step, pixel_step = product.steps or (width, 1)
     parts = context.parts(tiling.seconds, max(product.batch * height, tiling.panel_count))
     splits_panels = _splits_panels(product, tiling, parts)
     my_rows = height if splits_panels else min(height, -(-product.batch * height // parts))
@@ -121,7 +123,6 @@ def banded_kernels(
     staged_rows = (band - 1) * product.stride[0] + product.reach[0]
     staged_bytes = (staged_rows * staging.row_pitch + 8 * BYTES) // 64 * 64
     origins = np.arange(band)[:, None] * product.stride[0] * staging.row_pitch + np.arange(width) * staging.pixel_pitch
-    channels = (tiling.columns % product.channels).reshape(-1, LANES)
     tiles = Tiles(
         dot=tiling.dot,
         rows=tiling.shape.rows,
@@ -131,31 +132,11 @@ def banded_kernels(
         steps=tiling.steps,
         offsets=table_of(staging.offsets),
         origins=table_of(np.concatenate([origins.ravel(), np.zeros(tiling.shape.rows)])),
-        finish=finish_of(product.rescale, product.y, product.clamp, channels),
-        pixel_pitch=pixel_step * pixel_bytes,
+        finish=tiling.finish(product),
+        pixel_pitch=pixel_bytes * (product.steps[1] if product.steps else 1),
     )
-    y, follower = bytes_of(product.target, context.weights, product.first * product.channels), product.follower
-    kernel = BandedProduct(
-        stage=staging.stage,
-        tiles=tiles,
-        panels=tiling.panel_count,
-        follow=follower or tiles,
-        follows=bool(follower) and not splits_panels,
-        y=y,
-        image_pitch=product.y.type.nbytes // product.batch,
-        row_pitch=row_step * pixel_bytes,
-        batch=product.batch,
-        height=height,
-        width=width,
-        band=band,
-        staged=scratch(parts * staged_bytes, np.uint8),
-        staged_bytes=staged_bytes,
-        splits_panels=splits_panels,
-        parts=parts,
-    )
-    if follower and splits_panels:
-        return [kernel, Bytewise(function=follower, x=y, y=y, size=product.y.type.size)]
-    return [kernel]
+    cut = Cut(parts, splits_panels, tiling.panel_count, band, width, staged_bytes)
+    return banded_kernels(product, staging.stage, tiles, cut, context)
 
 
 def _splits_panels(product: Product, tiling: Tiling, parts: int) -> bool:

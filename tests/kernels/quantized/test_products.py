@@ -128,3 +128,24 @@ def test_a_residual_sum_and_a_table_share_the_step_of_their_producer(backend, sh
     with_permutes = check_graph(graph, tolerance=0, backend=backend)
     fused = [[node.op.name for node in step.group.nodes] for step in with_permutes if len(step.group.nodes) > 1]
     assert fused == [["Conv2D", "Add"], ["Conv2D", "HardSwish", "Tanh"]]
+
+
+def test_winograd_is_exact():
+    for seed in seeds(12):
+        net = QuantizedNet(seed)
+        depth, channels = net.pick(32, 61, 96), net.pick(4, 6) * LANES - net.pick(0, 3)
+        x = net.tensor(net.between(1, 2), *net.pair(16, 40), depth)
+        weights = net.weights((channels, 3, 3, depth), 0, centred=False)
+        net.product(ops.Conv2D, x, weights, channels, padding=(*net.pair(0, 2), *net.pair(0, 2)))
+        assert "Winograd" in net.check()[0].method
+
+
+@pytest.mark.parametrize("depth", [917, 918])
+def test_winograd_stops_where_its_totals_could_overflow(depth):
+    net = QuantizedNet()
+    x = net.tensor(1, 10, 10, depth, dtype=np.uint8, zero_point=0)
+    weights = net.graph.add_constant(np.zeros((2 * LANES, 3, 3, depth), np.uint8), "", Quantization((1.0,), (255,)))
+    program = guarded_program(net.done(net(ops.Conv2D(), x, weights, np.zeros(2 * LANES, np.int32))))
+    (y,) = program.run({"x0": np.full(x.shape, 255, np.uint8)}).values()
+    assert (y == -9 * depth * 255 * 255).all()
+    assert ("Winograd" in program.plan.steps[0].method) == (depth == 917)

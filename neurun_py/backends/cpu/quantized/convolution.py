@@ -1,8 +1,10 @@
 """The rule for convolutions of 8-bit NHWC images."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 from neurun_py.backends.cpu.quantized.depthwise import depthwise_kernels, depthwise_seconds
+from neurun_py.backends.cpu.quantized.winograd import has_winograd, winograd_kernels, winograd_seconds
 from neurun_py.ir import Node, ops
 from neurun_py.kernels.quantized.dense import as_pixel_rows, dense_kernels, dense_seconds
 from neurun_py.kernels.quantized.followers import followers, with_followers
@@ -12,23 +14,37 @@ from neurun_py.kernels.step import CompiledStep
 from neurun_py.simd import Kernel
 
 
-def _runs_depthwise(product: Product) -> bool:
-    return product.is_depthwise and not product.steps and all(operand.constant for operand in product.constants)
+class Method(NamedTuple):
+    name: str
+    seconds: Callable[[Product], float]
+    kernels: Callable[[Product, Context], list[Kernel]]
 
 
-def _kernels(product: Product, context: Context) -> list[Kernel]:
-    if _runs_depthwise(product):
-        return depthwise_kernels(product, context)
+def _plain_kernels(product: Product, context: Context) -> list[Kernel]:
     return dense_kernels(as_pixel_rows(product) if product.is_pointwise else product, context)
+
+
+_DEPTHWISE = Method("depthwise", depthwise_seconds, depthwise_kernels)
+_DENSE = Method("direct", dense_seconds, _plain_kernels)
+_WINOGRAD = Method("Winograd F(2x2)", winograd_seconds, winograd_kernels)
+
+
+def _method(product: Product, options: Options) -> Method:
+    if product.is_depthwise and product.is_constant and not product.steps:
+        return _DEPTHWISE
+    if options.winograd and has_winograd(product) and winograd_seconds(product) < dense_seconds(product):
+        return _WINOGRAD
+    return _DENSE
 
 
 def _build(nodes: Sequence[Node], context: Context) -> CompiledStep:
     products = [with_followers(product, nodes[1:], context) for product in convolution_products(nodes[0])]
-    return CompiledStep([kernel for product in products for kernel in _kernels(product, context)])
+    method = _method(products[0], context.options)
+    return CompiledStep([kernel for p in products for kernel in method.kernels(p, context)], method=method.name)
 
 
 def _cost(node: Node, options: Options) -> float:
-    return sum((depthwise_seconds if _runs_depthwise(p) else dense_seconds)(p) for p in convolution_products(node))
+    return sum(_method(product, options).seconds(product) for product in convolution_products(node))
 
 
 RULE = Rule(

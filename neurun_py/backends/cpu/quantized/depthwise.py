@@ -11,7 +11,7 @@ import numpy as np
 
 from neurun_py.kernels.quantized.encoding import bytes_of, table_of
 from neurun_py.kernels.quantized.product import INSTRUCTIONS_PER_SECOND, Product
-from neurun_py.kernels.quantized.tiling import Shape, Staging, Tiling, banded_kernels
+from neurun_py.kernels.quantized.tiling import Shape, Staging, Tiling, tiled_kernels
 from neurun_py.kernels.quantized.words import stage_words
 from neurun_py.kernels.rule import Context
 from neurun_py.simd import (
@@ -101,7 +101,7 @@ def _segment_table(product: Product, columns: np.ndarray) -> np.ndarray:
 
 def depthwise_seconds(product: Product) -> float:
     staged = product.pixels * product.stride[0] * product.channels / LANES
-    return _tiling(product).seconds + staged * 8 / INSTRUCTIONS_PER_SECOND
+    return _tiling(product).seconds + staged * 14 / INSTRUCTIONS_PER_SECOND
 
 
 def depthwise_kernels(product: Product, context: Context) -> list[Kernel]:
@@ -133,4 +133,4 @@ def depthwise_kernels(product: Product, context: Context) -> list[Kernel]:
     key = product.key("depthwise", dot, tiling.shape.vectors, tiling.channels)
     data = context.weights.packed(key, pack, product.weights)
     panels = tiling.panels(data, tiling.packed_starts(product, context), 4 * tiling.firsts, product)
-    return banded_kernels(product, tiling, panels, staging, context)
+    return tiled_kernels(product, tiling, panels, staging, context)

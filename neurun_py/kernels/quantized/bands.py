@@ -1,0 +1,82 @@
+"""Run an interleaved product band by band: stage some input rows, multiply them, and apply what follows."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from neurun_py.kernels.quantized.bytewise import Bytewise
+from neurun_py.kernels.quantized.encoding import bytes_of
+from neurun_py.kernels.quantized.product import Product
+from neurun_py.kernels.rule import Context
+from neurun_py.simd import Kernel, Pointer, Subkernel, call, parameters, scratch, share
+
+
+@parameters
+class BandedProduct(Kernel):
+    stage: Subkernel  # takes a worker's room, an image, and a band's first row and count of rows
+    tiles: Subkernel  # takes the room, the band's output, its image and pixels, and the first and last panel
+    panels: int
+    follow: Subkernel  # see `followers`; called only where `follows`
+    follows: bool
+    y: Pointer
+    image_pitch: int  # in bytes
+    row_pitch: int
+    batch: int
+    height: int
+    width: int
+    band: int  # the rows of a band
+    room: Pointer
+    room_size: int  # for each worker
+    splits_panels: bool  # whether workers share out the panels, or else the rows
+
+    def run(self, worker: int, workers: int) -> None:
+        row, stop, first_panel, last_panel = 0, self.batch * self.height, 0, self.panels
+        if self.splits_panels:
+            first_panel, last_panel = share(self.panels, worker, workers)
+        else:
+            row, stop = share(stop, worker, workers)
+        room = self.room + worker * self.room_size
+        while row < stop:
+            image, first = row // self.height, row % self.height
+            count = min(min(self.band, stop - row), self.height - first)
+            place = image * self.image_pitch + first * self.row_pitch
+            call(self.stage, room, image, first, count)
+            call(self.tiles, room, self.y + place, image, count * self.width, first_panel, last_panel)
+            if self.follows:
+                call(self.follow, self.y, self.y, place, place + count * self.row_pitch)
+            row += count
+
+
+class Cut(NamedTuple):
+    parts: int
+    splits_panels: bool
+    panels: int
+    band: int  # rows
+    width: int  # the pixels of a row, as the tiles count them
+    room_size: int  # bytes for each worker
+
+
+def banded_kernels(product: Product, stage: Subkernel, tiles: Subkernel, cut: Cut, context: Context) -> list[Kernel]:
+    y, follower = bytes_of(product.target, context.weights, product.first * product.channels), product.follower
+    row_step = product.steps[0] if product.steps else product.size[1]
+    kernel = BandedProduct(
+        stage=stage,
+        tiles=tiles,
+        panels=cut.panels,
+        follow=follower or tiles,
+        follows=follower is not None and not cut.splits_panels,
+        y=y,
+        image_pitch=product.y.type.nbytes // product.batch,
+        row_pitch=row_step * product.channels * product.y.dtype.itemsize,
+        batch=product.batch,
+        height=product.size[0],
+        width=cut.width,
+        band=cut.band,
+        room=scratch(cut.parts * cut.room_size, np.uint8),
+        room_size=cut.room_size,
+        splits_panels=cut.splits_panels,
+        parts=cut.parts,
+    )
+    if follower and cut.splits_panels:
+        return [kernel, Bytewise(function=follower, x=y, y=y, size=product.y.type.size)]
+    return [kernel]
