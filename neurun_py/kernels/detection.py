@@ -206,6 +206,7 @@ def _build(nodes: Sequence[Node], context: Context) -> CompiledStep:
         survivors=survivors,
         parts=parts,
     )
+    outputs = [buffer(operand) for operand in node.outputs]
     report = Report(
         survivors=survivors,
         class_scores=class_scores,
@@ -218,7 +219,10 @@ def _build(nodes: Sequence[Node], context: Context) -> CompiledStep:
         most=min(op.detections, places),
         heap=scratch(2 * places, INT64),
         class_heap=scratch(2 * op.classes, INT64),
-        **dict(zip(("boxes", "classes", "scores", "count"), map(buffer, node.outputs), strict=True)),
+        boxes=outputs[0],
+        classes=outputs[1],
+        scores=outputs[2],
+        count=outputs[3],
     )
     return CompiledStep([*kernels, suppress, report])
 

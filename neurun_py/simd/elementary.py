@@ -34,7 +34,7 @@ def fit(function: Real, low: float, high: float, degree: int, weight: Real = lam
     """The coefficients, lowest first, of a polynomial that is close to the minimax one."""
     nodes = (low + high) / 2 + (high - low) / 2 * np.polynomial.chebyshev.chebpts1(64)
     fitted = np.polynomial.Polynomial.fit(nodes, [function(x) for x in nodes], degree, w=[weight(x) for x in nodes])
-    return fitted.convert().coef.tolist()
+    return fitted.convert().coef.real.tolist()
 
 
 def polynomial(x: Vector, coefficients: Sequence[float]) -> Vector:

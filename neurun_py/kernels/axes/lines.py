@@ -15,6 +15,7 @@ import numpy as np
 
 from neurun_py.ir import Shape
 from neurun_py.kernels.elementwise.conversions import cast, widened
+from neurun_py.kernels.elementwise.kernel import Stage, evaluate
 from neurun_py.simd import (
     LANES,
     SLACK,
@@ -182,6 +183,7 @@ class Fold:
     neutral: float = static(default=0)
     dtype: np.dtype = static(default=np.dtype(np.float32))
     term: Callable[..., Vector] = static(default=element)
+    stages: tuple[Stage, ...] = static(default=())  # the formula for `x`, where a tuple of tensors is folded
 
 
 @unrolled
@@ -191,7 +193,11 @@ def _neutral(fold: Fold, lines: Lines) -> Vector:
 
 @unrolled
 def _with_step(fold: Fold, lines: Lines, total: Vector, x: Pointer, group: Group, step: Any, given: Any) -> Vector:
-    term = fold.term(lines.read(x, group, step), given, lambda: lines.positions(step, fold.dtype))
+    if isinstance(x, tuple):
+        value = evaluate(fold.stages, [lines.read(source, group, step) for source in x])
+    else:
+        value = lines.read(x, group, step)
+    term = fold.term(value, given, lambda: lines.positions(step, fold.dtype))
     return fold.combine(total, lines.masked(step, convert(term, fold.dtype), fold.neutral))
 
 

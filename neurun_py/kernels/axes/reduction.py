@@ -10,8 +10,10 @@ import numpy as np
 from neurun_py.ir import Node, Shape, ops
 from neurun_py.ir.tensor import BOOL, FLOAT32, INT64
 from neurun_py.kernels.axes.lines import Fold, Group, Lines, fold_lines, group_at, lines_of
-from neurun_py.kernels.functions import greater_of, lesser_of, quotient
-from neurun_py.kernels.rule import BYTES_PER_SECOND, Context, Rule
+from neurun_py.kernels.elementwise.chains import cone_of, program_of
+from neurun_py.kernels.elementwise.kernel import input_of
+from neurun_py.kernels.functions import entry_of, greater_of, lesser_of, quotient
+from neurun_py.kernels.rule import BYTES_PER_SECOND, Context, IsFree, Rule
 from neurun_py.kernels.step import CompiledStep, buffer
 from neurun_py.semantics.reduction import highest, lowest
 from neurun_py.simd import (
@@ -89,15 +91,17 @@ def _in_pieces(outer: int, extent: int, inner: int) -> list[Shape]:
 def reduce_kernels(
     x: Pointer, y: Pointer, shape: Shape, axes: Sequence[int], fold: Fold, context: Context, mean: bool = False
 ) -> list[Kernel]:
-    """`fold.term` applies in the first pass only."""
+    """The fold's term and formula apply in the first pass only."""
     passes, count = _passes(shape, axes), math.prod(shape[axis] for axis in axes)
     kernels: list[Kernel] = []
     for number, view in enumerate(passes, 1):
         last = number == len(passes)
-        lines = lines_of(view, 1, max(x.dtype.itemsize, fold.dtype.itemsize))
+        lines = lines_of(
+            view, 1, fold.dtype.itemsize if isinstance(x, tuple) else max(x.dtype.itemsize, fold.dtype.itemsize)
+        )
         target = y if last else scratch(lines.count, fold.dtype)
         divisor = (count if last else 1) if mean else None
-        parts = parts_for(lines, x.dtype.itemsize, context)
+        parts = parts_for(lines, fold.dtype.itemsize, context)
         kernels.append(Reduce(x=x, y=target, lines=lines, fold=fold, divisor=divisor, parts=parts))
         x, fold = target, Fold(combine=fold.combine, neutral=fold.neutral, dtype=fold.dtype)
     return kernels
@@ -129,11 +133,29 @@ def working_type(dtype: np.dtype) -> np.dtype:
     return np.promote_types(dtype, FLOAT32) if dtype.kind == "f" else dtype
 
 
+def _formula(node: Node, is_free: IsFree) -> list[Node]:
+    """The elementwise nodes whose result only the reduction needs, so that it need not be stored."""
+    (x,) = node.inputs
+
+    def joins(other: Node) -> bool:
+        alike = all(operand.type == x.type for operand in (*other.inputs, *other.outputs))
+        return alike and is_free(other) and entry_of(other.op) is not None
+
+    worth_it = x.dtype == FLOAT32 and x.type.size >= LEAST_ELEMENTS_TO_CUT and x.sole_consumer is node
+    return cone_of(x.producer, joins) if worth_it and x.producer and joins(x.producer) else []
+
+
 def _build(nodes: Sequence[Node], context: Context) -> CompiledStep:
-    (node,) = nodes
+    node, *formula = nodes
     op, (x,) = node.op, node.inputs
     assert isinstance(op, ops.Reduction)
-    fold, source = _FOLDS[type(op)](working_type(x.dtype)), context.weights.address(x)
+    fold = _FOLDS[type(op)](working_type(x.dtype))
+    source: Pointer
+    if formula:
+        program = program_of(formula)
+        source, fold.stages = tuple(input_of(operand, context).data for operand in program.sources), program.stages
+    else:
+        source = context.weights.address(x)
     mean = isinstance(op, ops.Mean)
     return CompiledStep(reduce_kernels(source, buffer(node.output), x.shape, op.axes, fold, context, mean))
 
@@ -204,6 +226,6 @@ def _build_index(nodes: Sequence[Node], context: Context) -> CompiledStep:
 
 
 RULES = (
-    Rule(operations=tuple(_FOLDS), build=_build, refusal=_refusal, takes_empty=True),
+    Rule(operations=tuple(_FOLDS), build=_build, refusal=_refusal, extend=_formula, priority=1, takes_empty=True),
     Rule(operations=(ops.ArgMax, ops.ArgMin), build=_build_index, refusal=_refusal),
 )

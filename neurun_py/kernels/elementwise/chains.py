@@ -118,12 +118,12 @@ def _chain(first: Node, is_free: IsFree) -> list[Node]:
         if last.output.output_names or not users or not all(map(joins, users)):
             break
         last = max(users, key=lambda user: user.position)
-        if first in (cone := _cone(last, joins)):
+        if first in (cone := cone_of(last, joins)):
             best = cone
     return [node for node in best if node is not first]
 
 
-def _cone(last: Node, joins: Callable[[Node], bool]) -> list[Node]:
+def cone_of(last: Node, joins: Callable[[Node], bool]) -> list[Node]:
     """`last`, and the nodes that work for nothing else, producers first."""
     cone = [last]
     for node in cone:
@@ -137,7 +137,7 @@ def _cone(last: Node, joins: Callable[[Node], bool]) -> list[Node]:
 
 def _producers_first(nodes: Sequence[Node]) -> list[Node]:
     (last,) = [node for node in nodes if not any(user in nodes for user in node.output.consumers)]
-    return _cone(last, nodes.__contains__)
+    return cone_of(last, nodes.__contains__)
 
 
 class Program(NamedTuple):

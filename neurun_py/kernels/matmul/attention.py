@@ -170,7 +170,8 @@ class _Core(NamedTuple):
 
 
 def _core(first: Node, is_free: IsFree) -> _Core | None:
-    scores, formula = first.output, []
+    scores = first.output
+    formula: list[Node] = []
     while (user := scores.sole_consumer) and is_free(user) and can_chain(user) and len(formula) < LONGEST_FORMULA:
         if user.output.type != scores.type or any(x.dtype.itemsize > 4 for x in user.inputs):
             return None

@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 from neurun_py.ir import ops
-from support.shared_kernels import check_node, guarded_program, node_graph, values
+from support.ir_graphs import Net
+from support.shared_kernels import check_graph, check_node, guarded_program, node_graph, values
 
 # Lines that are long, short, short enough to be gathered, and across.
 LINES = [((5, 77), 1), ((11, 21), 1), ((70, 3), 1), ((2, 9, 21), 1)]
@@ -26,6 +27,13 @@ LINES = [((5, 77), 1), ((11, 21), 1), ((70, 3), 1), ((2, 9, 21), 1)]
 )
 def test_mean(shape, axes):
     check_node(ops.Mean(axes=axes), values(*shape), tolerance=1e-6)
+
+
+def test_a_formula_is_reduced_without_being_stored():
+    net = Net()
+    a, b = net.input(1, 64, 64, 24), net.input(1, 64, 64, 24)
+    mean = net(ops.Mean(axes=(1, 2)), net(ops.Abs(), net(ops.Sub(), a, b)))
+    assert len(check_graph(net.done(mean))) == 1
 
 
 def test_a_long_sum_stays_accurate():
