@@ -88,8 +88,7 @@ class Workspace:
     def __init__(self, executor: Executor) -> None:
         plan = self._plan = executor.plan
         self._rows, self._shares_work = executor.rows, executor.threads > 1
-        self.guard = Guard(plan.arena) if plan.arena.guarded else None
-        self._memory = self.guard.memory if self.guard else _allocate(plan)
+        self._memory, self.guard = _allocate(plan)
         self.handles: dict[Operand, Any] = {}  # operands in the backends' own memories, during a run
         self.inputs = [self._view(operand) for operand in plan.graph.inputs.values()]
         self.outputs = [(name, self._view(operand)) for name, operand in plan.graph.outputs.items()]
@@ -157,9 +156,10 @@ def _culprit(planned: PlannedStep) -> str:
     return str(planned.backend)
 
 
-def _allocate(plan: Plan) -> np.ndarray:
+def _allocate(plan: Plan) -> tuple[np.ndarray, Guard | None]:
     try:
-        space = np.zeros(plan.arena_bytes + ALIGNMENT, np.uint8)
-    except MemoryError:
+        guard = Guard(plan.arena) if plan.arena.guarded else None
+        space = guard.memory if guard else np.zeros(plan.arena_bytes + ALIGNMENT, np.uint8)
+    except (MemoryError, OSError):
         raise ModelError(f"{plan.graph.origin}: it needs {plan.arena_bytes} bytes, more than is free") from None
-    return space[-address_of(space) % ALIGNMENT :]
+    return space[-address_of(space) % ALIGNMENT :], guard

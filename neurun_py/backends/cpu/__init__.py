@@ -2,6 +2,7 @@
 
 from neurun_py.backends.compiled import CompiledBackend
 from neurun_py.backends.cpu import convolution, dot_convolution, pooling, quantized, resize, separable, transposed
+from neurun_py.backends.cpu.channel_scales import with_channel_scales
 from neurun_py.ir import Layout
 from neurun_py.kernels import rules
 
@@ -12,7 +13,7 @@ class CpuBackend(CompiledBackend):
     rules = (
         *separable.RULES,
         *dot_convolution.RULES,
-        *convolution.RULES,
+        *map(with_channel_scales, convolution.RULES),
         *transposed.RULES,
         *pooling.RULES,
         *resize.RULES,

@@ -72,7 +72,7 @@ class Spatial(Op):
 
     layout: Layout = Layout.NHWC
 
-    roles = ("IFM",)
+    roles: ClassVar[tuple[str, ...]] = ("IFM",)
     result_role = "OFM"
 
     def nhwc(self, shape: Shape) -> Shape:
