@@ -1,6 +1,5 @@
 """Transposes and permutes of any rank and element size."""
 
-import dataclasses
 import math
 from collections.abc import Sequence
 
@@ -8,17 +7,15 @@ import numpy as np
 
 from neurun_py.ir import Node, Permutation, Shape, ops
 from neurun_py.ir.layout import moves_data, permute
-from neurun_py.kernels.movement.copy import Box, as_bytes, copy_kernel
+from neurun_py.kernels.movement.copy import Box, copy_kernel, retyped
 from neurun_py.kernels.nest import Axis, Nest, dense_strides, merged_axes, nest_of, offsets_at
 from neurun_py.kernels.rule import BYTES_PER_SECOND, Context, Rule, memory_seconds
 from neurun_py.kernels.step import CompiledStep, View, buffer
 from neurun_py.simd import (
     LANES,
-    Buffer,
     Kernel,
     Pointer,
     Vector,
-    ceil_div,
     join,
     load,
     parameters,
@@ -27,6 +24,7 @@ from neurun_py.simd import (
     shuffle,
     static,
     store,
+    store_partial,
     unrolled,
 )
 
@@ -34,16 +32,19 @@ from neurun_py.simd import (
 SEGMENT_BYTES = 16
 SEGMENTS = 2 if LANES >= 8 else 1
 LINE_BYTES = 64
+CACHE_WAYS = 8
+FEW = 4  # up to this many rows or columns, LLVM finds good shuffles for a whole tile by itself
 BLOCK_BYTES = 16 << 10
 
 
 @parameters
 class Walk:
-    """One of the two axes that a transpose exchanges."""
+    """An axis that is cut into blocks, and those into tiles."""
 
     extent: int
     tile: int
     block: int
+    blocks: int
     x_stride: int
     y_stride: int
 
@@ -61,18 +62,22 @@ class Transposing(Kernel):
     y: Pointer
     x_pitch: int
     y_pitch: int
-    matrices: Nest
+    rest: Nest
+    stack: Walk  # of matrices, so that small ones make a block together
     outer: Walk
     inner: Walk
 
     def run(self, worker: int, workers: int) -> None:
-        outer, inner = self.outer, self.inner
-        outers, inners = ceil_div(outer.extent, outer.block), ceil_div(inner.extent, inner.block)
-        first, stop = share(self.matrices.count * outers * inners, worker, workers)
+        stack, outer, inner = self.stack, self.outer, self.inner
+        first, stop = share(self.rest.count * stack.blocks * outer.blocks * inner.blocks, worker, workers)
         for number in range(first, stop):
-            x_offset, y_offset = offsets_at(self.matrices, number // (outers * inners))
-            start = number // inners % outers * outer.block, number % inners * inner.block
-            _move_block(self, self.x + x_offset, self.y + y_offset, start[0], start[1])
+            start, number = number % inner.blocks * inner.block, number // inner.blocks
+            line, number = number % outer.blocks * outer.block, number // outer.blocks
+            bottom, number = number % stack.blocks * stack.block, number // stack.blocks
+            x_offset, y_offset = offsets_at(self.rest, number)
+            for matrix in range(bottom, min(bottom + stack.block, stack.extent)):
+                x, y = self.x + (x_offset + matrix * stack.x_stride), self.y + (y_offset + matrix * stack.y_stride)
+                _move_block(self, x, y, line, start)
 
 
 @routine
@@ -105,39 +110,32 @@ def _transposed_segments(vectors: Sequence[Vector]) -> Sequence[Vector]:
 def _move_tile(kernel: Transposing, x: Pointer, y: Pointer) -> None:
     rows, columns, side = kernel.rows, kernel.columns, SEGMENT_BYTES // x.dtype.itemsize
     lines = [x + row * kernel.x_pitch for row in range(rows)]
-    if min(rows, columns) < side:
+    if min(rows, columns) < min(side, FEW + 1):
         whole = load(x, rows * columns) if kernel.packed_rows else join([load(line, columns) for line in lines])
         picks = np.arange(rows * columns).reshape(rows, columns).T
         for column, lanes in enumerate(picks.reshape(1, -1) if kernel.packed_columns else picks):
             store(y + column * kernel.y_pitch, shuffle(whole, whole, lanes.tolist()))
         return
-    height = min(rows, SEGMENTS * side)
+    # A tile that is no whole number of squares reads too much: its last row again, or what follows its columns.
+    lines += lines[-1:] * (-rows % side)
+    height = min(len(lines), SEGMENTS * side)
     for left in range(0, columns, side):
         parts = [
-            _transposed_segments(
-                [
-                    join([load(line + left, side) for line in lines[row : top + height : side]])
-                    for row in range(top, top + side)
-                ]
-            )
-            for top in range(0, rows, height)
+            _transposed_segments([join([load(line + left, side) for line in part[row::side]]) for row in range(side)])
+            for part in (lines[top : top + height] for top in range(0, rows, height))
         ]
-        for column in range(side):
-            for number, part in enumerate(parts):
-                store(y + ((left + column) * kernel.y_pitch + number * height), part[column])
+        for column in range(left, min(left + side, columns)):
+            room = (columns - column) * rows if kernel.packed_columns else rows
+            for top, part in zip(range(0, rows, height), parts, strict=True):
+                store_partial(y + (column * kernel.y_pitch + top), part[column - left], room - top)
 
 
 def _tile_extent(extent: int, side: int, longest: int, packed: bool) -> int:
-    if extent < side:
-        return extent if packed and extent <= 4 else 1 << extent.bit_length() - 1
-    fitting = [tile for tile in (4 * side, 2 * side, side) if tile <= min(extent, longest)]
-    return min(fitting, key=lambda tile: -(-extent // tile) * (tile + side / 2))
-
-
-def _as_words(pointer: Pointer, size: int) -> Pointer:
-    """So that one kernel serves all types of a size."""
-    dtype = np.dtype(f"u{size}")
-    return dataclasses.replace(pointer, dtype=dtype) if isinstance(pointer, Buffer) else as_bytes(pointer).view(dtype)
+    """`packed` is whether the axis has no gaps on the side where it is contiguous."""
+    if packed and extent < 2 * side:
+        return extent
+    fitting = [tile for tile in (4 * side, 2 * side, side) if tile <= min(extent, max(longest, side))]
+    return min(fitting, key=lambda tile: -(-extent // tile) * (tile + side / 2), default=1 << extent.bit_length() - 1)
 
 
 def transpose_kernel(x: Pointer, y: Pointer, shape: Shape, permutation: Permutation, context: Context) -> Kernel:
@@ -150,38 +148,42 @@ def transpose_kernel(x: Pointer, y: Pointer, shape: Shape, permutation: Permutat
     rows = axes.pop()
     columns = axes.pop([axis.strides[0] for axis in axes].index(1))
     x_pitch, y_pitch, side = rows.strides[0], columns.strides[1], SEGMENT_BYTES // size
-    # Sixteen bytes a side already fill the registers.
-    longest = max(side, min(LINE_BYTES // size, 16))
-    height = _tile_extent(rows.extent, side, max(longest, SEGMENTS * side), y_pitch == rows.extent)
-    width = _tile_extent(columns.extent, side, longest, x_pitch == columns.extent)
-    narrow = min(height, width) < side
-    outer, inner = _walks((rows, height), (columns, width), size)
-    blocks = math.prod([axis.extent for axis in axes] + [-(-walk.extent // walk.block) for walk in (outer, inner)])
+    # Along the longer axis a tile takes whole cache lines. Across it, it touches no more of them than a set holds.
+    along, across = LINE_BYTES // size, CACHE_WAYS if min(rows.extent, columns.extent) < 128 else 2 * CACHE_WAYS
+    tall = rows.extent > columns.extent
+    height = _tile_extent(rows.extent, side, min(along, 32) if tall else across, y_pitch == rows.extent)
+    width = _tile_extent(columns.extent, side, across if tall else min(along, 16), x_pitch == columns.extent)
+    (short, short_tile), (long, long_tile) = [(rows, height), (columns, width)][:: -1 if tall else 1]
+    block = max(BLOCK_BYTES // (size * short.extent), 4 * along) // long_tile * long_tile
+    outer, inner = _walk(short, short_tile, min(short.extent, 256)), _walk(long, long_tile, block)
+    axes[-2:] = sorted(axes[-2:], key=lambda axis: axis.extent)
+    stack = _walk(
+        axes.pop() if axes else Axis(1, (0, 0)), 1, max(1, BLOCK_BYTES // (size * short.extent * long.extent))
+    )
+    rest = nest_of(axes, 2)
+    word = np.dtype(f"u{size}")  # so that one kernel serves all types of a size
     return Transposing(
         rows=height,
         columns=width,
-        packed_rows=narrow and x_pitch == width,
-        packed_columns=narrow and y_pitch == height,
-        x=_as_words(x, size),
-        y=_as_words(y, size),
+        packed_rows=width < side and x_pitch == width,
+        packed_columns=(height < side or height % side > 0 or width < side) and y_pitch == height,
+        x=retyped(x, word),
+        y=retyped(y, word),
         x_pitch=x_pitch,
         y_pitch=y_pitch,
-        matrices=nest_of(axes, 2),
+        rest=rest,
+        stack=stack,
         outer=outer,
         inner=inner,
-        parts=context.parts(2 * size * math.prod(shape) / BYTES_PER_SECOND, blocks),
+        parts=context.parts(
+            2 * size * math.prod(shape) / BYTES_PER_SECOND, rest.count * stack.blocks * outer.blocks * inner.blocks
+        ),
     )
 
 
-def _walks(rows: tuple[Axis, int], columns: tuple[Axis, int], size: int) -> tuple[Walk, Walk]:
-    """The outer and the inner walk, given each axis with its tile."""
-    (short, short_tile), (long, long_tile) = sorted((rows, columns), key=lambda item: item[0].extent)
-    block = max(BLOCK_BYTES // (size * short.extent), 4 * LINE_BYTES // size) // long_tile * long_tile
-    return _walk(short, short_tile, min(short.extent, 256)), _walk(long, long_tile, block)
-
-
 def _walk(axis: Axis, tile: int, block: int) -> Walk:
-    return Walk(extent=axis.extent, tile=tile, block=block, x_stride=axis.strides[0], y_stride=axis.strides[1])
+    extent, (x_stride, y_stride) = axis
+    return Walk(extent=extent, tile=tile, block=block, blocks=-(-extent // block), x_stride=x_stride, y_stride=y_stride)
 
 
 def _permutation(node: Node) -> Permutation | None:

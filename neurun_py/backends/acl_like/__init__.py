@@ -2,7 +2,7 @@
 
 from neurun_py.backends.acl_like import convolution, depthwise, pooling, quantized, resize, transposed
 from neurun_py.backends.compiled import CompiledBackend
-from neurun_py.ir import Layout, Node, ops
+from neurun_py.ir import Layout
 from neurun_py.kernels import rules
 
 
@@ -18,7 +18,3 @@ class AclLikeBackend(CompiledBackend):
         *quantized.RULES,
         *rules.RULES,
     )
-
-    def absorbs(self, producer: Node, consumer: Node) -> bool:
-        # A convolution that shares a step still has its own products to pay for.
-        return not isinstance(consumer.op, ops.Convolution) and super().absorbs(producer, consumer)
