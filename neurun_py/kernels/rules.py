@@ -1,12 +1,13 @@
 """The rules that both compiled backends end their lists with."""
 
-from neurun_py.kernels import detection, fourier, quantized, recurrent, transpose
-from neurun_py.kernels.axes import normalization, ranking, reduction, softmax, windows
+from neurun_py.kernels import detection, fourier, quantized, transpose
+from neurun_py.kernels.axes import arg_extremes, normalization, ranking, reduction, softmax, windows
 from neurun_py.kernels.dense import fully_connected
 from neurun_py.kernels.elementwise import chains, dynamic_quantize
 from neurun_py.kernels.matmul import rules as matmul
 from neurun_py.kernels.movement import gather, padding, slicing
 from neurun_py.kernels.rule import Rule
+from neurun_py.kernels.sequences import scan
 
 RULES: tuple[Rule, ...] = (
     *slicing.RULES,
@@ -16,13 +17,14 @@ RULES: tuple[Rule, ...] = (
     *padding.RULES,
     *gather.RULES,
     *reduction.RULES,
+    *arg_extremes.RULES,
     *softmax.RULES,
     *normalization.RULES,
     *ranking.RULES,
     *windows.RULES,
     *dynamic_quantize.RULES,
     *matmul.RULES,
-    *recurrent.RULES,
+    *scan.RULES,
     *transpose.RULES,
     *fourier.RULES,
     *detection.RULES,

@@ -1,9 +1,8 @@
-"""Reductions, in one pass for each run of neighbouring axes, and the index of an extreme."""
+"""Reductions, in one pass for each run of neighbouring axes."""
 
 import itertools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import numpy as np
 
@@ -22,14 +21,11 @@ from neurun_py.simd import (
     Pointer,
     Vector,
     convert,
-    maximum,
-    minimum,
     parameters,
     scratch,
     share,
     splat,
     unrolled,
-    where,
 )
 
 SECONDS_PER_GROUP = 4e-9
@@ -160,7 +156,7 @@ def _build(nodes: Sequence[Node], context: Context) -> CompiledStep:
     return CompiledStep(reduce_kernels(source, buffer(node.output), x.shape, op.axes, fold, context, mean))
 
 
-def _refusal(node: Node) -> str | None:
+def reduction_refusal(node: Node) -> str | None:
     op, (x,) = node.op, node.inputs
     if x.dtype.kind == "c" or (x.dtype == BOOL and isinstance(op, ops.Mean)):
         return f"it has no {op.name} on {x.dtype}"
@@ -173,59 +169,8 @@ def _refusal(node: Node) -> str | None:
     return None
 
 
-@unrolled
-def _write_index(kernel: "FindExtreme", group: Group, index: Vector) -> None:
-    kernel.lines.write_result(kernel.y, group, index)
-
-
-@parameters
-class FindExtreme(Kernel):
-    x: Pointer
-    y: Pointer
-    lines: Lines
-    value: Fold
-    index: Fold
-
-    def run(self, worker: int, workers: int) -> None:
-        first, last = share(self.lines.groups, worker, workers)
-        for number in range(first, last):
-            group = group_at(self.lines, number)
-            value = fold_lines(self.value, self.lines, self.x, group, None)
-            _write_index(self, group, fold_lines(self.index, self.lines, self.x, group, value))
-
-
-def _first_match(x: Vector, wanted: Vector, position: Any) -> Vector:
-    return where((x == wanted) | (x != x), position(), -1)
-
-
-def _last_match(x: Vector, wanted: Vector, position: Any) -> Vector:
-    return where((x == wanted) | (x != x), position(), 0)
-
-
-def _build_index(nodes: Sequence[Node], context: Context) -> CompiledStep:
-    (node,) = nodes
-    op, (x,) = node.op, node.inputs
-    assert isinstance(op, ops.ArgReduction)
-    dtype = working_type(x.dtype)
-    lines = lines_of(x.shape, op.axes[0], dtype.itemsize)
-    # Indices as narrow as the values fill the same registers.
-    position = np.promote_types(np.min_scalar_type(lines.extent), f"u{min(dtype.itemsize, 4)}")
-    if op.last:
-        index = Fold(combine=maximum, neutral=0, dtype=position, term=_last_match)
-    else:
-        index = Fold(combine=minimum, neutral=-1, dtype=position, term=_first_match)
-    kernel = FindExtreme(
-        x=context.weights.address(x),
-        y=buffer(node.output),
-        lines=lines,
-        value=extreme(dtype, largest=isinstance(op, ops.ArgMax)),
-        index=index,
-        parts=parts_for(lines, 2 * dtype.itemsize, context),
-    )
-    return CompiledStep([kernel])
-
-
 RULES = (
-    Rule(operations=tuple(_FOLDS), build=_build, refusal=_refusal, extend=_formula, priority=1, takes_empty=True),
-    Rule(operations=(ops.ArgMax, ops.ArgMin), build=_build_index, refusal=_refusal),
+    Rule(
+        operations=tuple(_FOLDS), build=_build, refusal=reduction_refusal, extend=_formula, priority=1, takes_empty=True
+    ),
 )

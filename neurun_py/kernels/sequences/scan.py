@@ -1,0 +1,150 @@
+"""The loop over time. Threads take whole sequences of the batch, and so need no barrier between the steps."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from neurun_py.ir import Node, Operand, ops
+from neurun_py.ir.tensor import FLOAT32
+from neurun_py.kernels.dense.packing import Packer
+from neurun_py.kernels.functions import entry_of
+from neurun_py.kernels.gemm import pack_panels
+from neurun_py.kernels.matmul.matrices import TILE_ROWS, TILE_VECTORS
+from neurun_py.kernels.movement.copy import box_of, copy_kernel
+from neurun_py.kernels.rule import BYTES_PER_SECOND, MACS_PER_SECOND, Context, Options, Rule, needs_float32
+from neurun_py.kernels.sequences import phases
+from neurun_py.kernels.sequences.phases import Phase, Units
+from neurun_py.kernels.step import CompiledStep, buffer
+from neurun_py.simd import (
+    LANES,
+    Kernel,
+    Pointer,
+    call,
+    parameters,
+    scratch,
+    share,
+    unrolled,
+)
+
+_FIRST_PHASES: dict[type[ops.Op], Callable[[Units], None]] = {
+    ops.RNN: phases.rnn,
+    ops.GRU: phases.gru_reset_after,
+    ops.LSTM: phases.lstm,
+    ops.ProjectedLSTM: phases.lstm,
+}
+
+
+@unrolled
+def _run_phases(both: Sequence[Phase], time: Any, first: Any, last: Any) -> None:
+    for phase in both:
+        call(phase, time, first, last)
+
+
+@parameters
+class Scan(Kernel):
+    phases: tuple[Phase, ...]
+    times: int
+    batch: int
+    reverse: bool
+
+    def run(self, worker: int, workers: int) -> None:
+        first, last = share(self.batch, worker, workers)
+        for tick in range(self.times):
+            _run_phases(self.phases, self.times - 1 - tick if self.reverse else tick, first, last)
+
+
+def _activations(op: ops.Op) -> list[Any]:
+    names = ("gate_activation", "candidate_activation", "cell_activation")
+    return [entry_of(getattr(op, name)) for name in names if hasattr(op, name)]
+
+
+def _refusal(node: Node) -> str | None:
+    return needs_float32(node) or (None if all(_activations(node.op)) else "it takes no such activation")
+
+
+def _tile(batch: int) -> tuple[int, int]:
+    """Rows and vectors. All shapes have enough totals to keep the multipliers busy."""
+    return {1: (1, 8), 2: (2, 4)}.get(batch, (4 if batch <= 4 else TILE_ROWS, TILE_VECTORS))
+
+
+def _cost(node: Node, options: Options) -> float:
+    (times, batch, total), width = node.inputs[0].shape, node.inputs[1].shape[1]
+    product = total * width * max(batch / MACS_PER_SECOND, 2 / BYTES_PER_SECOND)
+    return times * (product + 6e-10 * batch * total)
+
+
+class _Outline(NamedTuple):
+    """A phase multiplies by `part` of the rows of `matrix`, and then updates `count` units."""
+
+    update: Callable[[Units], None]
+    matrix: Operand
+    part: range
+    count: int
+    unit_weights: Operand | None
+
+
+def _outlines(node: Node, op: ops.Recurrent) -> list[_Outline]:
+    named = dict(zip(op.roles, node.inputs, strict=True))
+    weight, unit_weights = named["Weight"], named.get("Peephole") or named.get("CandidateBias")
+    total, width = weight.shape
+    units = total // op.gate_count
+    if isinstance(op, ops.GRU) and not op.reset_after:
+        return [
+            _Outline(phases.gru_reset, weight, range(2 * units), units, None),
+            _Outline(phases.gru_candidate, weight, range(2 * units, total), units, unit_weights),
+        ]
+    outlines = [_Outline(_FIRST_PHASES[type(op)], weight, range(total), units, unit_weights)]
+    if isinstance(op, ops.ProjectedLSTM):
+        outlines.append(_Outline(phases.projection, named["Projection"], range(width), width, named["ProjectionBias"]))
+    return outlines
+
+
+def _packed(outline: _Outline, columns: int, packer: Packer) -> Pointer:
+    def pack(matrix: np.ndarray) -> np.ndarray:
+        return pack_panels(matrix[outline.part.start : outline.part.stop], columns)
+
+    return packer.floats(("recurrent panels", outline.part, columns), pack, outline.matrix)
+
+
+def _build(nodes: Sequence[Node], context: Context) -> CompiledStep:
+    (node,), packer, address = nodes, Packer(context), context.weights.address
+    op, (gates, _, *initial), (sequence, *states) = node.op, node.inputs, node.outputs
+    assert isinstance(op, ops.Recurrent)
+    times, batch, total = gates.shape
+    units, (rows, vectors) = total // op.gate_count, _tile(batch)
+    hidden, middle = buffer(states[0]), scratch(batch * units, FLOAT32)
+    cell = buffer(states[1]) if isinstance(op, ops.CellRecurrent) else scratch(batch * units, FLOAT32)
+    steps = tuple(
+        Phase(
+            update=outline.update,
+            op=replace(op, reverse=False),  # so that both directions share their code
+            activations=tuple(function.apply for function in _activations(op)),
+            rows=rows,
+            vectors=vectors,
+            source=source,
+            panels=_packed(outline, vectors * LANES, packer),
+            totals=scratch(batch * len(outline.part), FLOAT32),
+            depth=outline.matrix.shape[1],
+            columns=len(outline.part),
+            gates=address(gates),
+            sequence=buffer(sequence),
+            hidden=hidden,
+            cell=cell,
+            middle=middle,
+            weights=outline.unit_weights and address(outline.unit_weights),
+            batch=batch,
+            units=units,
+            count=outline.count,
+        )
+        for outline, source in zip(_outlines(node, op), (hidden, middle), strict=False)
+    )
+    pairs = zip(initial, states, strict=False)
+    starts = [copy_kernel(box_of(x, context), box_of(y, context), y.shape, context) for x, y in pairs]
+    parts = context.parts(_cost(node, context.options), -(-batch // rows))
+    scan = Scan(phases=steps, times=times, batch=batch, reverse=op.reverse, parts=parts)
+    return CompiledStep([*packer.kernels, *starts, scan])
+
+
+RULES = (Rule(operations=tuple(_FIRST_PHASES), build=_build, refusal=_refusal, cost=_cost),)
