@@ -8,7 +8,7 @@ import numpy as np
 from neurun_py.backends import Options, WeightStore
 from neurun_py.backends.registry import BackendSet
 from neurun_py.compiler import BACKEND_SWITCHES, Lowered, compile_graph
-from neurun_py.config import Config
+from neurun_py.config import Config, ConfigLike
 from neurun_py.errors import ConfigError
 from neurun_py.ir import Graph
 from neurun_py.runtime.executor import Executor
@@ -46,7 +46,7 @@ def options_of(config: Config) -> Options:
 
 def build_program(
     graph: Graph,
-    config: object = None,
+    config: ConfigLike = None,
     backends: BackendSet | None = None,
     weights: WeightStore | None = None,
     observe: Callable[[str, Graph, str], None] | None = None,

@@ -17,17 +17,8 @@ class CompiledBackend(Backend):
         self._rules_by_operation: dict[type[ops.Op], list[Rule]] = {}
 
     def refusal(self, node: Node) -> str | None:
-        if _gives_nothing(node):
-            return None
-        reason = f"it has no kernel for {node.op.name}"
-        for number, rule in enumerate(self._candidates(node)):
-            refusal = _refusal(rule, node)
-            if refusal is None:
-                return None
-            # A rule for another type only says so, which is the least telling reason.
-            if number == 0 or reason.startswith("it has no "):
-                reason = refusal
-        return reason
+        choice = self._choose(node)
+        return choice if isinstance(choice, str) else None
 
     def cost(self, node: Node) -> float:
         rule = self._rule(node)
@@ -63,16 +54,21 @@ class CompiledBackend(Backend):
         return self._rules_by_operation[kind]
 
     def _rule(self, node: Node) -> Rule | None:
-        if _gives_nothing(node):
+        choice = self._choose(node)
+        assert not isinstance(choice, str), choice
+        return choice
+
+    def _choose(self, node: Node) -> Rule | str | None:
+        """The rule that serves a node, or why none does. A node whose outputs are all empty needs none."""
+        has_empty = 0 in [extent for operand in (*node.inputs, *node.outputs) for extent in operand.type.shape]
+        if has_empty and all(0 in operand.shape for operand in node.outputs):
             return None
-        return next(rule for rule in self._candidates(node) if _refusal(rule, node) is None)
-
-
-def _gives_nothing(node: Node) -> bool:
-    return all(0 in operand.shape for operand in node.outputs)
-
-
-def _refusal(rule: Rule, node: Node) -> str | None:
-    if not rule.takes_empty and any(0 in operand.shape for operand in (*node.inputs, *node.outputs)):
-        return "it takes no empty tensor here"
-    return rule.refusal(node)
+        reason = ""
+        for rule in self._candidates(node):
+            refusal = "it takes no empty tensor here" if has_empty and not rule.takes_empty else rule.refusal(node)
+            if refusal is None:
+                return rule
+            # A rule for another type only says so, which is the least telling reason.
+            if not reason or reason.startswith("it has no "):
+                reason = refusal
+        return reason or f"it has no kernel for {node.op.name}"

@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import weakref
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -9,6 +10,9 @@ import numpy as np
 # Below this size a value is computed at once and known by its content.
 SMALL_BYTES = 8192
 LONGEST_LAZY_CHAIN = 8
+
+# Small derived constants that some graph still holds: the plan for the next shape asks for the same ones.
+_small: "weakref.WeakValueDictionary[bytes, Constant]" = weakref.WeakValueDictionary()
 
 
 class Constant:
@@ -18,7 +22,7 @@ class Constant:
     memory beside its packed form, and costs no time at all where that form is already cached.
     """
 
-    __slots__ = ("_compute", "_depth", "key")
+    __slots__ = ("__weakref__", "_compute", "_depth", "key")
 
     def __init__(self, key: bytes, compute: Callable[[], np.ndarray], depth: int = 0) -> None:
         self.key = key
@@ -42,9 +46,9 @@ class Constant:
         def value() -> np.ndarray:
             return np.asarray(compute(*[source.array() for source in sources]))
 
-        if nbytes <= SMALL_BYTES:
-            return Constant.of(value())
         key = _digest(recipe.encode(), *[source.key for source in sources])
+        if nbytes <= SMALL_BYTES:
+            return _small.get(key) or _small.setdefault(key, Constant.of(value()))
         depth = 1 + sum(source._depth for source in sources)
         if depth <= LONGEST_LAZY_CHAIN:
             return Constant(key, value, depth)

@@ -47,11 +47,12 @@ def verify(graph: Graph) -> None:
 
 def type_problem(tensor: TensorType) -> str | None:
     """Why no tensor can have this type, if none can."""
-    if tensor.rank > limits.RANK:
-        return f"rank {tensor.rank} is above the limit of {limits.RANK}"
-    if min(tensor.shape, default=0) < 0:
-        return f"its shape {list(tensor.shape)} has a negative dimension"
-    if math.prod([extent or 1 for extent in tensor.shape]) * tensor.dtype.itemsize > limits.TENSOR_BYTES:
+    shape = tensor.shape
+    if len(shape) > limits.RANK:
+        return f"rank {len(shape)} is above the limit of {limits.RANK}"
+    if shape and min(shape) < 0:
+        return f"its shape {list(shape)} has a negative dimension"
+    if math.prod(filter(None, shape)) * tensor.dtype.itemsize > limits.TENSOR_BYTES:
         return f"{tensor} is larger than the limit of {limits.TENSOR_BYTES} bytes"
     return _quantization_problem(tensor) if tensor.quantization else None
 
@@ -78,16 +79,22 @@ def _quantization_problem(tensor: TensorType) -> str | None:
 
 def _verify_node(node: Node) -> None:
     inferred = node.op.result_types([operand.type for operand in node.inputs])
-    require(len(inferred) == len(node.outputs), f"it has {len(node.outputs)} outputs, but needs {len(inferred)}")
-    rescales = getattr(node.op, "rescale", None) is not None
-    for expected, operand in zip(inferred, node.outputs, strict=True):
-        same_dtype = operand.dtype == expected.dtype or (rescales and operand.dtype.kind in "iu")
-        if operand.shape != expected.shape or not same_dtype:
-            raise InvalidOperation(f"its output is declared {operand.type}, but its inputs give {expected}")
-        require(operand.constant is None, "it writes to a constant")
-    if not isinstance(node.op, Permute):
-        memories = {operand.memory for operand in (*node.inputs, *node.outputs) if operand.constant is None}
-        require(len(memories) <= 1, "its operands live in different memories")
+    require(inferred, "it gives nothing")
+    if len(inferred) != len(node.outputs):
+        raise InvalidOperation(f"it has {len(node.outputs)} outputs, but needs {len(inferred)}")
+    for number, operand in enumerate(node.outputs):
+        declared, expected = operand.type, inferred[number]
+        if declared.shape != expected.shape or not (declared.dtype == expected.dtype or _rescales_to(node, declared)):
+            raise InvalidOperation(f"its output is declared {declared}, but its inputs give {expected}")
+        if operand.constant:
+            raise InvalidOperation("it writes to a constant")
+    for operand in (*node.inputs, *node.outputs):
+        if operand.memory != node.outputs[0].memory and not operand.constant and not isinstance(node.op, Permute):
+            raise InvalidOperation("its operands live in different memories")
+
+
+def _rescales_to(node: Node, declared: TensorType) -> bool:
+    return getattr(node.op, "rescale", None) is not None and declared.dtype.kind in "iu"
 
 
 def _describe(operand: Operand) -> str:

@@ -106,7 +106,7 @@ def build_epilogue(nodes: Sequence[Node], channel_axis: int, weights: WeightStor
     def term(operand: Operand) -> Term:
         extent = _extent(operand.shape, result.shape, channel_axis)
         assert extent
-        if operand.producer in nodes:
+        if operand.producer and operand.producer in nodes:
             extent, operand = "padded", operand.producer.inputs[0]
         channels = operand.shape[channel_axis] if extent == "padded" else result.shape[channel_axis]
         return Term(extent=extent, data=weights.address(operand), channels=channels)

@@ -9,13 +9,14 @@ import numpy as np
 
 from neurun_py.simd import Buffer, Kernel, cache
 from neurun_py.simd.block import Form, Nested, flatten, walk
+from neurun_py.simd.kernel import ALIGNMENT
 
 # Calls through this type release the GIL.
 _STEP = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int64, ctypes.c_int64)
 
 
 def address_of(array: np.ndarray) -> int:
-    return int(array.__array_interface__["data"][0])
+    return array.ctypes.data
 
 
 class Linker:
@@ -38,7 +39,12 @@ class Linker:
     def _address(self, word: Buffer | Nested | np.ndarray) -> int:
         if isinstance(word, Nested):
             return self._block([self._functions[word.form], *word.words])
-        return self._offsets[word.owner] + word.offset if isinstance(word, Buffer) else address_of(word)
+        if isinstance(word, Buffer):
+            return self._offsets[word.owner] + word.offset
+        address = address_of(word)
+        if word.size and (address % ALIGNMENT or not word.flags.c_contiguous):
+            raise TypeError("a kernel takes only arrays from `aligned` or a WeightStore")
+        return address
 
 
 def callable_of(kernel: Kernel, worker: int = 0) -> Callable[[], int]:

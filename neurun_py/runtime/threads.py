@@ -5,7 +5,6 @@ import ctypes
 import functools
 import math
 import os
-import sys
 import threading
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -22,7 +21,8 @@ MOST_DEFAULT_THREADS = 8
 
 @functools.cache
 def yield_core_address() -> int:
-    function = ctypes.windll.kernel32.SwitchToThread if sys.platform == "win32" else ctypes.CDLL(None).sched_yield
+    library, name = ("kernel32", "SwitchToThread") if os.name == "nt" else (None, "sched_yield")
+    function = getattr(ctypes.CDLL(library), name)
     return ctypes.cast(function, ctypes.c_void_p).value or 0
 
 

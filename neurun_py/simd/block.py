@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from neurun_py.simd.kernel import ALIGNMENT, Buffer, Fixed, Subkernel
+from neurun_py.simd.kernel import Buffer, Fixed, Subkernel
 from neurun_py.simd.values import FLOAT, INDEX, RAW_POINTER, WORD, Address, Value, builder, llvm_type
 
 
@@ -34,12 +34,18 @@ _INT, _FLOAT, _SUBKERNEL = Form("int"), Form("float"), Form("subkernel")
 
 
 @functools.cache
-def _fields(cls: type) -> tuple[tuple[str, bool], ...]:
+def _fields(cls: Any) -> tuple[tuple[str, bool], ...]:
     return tuple((field.name, "static" in field.metadata) for field in dataclasses.fields(cls))
 
 
+@functools.lru_cache(maxsize=4096, typed=True)
 def _static(value: Any) -> Form:
     return Form("static", (type(value), value))
+
+
+@functools.cache
+def _pointer(kind: str, dtype: Any) -> Form:
+    return Form(kind, np.dtype(dtype))
 
 
 def flatten(value: Any, words: list[Any]) -> Form:
@@ -51,12 +57,10 @@ def flatten(value: Any, words: list[Any]) -> Form:
         return _INT
     if isinstance(value, Buffer):
         words.append(value)
-        return Form("buffer", np.dtype(value.dtype))
+        return _pointer("buffer", value.dtype)
     if isinstance(value, np.ndarray):
-        if value.size and (value.__array_interface__["data"][0] % ALIGNMENT or not value.flags.c_contiguous):
-            raise TypeError("a kernel takes only arrays from `aligned` or a WeightStore")
         words.append(value)
-        return Form("array", value.dtype)
+        return _pointer("array", value.dtype)
     if isinstance(value, (float, np.floating)):
         with np.errstate(over="ignore"):
             words.append(struct.unpack("=q", np.float32(value).tobytes() * 2)[0])
@@ -81,10 +85,16 @@ def walk(words: list[Any]) -> Iterator[Any]:
 
 
 def _flatten_fields(value: Any, words: list[Any]) -> Form:
-    children = [
-        _static(getattr(value, name)) if static else flatten(getattr(value, name), words)
-        for name, static in _fields(type(value))
-    ]
+    children = []
+    for name, static in _fields(value.__class__):
+        member = getattr(value, name)
+        if static:
+            children.append(_static(member))
+        elif type(member) is int:  # most fields, spared a call
+            words.append(member)
+            children.append(_INT)
+        else:
+            children.append(flatten(member, words))
     return Form("block", type(value), tuple(children))
 
 

@@ -136,8 +136,9 @@ def _stages(nodes: Sequence[Node]) -> tuple[list[Node], list[Node], list[Node]]:
 
 def _pointwise(chain: Sequence[Node], packer: Packer) -> tuple[Product, Operand]:
     epilogue, result = build_epilogue(chain, -1, packer.context.weights)
+    _, weights, bias = chain[0].inputs
     matrix, width = pointwise_matrix(chain[0]), chain[0].output.shape[2]
-    return Layer(*chain[0].inputs[1:]).product(matrix, epilogue, packer, matrix.rows(width)), result
+    return Layer(weights, bias).product(matrix, epilogue, packer, matrix.rows(width)), result
 
 
 def _build(nodes: Sequence[Node], context: Context) -> CompiledStep:

@@ -109,6 +109,8 @@ class OrderSensitive(Op):
 
 
 def broadcast(*shapes: Shape) -> Shape:
+    if shapes.count(shapes[0]) == len(shapes):
+        return shapes[0]
     rank = max(map(len, shapes))
     result = [1] * rank
     for shape in shapes:
@@ -126,8 +128,9 @@ def require_axes(axes: Sequence[int], tensor: TensorType) -> None:
 
 
 def require_same_dtype(*tensors: TensorType) -> None:
-    if any(tensor.dtype != tensors[0].dtype for tensor in tensors):
-        raise InvalidOperation(f"its inputs differ in type: {', '.join(map(str, tensors))}")
+    for tensor in tensors:
+        if tensor.dtype != tensors[0].dtype:
+            raise InvalidOperation(f"its inputs differ in type: {', '.join(map(str, tensors))}")
 
 
 def require_clamp(clamp: Clamp) -> None:
