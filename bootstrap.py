@@ -35,6 +35,8 @@ def set_up(task: str, extras: str) -> None:
     install = [PYTHON, "-m", "pip", "install", "--quiet", "--disable-pip-version-check", "--editable", f".{extras}"]
     if subprocess.call(install, cwd=ROOT):
         sys.exit("pip could not install the project; its message is above.")
+    # An editable install gets no bytecode from pip, and Python may have been told to write none.
+    subprocess.call([PYTHON, "-m", "compileall", "-q", ROOT / "neurun_py"])
     stamp.write_text(wanted)
 
 
