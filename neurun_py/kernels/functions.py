@@ -119,7 +119,7 @@ def _gelu(op: ops.Gelu, x: Vector) -> Vector:
     if op.approximate:
         slope = 2 * math.sqrt(2 / math.pi)
         return x * elementary.sigmoid(x * fma(x * x, 0.044715 * slope, slope))
-    return x * elementary.normal_distribution(x)
+    return elementary.gelu(x)
 
 
 FUNCTIONS: dict[type[ops.Op], Function] = {
@@ -179,7 +179,7 @@ FUNCTIONS: dict[type[ops.Op], Function] = {
     ops.Softplus: Function(lambda op, x: elementary.softplus(x), 28, float32_only=True),
     ops.Erf: Function(lambda op, x: elementary.erf(x), 30, float32_only=True),
     ops.Elu: Function(_elu, 22, float32_only=True),
-    ops.Gelu: Function(_gelu, 30, float32_only=True),
+    ops.Gelu: Function(_gelu, 18, float32_only=True),
     ops.Sin: Function(lambda op, x: trigonometry.sin(x), 100, float32_only=True),
     ops.Cos: Function(lambda op, x: trigonometry.cos(x), 100, float32_only=True),
     ops.Tan: Function(lambda op, x: trigonometry.tan(x), 130, float32_only=True),

@@ -9,21 +9,23 @@ from neurun_py.kernels.movement import gather, padding, slicing
 from neurun_py.kernels.rule import Rule
 from neurun_py.kernels.sequences import scan
 
+# The commonest float nodes find their rule first. The quantised rules come before those that take any type.
 RULES: tuple[Rule, ...] = (
     *slicing.RULES,
-    *quantized.RULES,
     *fully_connected.RULES,
+    *matmul.RULES,
+    *softmax.RULES,
+    *chains.FLOAT_RULES,
+    *quantized.RULES,
     *chains.RULES,
     *padding.RULES,
     *gather.RULES,
     *reduction.RULES,
     *arg_extremes.RULES,
-    *softmax.RULES,
     *normalization.RULES,
     *ranking.RULES,
     *windows.RULES,
     *dynamic_quantize.RULES,
-    *matmul.RULES,
     *scan.RULES,
     *transpose.RULES,
     *fourier.RULES,

@@ -27,7 +27,7 @@ _LN2 = math.log(2)
 _LN2_HIGH = round(_LN2 * 512) / 512  # so few bits that its product with any exponent is exact
 _MANTISSA_BITS, _EXPONENT_BIAS = 23, 127
 _ROUNDER = 1.5 * 2**_MANTISSA_BITS  # adding it leaves the nearest integer in the low bits
-_ERF_SATURATES = 4.0
+_ERF_SATURATES, _GELU_SATURATES, _GELU_SQUARINGS = 4.0, 3.0, 5
 
 
 def fit(function: Real, low: float, high: float, degree: int, weight: Real = lambda x: 1.0) -> list[float]:
@@ -101,25 +101,30 @@ def softplus(x: Vector) -> Vector:
     return fma(decay, polynomial(decay, fit(lambda u: math.log1p(u) / u, 0, 1, 8)), maximum(x, 0.0))
 
 
-def _log_erfc(size: Vector, unit: float) -> Vector:
-    """`log(erfc(size * unit))`, as exact as `erf` needs it."""
-    top = _ERF_SATURATES / unit
-
-    def effect_on_erf(x: float) -> float:
-        return x * math.erfc(x * unit) / math.erf(x * unit) + 1e-5
-
-    slope = fit(lambda x: math.log(math.erfc(x * unit)) / x, 0, top, 8, effect_on_erf)
-    return size * polynomial(minimum(size, top), slope)
-
-
 def erf(x: Vector) -> Vector:
-    return copysign(expm1_of_negative(_log_erfc(absolute(x), 1.0)), x)
+    def effect_on_erf(x: float) -> float:
+        return x * math.erfc(x) / math.erf(x) + 1e-5
+
+    slope, size = fit(lambda x: math.log(math.erfc(x)) / x, 0, _ERF_SATURATES, 8, effect_on_erf), absolute(x)
+    return copysign(expm1_of_negative(size * polynomial(minimum(size, _ERF_SATURATES), slope)), x)
 
 
-def normal_distribution(x: Vector) -> Vector:
-    """The share of the standard normal distribution below `x`, within 1e-7."""
-    tail = exp_of_negative(_log_erfc(absolute(x), math.sqrt(0.5))) * 0.5
-    return where(x < 0, tail, 1.0 - tail)
+def gelu(x: Vector) -> Vector:
+    """`max(x, 0) - h * erfc(h * sqrt(2))` with `h = |x| / 2`, within 1e-6 rather than a few ulp.
+
+    A high root of `erfc` is nearly a polynomial, and squaring it costs less than an `exp`.
+    """
+
+    def tail(h: float) -> float:
+        return math.erfc(h * math.sqrt(2))
+
+    root = fit(lambda h: tail(h) ** 2**-_GELU_SQUARINGS, 0, _GELU_SATURATES, 5, lambda h: h * tail(h) ** 0.97 + 1e-6)
+    half = x * 0.5
+    size = minimum(absolute(half), _GELU_SATURATES)
+    share = polynomial(size, root)
+    for _ in range(_GELU_SQUARINGS):
+        share = share * share
+    return fma(-size, share, half + absolute(half))
 
 
 def _split_mantissa(x: Vector) -> tuple[Vector, Vector]:

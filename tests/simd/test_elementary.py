@@ -52,7 +52,7 @@ def worst_ulp(op, exact, *inputs, floor=0.0):
         (ops.Sigmoid(), lambda x: 1 / (1 + np.exp(-x)), 30, TINY),
         (ops.Softplus(), lambda x: np.logaddexp(x, 0), 30, TINY),
         (ops.Elu(), lambda x: np.where(x > 0, x, np.expm1(x)), 10, 0),
-        (ops.Gelu(), lambda x: x / 2 * np.vectorize(math.erfc)(x / -math.sqrt(2)), 8, 1e-7),
+        (ops.Gelu(), lambda x: x / 2 * np.vectorize(math.erfc)(x / -math.sqrt(2)), 8, 1e-6),
     ],
     ids=lambda value: getattr(value, "name", ""),
 )

@@ -1,6 +1,7 @@
 """Which elementwise nodes share a pass, and the formula that they make."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -10,7 +11,7 @@ from neurun_py.ir.tensor import FLOAT32, FLOAT64, INT32, INT64
 from neurun_py.kernels.elementwise import conversions
 from neurun_py.kernels.elementwise.kernel import Stage, elementwise_kernel, elementwise_seconds, input_of, may_overwrite
 from neurun_py.kernels.functions import FUNCTIONS, Function, entry_of
-from neurun_py.kernels.rule import STEP_SECONDS, Context, IsFree, Options, Rule
+from neurun_py.kernels.rule import STEP_SECONDS, Context, IsFree, Options, Rule, needs_float32
 from neurun_py.kernels.step import CompiledStep, buffer
 from neurun_py.semantics.elementwise import fake_quant_grid
 
@@ -170,3 +171,4 @@ def _build(nodes: Sequence[Node], context: Context) -> CompiledStep:
 
 
 RULES = (Rule(operations=_OPERATIONS, build=_build, refusal=_refusal, cost=_cost, extend=_chain),)
+FLOAT_RULES = tuple(replace(rule, refusal=needs_float32) for rule in RULES)

@@ -21,6 +21,8 @@ from neurun_py.kernels.matmul.matrices import (
     Matrix,
     Strided,
     batches_of,
+    constant_factor,
+    has_whole_vectors,
     leaders,
     matrix_of,
     pack_panel,
@@ -152,7 +154,7 @@ class Attention(Kernel):
             count = min(queries.columns - query, TILE_COLUMNS)
             for column in range(0, values.columns, TILE_COLUMNS):
                 source, pitch = values.data + (offsets[2] + column), values.row_stride
-                if values.columns - column <= TILE_COLUMNS - LANES or not values.contiguous:
+                if not has_whole_vectors(values, column):
                     pack_panel(values, values.data + offsets[2], column, panel)
                     source, pitch = panel, TILE_COLUMNS
                 for row in range(0, count, RESULT_ROWS):
@@ -209,7 +211,10 @@ def build_attention(nodes: Sequence[Node], context: Context) -> CompiledStep:
     keys = read_through(first.inputs[1], nodes).swapped(not first.op.transpose_rhs)
     values = read_through(core.product.inputs[1], nodes).swapped(core.product.op.transpose_rhs)
     y, shape = written_through(core.product.output, nodes), first.output.shape
-    program = program_of(core.formula, first.output)
+    scores, formula, factor = first.output, core.formula, queries.factor * keys.factor
+    if formula and (scaled := constant_factor(formula[0])):
+        scores, formula, factor = formula[0].output, formula[1:], factor * scaled[1]
+    program = program_of(formula, scores)
     inputs = [input_of(source, context) for source in program.sources[1:]]
     tensors = [Strided(first.output, shape, dense_strides(source.shape, len(shape))).swapped() for source in inputs]
     heads = batches_of(shape, [queries, keys, values, y, *tensors])
@@ -227,7 +232,7 @@ def build_attention(nodes: Sequence[Node], context: Context) -> CompiledStep:
             for tensor, source in zip(tensors, inputs, strict=True)
         ),
         heads=heads,
-        factor=queries.factor * keys.factor,
+        factor=factor,
         stages=program.stages,
         space=scratch(parts * space_size, FLOAT32),
         space_size=space_size,

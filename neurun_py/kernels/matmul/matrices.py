@@ -1,7 +1,7 @@
 """Batches of matrices with any strides, and the register tiles that multiply them."""
 
 from collections.abc import Container, Sequence
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from neurun_py.ir import Node, Operand, Shape, ops
 from neurun_py.ir.layout import inverse, permute
@@ -12,10 +12,12 @@ from neurun_py.simd import (
     LANES,
     REGISTERS,
     Pointer,
+    join,
     load,
     minimum,
     parameters,
     routine,
+    shuffle,
     static,
     store,
     store_partial,
@@ -25,6 +27,7 @@ from neurun_py.simd import (
     zeros,
 )
 
+SQUARE = 4
 TILE_VECTORS = 2
 TILE_COLUMNS = TILE_VECTORS * LANES
 TILE_ROWS = 6 if REGISTERS == 16 else 8
@@ -50,7 +53,7 @@ def batches_of(shape: Shape, tensors: Sequence[Strided]) -> Nest:
     return nest_of(merged_axes(shape[:-2], strides), len(tensors))
 
 
-def _constant_factor(node: Node) -> tuple[Operand, float] | None:
+def constant_factor(node: Node) -> tuple[Operand, float] | None:
     """The operand and the factor, if the node only scales it."""
     op = node.op
     if not isinstance(op, ops.Mul | ops.Div) or op.clamp != ops.NO_CLAMP:
@@ -66,7 +69,7 @@ def leaders(operand: Operand, user: Node, is_free: IsFree, scaling: bool = False
     """The transposes, and with `scaling` the constant factors, that `user` can apply while it reads the operand."""
     nodes = []
     while (maker := operand.producer) and operand.sole_consumer is user and user.inputs.count(operand) == 1:
-        scaled = _constant_factor(maker) if scaling else None
+        scaled = constant_factor(maker) if scaling else None
         if not (scaled or isinstance(maker.op, ops.Transpose)) or not is_free(maker) or needs_float32(maker):
             break
         nodes.append(maker)
@@ -82,7 +85,7 @@ def read_through(operand: Operand, nodes: Container[Node]) -> Strided:
     if isinstance(maker.op, ops.Transpose):
         source = read_through(maker.inputs[0], nodes)
         return source._replace(shape=operand.shape, strides=permute(source.strides, maker.op.permutation))
-    scaled = _constant_factor(maker)
+    scaled = constant_factor(maker)
     assert scaled
     source = read_through(scaled[0], nodes)
     return source._replace(factor=source.factor * scaled[1])
@@ -112,37 +115,62 @@ class Matrix:
     columns: int
     row_stride: int
     column_stride: int
-    contiguous: bool = static()  # along a row
+    dense: Literal["rows", "columns"] | None = static()  # what is contiguous, where vectors are read
 
 
 def matrix_of(tensor: Strided, data: Pointer, for_vectors: bool = False) -> Matrix:
     (rows, columns), (row_stride, column_stride) = tensor.shape[-2:], tensor.strides[-2:]
-    contiguous = for_vectors and (column_stride == 1 or columns == 1)
+    dense: Literal["rows", "columns"] | None = None
+    if for_vectors:
+        dense = (
+            "rows" if column_stride == 1 or columns == 1 else "columns" if row_stride == 1 and rows >= SQUARE else None
+        )
     return Matrix(
-        data=data, rows=rows, columns=columns, row_stride=row_stride, column_stride=column_stride, contiguous=contiguous
+        data=data, rows=rows, columns=columns, row_stride=row_stride, column_stride=column_stride, dense=dense
     )
 
 
 def row_vectors(matrix: Matrix, start: Pointer, row: Any, column: Any) -> list[Any]:
     """A tile's width of one row. Lanes past its end hold anything."""
     line, last = start + row * matrix.row_stride, matrix.columns - 1
-    if matrix.contiguous:
+    if matrix.dense == "rows":
         return [load(line + minimum(column + first, last)) for first in range(0, TILE_COLUMNS, LANES)]
     scalars = [line[minimum(column + lane, last) * matrix.column_stride] for lane in range(TILE_COLUMNS)]
     return [vector_of(scalars[first : first + LANES]) for first in range(0, TILE_COLUMNS, LANES)]
 
 
 @unrolled
-def _pack_row(matrix: Matrix, start: Pointer, row: Any, column: Any, panel: Pointer) -> None:
-    for number, vector in enumerate(row_vectors(matrix, start, row, column)):
-        store(panel + (row * TILE_COLUMNS + number * LANES), vector)
+def _rows_at_once(matrix: Matrix) -> int:
+    return SQUARE if matrix.dense == "columns" else 1
+
+
+@unrolled
+def _pack_rows(matrix: Matrix, start: Pointer, row: Any, column: Any, panel: Pointer) -> None:
+    if matrix.dense != "columns":
+        store(panel + row * TILE_COLUMNS, join(row_vectors(matrix, start, row, column)))
+        return
+    # The squares of a vector are transposed side by side, which moves no value far within a register.
+    row = minimum(row, matrix.rows - SQUARE)
+    for first in range(0, TILE_COLUMNS, LANES):
+        order = [first + lane + square for lane in range(SQUARE) for square in range(0, LANES, SQUARE)]
+        columns = [start + minimum(column + number, matrix.columns - 1) * matrix.column_stride for number in order]
+        block = join([load(place + row, SQUARE) for place in columns])
+        for line in range(SQUARE):
+            picks = [lane % SQUARE * LANES + lane - lane % SQUARE + line for lane in range(LANES)]
+            store(panel + ((row + line) * TILE_COLUMNS + first), shuffle(block, block, picks))
 
 
 @routine
 def pack_panel(matrix: Matrix, start: Pointer, column: int, panel: Pointer) -> None:
     """Copy a tile's width of columns, row after row."""
-    for row in range(matrix.rows):
-        _pack_row(matrix, start, row, column, panel)
+    for row in range(0, matrix.rows, _rows_at_once(matrix)):
+        _pack_rows(matrix, start, row, column, panel)
+
+
+@unrolled
+def has_whole_vectors(matrix: Matrix, column: Any) -> Any:
+    """Whether a tile's width of columns can be read where it lies."""
+    return (matrix.columns - column > TILE_COLUMNS - LANES) & (matrix.dense == "rows")
 
 
 @unrolled
