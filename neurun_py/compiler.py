@@ -72,7 +72,8 @@ def compile_graph(
     if observe:
         observe(PermutationInsertionPass.name, graph, f"PermuteNodes inserted: {inserted}")
     before = Permutes.of(graph)
-    optimise(AFTER_LOWERING, lowered=True)
+    if inserted:
+        optimise(AFTER_LOWERING, lowered=True)
     verify(graph)
 
     remaining = {source for node in graph.nodes for source in node.sources}

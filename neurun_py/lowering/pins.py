@@ -54,7 +54,7 @@ def _match(sources: Collection[Source], config: Config, model: str) -> dict[Sour
     if unmatched:
         listed = ", ".join(printable(repr(key)) for key in unmatched)
         raise ConfigError(
-            f"{config.origin}: nodes: no node of {model} matches {listed}; `neurun dump` shows indices and names"
+            f"{config.origin}: nodes: no node of {model} matches {listed}; `neurun dump --verbose` lists them"
         )
     return pins
 

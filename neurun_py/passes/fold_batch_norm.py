@@ -102,7 +102,7 @@ def _into_producer(affine: _Affine, layer: Node, rewriter: Rewriter) -> bool:
     assert isinstance(op, _LAYERS)
     if op.clamp != ops.NO_CLAMP or not _is_float_constant(bias) or (affine.scale and not _is_float_constant(weights)):
         return False
-    if not affine.is_per_channel() or not affine.is_finite():
+    if not affine.is_per_channel() or (affine.scale and not affine.is_finite()):
         return False
     if affine.scale:
         shape = (-1,) + (1,) * (len(weights.shape) - 1 - getattr(op, "channel_axis", 0))

@@ -79,7 +79,8 @@ class Match:
         if inputs[0].type != result.output.type or not rewriter.may_round_differently(result):
             return False
         nodes = sorted(dict.fromkeys([*self.nodes, result]), key=lambda node: node.position)
-        return rewriter.replace(result, op, inputs, absorbed=nodes, principal=nodes[0])
+        # Written out, a LogSoftmax loses the small probabilities.
+        return rewriter.replace(result, op, inputs, nodes, nodes[0], however_slow=isinstance(op, ops.LogSoftmax))
 
 
 def _parts(operand: Operand) -> tuple[float, Sequence[Operand]] | None:

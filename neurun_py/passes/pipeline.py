@@ -1,6 +1,7 @@
 """The optional passes, in the order in which they run."""
 
 from neurun_py.passes.compose_permutes import compose_permutes
+from neurun_py.passes.convolve_before_resize import convolve_before_resize
 from neurun_py.passes.engine import Pass
 from neurun_py.passes.fold_batch_norm import fold_batch_norm
 from neurun_py.passes.fold_permutes import fold_permute_into_weights, fold_transpose_into_matmul
@@ -40,6 +41,7 @@ BEFORE_LOWERING: tuple[Pass, ...] = (
     fold_batch_norm,
     fuse_activation,
     fold_pad,
+    convolve_before_resize,
 )
 
 AFTER_LOWERING: tuple[Pass, ...] = (permutation_elimination, *_LAYOUT)

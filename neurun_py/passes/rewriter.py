@@ -62,6 +62,7 @@ class Rewriter:
         inputs: Sequence[Operand],
         absorbed: Sequence[Node] = (),
         principal: Node | None = None,
+        however_slow: bool = False,
     ) -> bool:
         """Compute `node`'s outputs by one operation that also does the work of `absorbed`, further up.
 
@@ -79,7 +80,7 @@ class Rewriter:
         pin = pins[0] if pins else None if implied else self.target.type_pin(op)
         position, placement = principal.position, principal.placement
         fused = Node(op, tuple(inputs), node.outputs, tuple(sources), position, implied, pin, placement)
-        if not self.target.takes(fused, principal):
+        if not self.target.takes(fused, fused if however_slow else principal):
             return False
         self.graph.remove(node)
         self.add(op, inputs, node.outputs, like=fused)

@@ -163,3 +163,23 @@ def test_a_cast_that_only_relabels_stays():
     graph = net.done(net(ops.Dequantize(), x))
     compile_checked(graph)
     assert listing(graph) == ["Cast", "Dequantize"]
+
+
+@pytest.mark.parametrize(
+    ("mode", "size", "convolution", "expected"),
+    [
+        ("nearest", 8, {"clamp": (0, 1)}, ["Conv2D", "Resize"]),
+        ("linear", 8, {}, ["Conv2D", "Resize"]),
+        ("linear", 8, {"clamp": (0, 1)}, ["Conv2D", "Resize", "Clip"]),
+        ("linear", 2, {}, ["Resize", "Conv2D"]),
+        ("linear", 8, {"size": 2}, ["Resize", "Conv2D"]),
+        ("linear", 8, {"stride": (2, 2)}, ["Resize", "Conv2D"]),
+        ("linear", 8, {"padding": (0, 1, 0, 0)}, ["Resize", "Conv2D"]),
+    ],
+)
+def test_a_pointwise_convolution_runs_before_an_enlarging_resize(mode, size, convolution, expected):
+    net = Net()
+    x = net(ops.Resize(size=(size, size), mode=mode, coordinates="half_pixel"), net.input(2, 3, 4, 5))
+    graph = net.done(net.conv(x, 3, **convolution))
+    compile_checked(graph, **only("convolve_before_resize"))
+    assert listing(graph) == expected

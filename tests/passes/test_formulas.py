@@ -5,7 +5,7 @@ import math
 import pytest
 
 from neurun_py.ir import ops
-from support.ir_graphs import Net, compile_checked, listing
+from support.ir_graphs import Net, compile_checked, listing, stand_in, stand_ins
 
 ADD, SUB, MUL, DIV = ops.Add(), ops.Sub(), ops.Mul(), ops.Div()
 
@@ -98,3 +98,12 @@ def test_a_formula_becomes_one_operation(name, formula):
 )
 def test_a_near_miss_stays_as_written(kept, formula):
     assert kept in compiled(formula)
+
+
+def test_a_log_softmax_is_fused_for_its_accuracy_even_if_only_the_last_resort_takes_it():
+    net = Net()
+    graph = net.done(softmax(net, net.input(2, 4), log=True))
+    compile_checked(graph, stand_ins(stand_in("cpu", refuses=["LogSoftmax"])), allowed=["cpu", "reference"])
+    assert [(node.op.name, node.placement.backend) for node in graph.nodes if node.placement] == [
+        ("LogSoftmax", "reference")
+    ]
