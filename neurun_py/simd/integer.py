@@ -90,34 +90,47 @@ def _dot(kind: Dot, total: Vector, x: Vector, w: Vector) -> Vector:
     return total + products
 
 
-def even_products(a: Vector, b: Vector) -> Vector:
-    """The int64 products of the even int32 lanes."""
-    if _X86:
-        return ((reinterpret(a, np.int64) << 32) >> 32) * ((reinterpret(b, np.int64) << 32) >> 32)
-    first, second = (convert(_pick(v, range(0, v.lanes, 2)), np.int64) for v in (a, b))
-    return first * second
-
-
-def odd_lanes(value: Vector) -> Vector:
-    """The odd lanes, moved to the even ones."""
-    return _pick(value, [lane | 1 for lane in range(value.lanes)])
-
-
-# One shuffle gathers the halves of even and odd products if they may stay in this order, four lanes at a time.
-CROSSED = (0, 2, 1, 3)
+# Products of 64 bits fill two vectors. Arm's instructions take the lower and the upper lanes; x86's the even and odd.
+_BY_HALVES = TARGET.tiles == "neon"
 STRAIGHT = (0, 1, 2, 3)
+# Of each four lanes that `high_halves` gives. One shuffle gathers even and odd lanes only if they may stay crossed.
+HIGH_ORDER = STRAIGHT if _BY_HALVES else (0, 2, 1, 3)
 
 
-def high_halves(even: Vector, odd: Vector) -> Vector:
-    """The upper 32 bits of the int64 lanes of two vectors, in `CROSSED` order."""
-    lanes = 2 * even.lanes
+def wide_parts(values: np.ndarray) -> list[np.ndarray]:
+    """The last axis, in the two parts that `wide_products` makes of the lanes."""
+    return np.split(values, 2, axis=-1) if _BY_HALVES else [values[..., 0::2], values[..., 1::2]]
+
+
+def wide_products(value: Vector, first: Vector, second: Vector) -> list[Vector]:
+    """The int64 products of each part of an int32 vector with the even int32 lanes of another."""
+    if _BY_HALVES:
+        halves = [take(value, start, value.lanes // 2) for start in (0, value.lanes // 2)]
+        factors = [_pick(vector, range(0, value.lanes, 2)) for vector in (first, second)]
+        return [convert(a, np.int64) * convert(b, np.int64) for a, b in zip(halves, factors, strict=True)]
+    odd = _pick(value, [lane | 1 for lane in range(value.lanes)])
+    return [_even_lanes(value) * _even_lanes(first), _even_lanes(odd) * _even_lanes(second)]
+
+
+def _even_lanes(value: Vector) -> Vector:
+    return (reinterpret(value, np.int64) << 32) >> 32
+
+
+def high_halves(first: Vector, second: Vector) -> Vector:
+    """The upper 32 bits of the two parts of some products, in `HIGH_ORDER`."""
+    if _BY_HALVES:
+        return bits_of(first, second, 32)
+    lanes = 2 * first.lanes
     picks = [start + pick for start in range(0, lanes, 4) for pick in (1, 3, lanes + 1, lanes + 3)]
-    return shuffle(reinterpret(even, np.int32), reinterpret(odd, np.int32), picks)
+    return shuffle(reinterpret(first, np.int32), reinterpret(second, np.int32), picks)
 
 
-def bits_of(even: Vector, odd: Vector, lowest: int) -> Vector:
-    """32 bits, from bit `lowest` up, of the int64 lanes of two vectors in turn."""
-    low, high = reinterpret(reinterpret(even, np.uint64) >> lowest, np.int32), reinterpret(odd << 32 - lowest, np.int32)
+def bits_of(first: Vector, second: Vector, lowest: int) -> Vector:
+    """32 bits, from bit `lowest` up, of the two parts of some products, in the order of their factors."""
+    if _BY_HALVES:
+        return convert(join([first, second]) >> lowest, np.int32)
+    low = reinterpret(reinterpret(first, np.uint64) >> lowest, np.int32)
+    high = reinterpret(second << 32 - lowest, np.int32)
     return shuffle(low, high, [lane + low.lanes * (lane % 2) for lane in range(low.lanes)])
 
 

@@ -1,14 +1,27 @@
 """Seeded graphs of quantised operations, with extreme scales and zero points, saturation and exact ties."""
 
 import math
+from unittest import mock
 
 import numpy as np
 
 from neurun_py.ir import Quantization, Rescale, Rounding, TensorType, ops
-from support.ir_graphs import Net, feed_for
+from neurun_py.kernels.movement.copy import Box, copy_kernel
+from neurun_py.kernels.nest import dense_strides
+from support.ir_graphs import Net
 from support.shared_kernels import check_graph
 
 BYTE_TYPES = (np.dtype(np.int8), np.dtype(np.uint8))
+
+
+def permutes_as_copies():
+    """The fast transposes have a kernel for each shape of tile, which random shapes would all compile."""
+
+    def strided_copy(x, y, shape, permutation, context):
+        result, strides = ([values[axis] for axis in permutation] for values in (shape, dense_strides(shape)))
+        return copy_kernel(Box(x, 0, strides), Box(y, 0, dense_strides(result)), result, context)
+
+    return mock.patch("neurun_py.runtime.permute.transpose_kernel", strided_copy)
 
 
 class QuantizedNet(Net):
@@ -135,4 +148,5 @@ class QuantizedNet(Net):
     def check(self, backend="cpu"):
         """Equal to the definitions in every bit, on one thread and on three. Returns the plan's steps."""
         graph = self.done(*[node.output for node in self.graph.nodes if not node.output.consumers])
-        return check_graph(graph, feed_for(graph), tolerance=0, backend=backend)
+        with permutes_as_copies():
+            return check_graph(graph, tolerance=0, backend=backend)

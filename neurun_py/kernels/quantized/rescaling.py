@@ -27,7 +27,7 @@ from neurun_py.simd import (
     take,
     where,
 )
-from neurun_py.simd.integer import CROSSED, STRAIGHT, bits_of, even_products, high_halves, odd_lanes, with_sign
+from neurun_py.simd.integer import HIGH_ORDER, STRAIGHT, bits_of, high_halves, wide_parts, wide_products, with_sign
 
 # Gives a form's constant of that number, as a vector of that type.
 Constants = Callable[[int, Any], Vector]
@@ -58,30 +58,26 @@ def _lay_out_floor(rescale: Rescale, channels: np.ndarray) -> list[np.ndarray]:
     right = np.maximum(right, 1)  # changes only a multiplier of zero
     addends = (1 << 30 + right) + (1 << 30 if rescale.rounding == Rounding.DOUBLE else 0)
     lanes = np.arange(channels.shape[-1])
-    crossed = np.minimum(lanes // 4 * 4 + np.array(CROSSED)[lanes % 4], lanes[-1])
-    halves = [values[..., start::2] for values in (multipliers, addends) for start in (0, 1)]
-    return [*halves, (right - 1)[..., crossed].astype(np.int32)]
+    order = np.minimum(lanes // 4 * 4 + np.array(HIGH_ORDER)[lanes % 4], lanes[-1])
+    return [*wide_parts(multipliers), *wide_parts(addends), (right - 1)[..., order].astype(np.int32)]
 
 
 def _floor(total: Vector, constant: Constants) -> Vector:
     """`(total * multiplier + addend) >> (32 + shift)`: one rounding, or two where only ties upward matter."""
-    even = even_products(total, constant(0, np.int32)) + constant(2, np.int64)
-    odd = even_products(odd_lanes(total), constant(1, np.int32)) + constant(3, np.int64)
-    return high_halves(even, odd) >> constant(4, np.int32)
+    first, second = wide_products(total, constant(0, np.int32), constant(1, np.int32))
+    return high_halves(first + constant(2, np.int64), second + constant(3, np.int64)) >> constant(4, np.int32)
 
 
 def lay_out_double(rescale: Rescale, channels: np.ndarray) -> list[np.ndarray]:
     multipliers, shifts = _of_channels(rescale.multipliers, channels), _of_channels(rescale.shifts, channels)
     left, right = np.maximum(shifts, 0), np.maximum(-shifts, 0)
     amounts = [values.astype(np.int32) for values in (left, (1 << right) >> 1, right)]
-    return [multipliers[..., 0::2], multipliers[..., 1::2], *amounts]
+    return [*wide_parts(multipliers), *amounts]
 
 
 def round_twice(total: Vector, constant: Constants) -> Vector:
-    raised = total << constant(2, np.int32)
-    even = even_products(raised, constant(0, np.int32)) + (1 << 30)
-    odd = even_products(odd_lanes(raised), constant(1, np.int32)) + (1 << 30)
-    high = bits_of(even, odd, 31)
+    first, second = wide_products(total << constant(2, np.int32), constant(0, np.int32), constant(1, np.int32))
+    high = bits_of(first + (1 << 30), second + (1 << 30), 31)
     magnitude = reinterpret(where(high < 0, -high, high), np.uint32)
     return with_sign(reinterpret((magnitude + constant(3, np.uint32)) >> constant(4, np.uint32), np.int32), high)
 
@@ -140,7 +136,7 @@ def _float64_away(total: Vector, constant: Constants) -> Vector:
     return _by_halves(total, lambda half, n: away_from_zero(convert(half, np.float64) * constant(n, np.float64)))
 
 
-_FLOOR = Form(5, _lay_out_floor, _floor, CROSSED)
+_FLOOR = Form(5, _lay_out_floor, _floor, HIGH_ORDER)
 _FORMS = {
     Rounding.DOUBLE: Form(5, lay_out_double, round_twice),
     Rounding.SINGLE: Form(4, _lay_out_single, _single),

@@ -3,13 +3,14 @@
 import numpy as np
 import pytest
 
+from neurun_py.backends import Options
 from neurun_py.errors import UnsupportedError
 from neurun_py.ir import Quantization, Rescale, Rounding, TensorType, ops
 from neurun_py.simd import LANES
 from support.compare import FAST_BACKENDS
-from support.quantized_graphs import QuantizedNet
+from support.quantized_graphs import QuantizedNet, permutes_as_copies
 from support.shared import seeds
-from support.shared_kernels import check_graph, guarded_program
+from support.shared_kernels import guarded_program
 
 on_both = pytest.mark.parametrize("backend", FAST_BACKENDS)
 
@@ -59,7 +60,8 @@ def test_the_largest_products_do_not_saturate(backend, value):
     x = net.tensor(1, 12, 16, 64, dtype=np.uint8, zero_point=0)
     weights, bias = np.full((12 * LANES, 1, 1, 64), value, np.int8), np.zeros(12 * LANES, np.int32)
     graph = net.done(net(ops.Conv2D(), x, weights, bias))
-    (y,) = guarded_program(graph, backend).run({"x0": np.full(x.shape, 255, np.uint8)}).values()
+    with permutes_as_copies():
+        (y,) = guarded_program(graph, backend).run({"x0": np.full(x.shape, 255, np.uint8)}).values()
     assert (y == 64 * 255 * value).all()
 
 
@@ -77,8 +79,8 @@ def test_layers_of_many_bands(backend):
 def test_fully_connected(constant):
     for seed in seeds(12):
         net = QuantizedNet(seed)
-        depth, channels = net.pair(1, 90)
-        x = net.tensor(*net.pick((), (1,), (2, 13)), depth)
+        depth, channels = net.between(1, 90), 12 * LANES - net.between(0, 3)
+        x = net.tensor(*net.pick((), (1,), (2, 12)), depth)
         net.product(ops.FullyConnected, x, net.weights((channels, depth), 0, True, constant), channels)
         net.check()
 
@@ -86,7 +88,11 @@ def test_fully_connected(constant):
 def test_batch_matmul():
     for seed in seeds(24):
         net = QuantizedNet(seed)
-        (rows, depth), columns, flags = net.pair(6, 30), net.between(12, 16), (seed % 2 == 1, seed % 4 > 1)
+        (rows, depth), columns, flags = (
+            net.pick((32, 33), (47, 64)),
+            net.between(2 * LANES - 3, 2 * LANES),
+            (seed % 2 == 1, seed % 4 > 1),
+        )
         left, right = net.pick(((), ()), ((3,), ()), ((), (2,)), ((2, 1), (3,)), ((2,), (2,)))
         x = net.tensor(*left, *(rows, depth)[:: -1 if flags[0] else 1])
         shape = (*right, *(depth, columns)[:: -1 if flags[1] else 1])
@@ -116,7 +122,7 @@ def test_a_residual_sum_and_a_table_share_the_step_of_their_producer(backend, sh
 
     def convolved(source):
         y = net.product(ops.Conv2D, source, net.weights((channels, 1, 1, channels), 0, True), channels)
-        y.type = TensorType(shape, y.dtype if y.dtype == x.dtype else x.dtype, Quantization((0.05,), (-7,)))
+        y.type = TensorType(shape, x.dtype, Quantization((0.05,), (-7,)))
         y.producer.op = ops.Conv2D(rescale=y.producer.op.rescale)
         return y
 
@@ -124,13 +130,17 @@ def test_a_residual_sum_and_a_table_share_the_step_of_their_producer(backend, sh
     add = ops.Add(left_shift=20, input_rescales=inputs, rescale=Rescale.from_scales([0.14 / 0.0913 / 2**20]))
     total = net.apply(add, x, convolved(x), scale=0.0913, zero_point=-5)
     net.apply(ops.Tanh(), net.apply(ops.HardSwish(), convolved(total), scale=0.03), scale=1 / 128, zero_point=0)
-    graph = net.done(net.graph.nodes[-1].output)
-    with_permutes = check_graph(graph, tolerance=0, backend=backend)
-    fused = [[node.op.name for node in step.group.nodes] for step in with_permutes if len(step.group.nodes) > 1]
+    steps = net.check(backend)
+    fused = [[node.op.name for node in step.group.nodes] for step in steps if len(step.group.nodes) > 1]
     assert fused == [["Conv2D", "Add"], ["Conv2D", "HardSwish", "Tanh"]]
 
 
-def test_winograd_is_exact():
+@pytest.fixture
+def with_winograd(monkeypatch):
+    monkeypatch.setattr("neurun_py.program.options_of", lambda config: Options(threads=config.threads))
+
+
+def test_winograd_is_exact(with_winograd):
     for seed in seeds(12):
         net = QuantizedNet(seed)
         depth, channels = net.pick(32, 61, 96), net.pick(4, 6) * LANES - net.pick(0, 3)
@@ -141,7 +151,7 @@ def test_winograd_is_exact():
 
 
 @pytest.mark.parametrize("depth", [917, 918])
-def test_winograd_stops_where_its_totals_could_overflow(depth):
+def test_winograd_stops_where_its_totals_could_overflow(with_winograd, depth):
     net = QuantizedNet()
     x = net.tensor(1, 10, 10, depth, dtype=np.uint8, zero_point=0)
     weights = net.graph.add_constant(np.zeros((2 * LANES, 3, 3, depth), np.uint8), "", Quantization((1.0,), (255,)))

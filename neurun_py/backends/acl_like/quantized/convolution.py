@@ -39,12 +39,16 @@ def _seconds(geometry: Geometry, shape: Shape) -> float:
     product, steps = geometry.product, len(geometry.steps[0])
     height, flat = product.size[0], (product.size[0] - 1) * geometry.pitch + product.size[1]
     dots = shape.rows * shape.vectors
-    step = max(dots * INSTRUCTIONS_FOR_A_DOT, 2 * (shape.rows + shape.vectors + 1), 16 if product.dot.depth == 4 else 8)
+    step = max(
+        dots * INSTRUCTIONS_FOR_A_DOT + 2 * shape.vectors,
+        2 * (shape.rows + shape.vectors + 1),
+        16 if product.dot.depth == 4 else 8,
+    )
     panel: float = -(-flat // shape.columns) * (steps * step + dots * INSTRUCTIONS_TO_FINISH + 24)
     copied_rows = 0 if product.is_pointwise else height
-    panel += 150 + shape.rows * (60 + 8 * steps / LANES + 8 * flat / BYTES + 16 * copied_rows)
+    panel += 150 + shape.rows * (60 + 8 * steps / LANES + 14 * flat / BYTES + 16 * copied_rows)
     padded_rows = 0 if product.is_pointwise else geometry.phase_count * (height + geometry.halo)
-    plane = padded_rows * 24 + geometry.phase_count * flat / LANES * (8 if geometry.joins_taps else 4)
+    plane = padded_rows * 24 + geometry.phase_count * flat / LANES * (4 if geometry.joins_taps else 10)
     group = -(-product.channels // product.groups // shape.rows) * panel + product.depth * plane
     return STEP_SECONDS + product.batch * product.groups * group / INSTRUCTIONS_PER_SECOND
 
