@@ -79,7 +79,7 @@ def choose_span(geometry: Geometry, tiling: Tiling, most: int, parts: int) -> in
     """The columns of a block within a row: whole tiles, and about equally many blocks for each worker."""
     tiles = -(-geometry.columns.size // tiling.pixels)
     spans = -(-tiles // max(1, most // tiling.pixels))
-    if geometry.batch * geometry.groups * geometry.rows.size < parts and tiles >= 2 * parts:
+    if geometry.batch * geometry.groups * geometry.rows.size < parts and (tiles >= 2 * parts or tiles % parts == 0):
         spans += -spans % parts
     return min(geometry.columns.size, -(-tiles // spans) * tiling.pixels)
 

@@ -6,9 +6,11 @@ from typing import Any
 from neurun_py.backends.acl_like.blocks import writes_once
 from neurun_py.backends.acl_like.fusion import epilogue_of, image_followers
 from neurun_py.backends.acl_like.geometry import Geometry, geometry_of
-from neurun_py.backends.acl_like.matrix import Filters, Target, Tiling, choose_tiling, density_of
+from neurun_py.backends.acl_like.matrix import Filters, Target, Tiling, choose_tiling, density_of, fit_tiling
 from neurun_py.backends.acl_like.pointwise import pointwise_kernel
+from neurun_py.backends.acl_like.sliding import LEAST_PIXELS_FOR_A_WORKER
 from neurun_py.backends.acl_like.unfolding import unfolded_vectors, unfolding_kernel
+from neurun_py.backends.acl_like.winograd import Scheme, scheme_of, winograd_kernel
 from neurun_py.ir import Node, ops
 from neurun_py.kernels.dense.packing import Packer, needs_float_layer
 from neurun_py.kernels.dense.planning import Layer, Matrix
@@ -17,10 +19,13 @@ from neurun_py.kernels.rule import MACS_PER_SECOND, STEP_SECONDS, Context, Optio
 from neurun_py.kernels.step import CompiledStep, buffer
 from neurun_py.simd import LANES, Kernel, Pointer
 
+# Winograd's method costs memory and a little accuracy, so it must be clearly faster.
+WINOGRAD_MARGIN = 0.85
+
 
 def convolution_seconds(geometry: Geometry, tiling: Tiling) -> float:
     copied = geometry.batch * geometry.depth * geometry.plane / LANES
-    slots = 3 * copied if geometry.is_pointwise else 7 * unfolded_vectors(geometry)
+    slots = 2 * copied if geometry.is_pointwise else 5 * unfolded_vectors(geometry)
     return STEP_SECONDS + tiling.seconds(geometry) + slots * LANES / MACS_PER_SECOND
 
 
@@ -29,6 +34,8 @@ def convolution_kernels(
 ) -> list[Kernel]:
     geometry = geometry.flattened()
     parts = context.parts(convolution_seconds(geometry, tiling))
+    if geometry.batch * geometry.groups < parts and geometry.plane >= parts * LEAST_PIXELS_FOR_A_WORKER:
+        tiling = fit_tiling(geometry, tiling.density, lambda _: -(-geometry.plane // parts))
     plan = pointwise_kernel if geometry.is_pointwise else unfolding_kernel
     packer = Packer(context)
     kernel = plan(geometry, tiling, x, filters, target, parts, packer)
@@ -68,6 +75,11 @@ def _one_pixel_matrix(geometry: Geometry) -> Matrix | None:
     return Matrix(geometry.batch, geometry.channels, geometry.terms) if fits else None
 
 
+def _winograd_scheme(node: Node, geometry: Geometry, tiling: Tiling, options: Options) -> Scheme | None:
+    scheme = scheme_of(geometry) if options.winograd and node.inputs[1].constant else None
+    return scheme if scheme and scheme.seconds < WINOGRAD_MARGIN * convolution_seconds(geometry, tiling) else None
+
+
 def _build(nodes: Sequence[Node], context: Context) -> CompiledStep:
     geometry, tiling = tiling_of(nodes[0], context.options)
     x = context.weights.address(nodes[0].inputs[0])
@@ -79,13 +91,16 @@ def _build(nodes: Sequence[Node], context: Context) -> CompiledStep:
         parts, division = matrix.division(context)
         kernel = Pointwise(product=product, division=division, x=x, y=target.y, parts=parts)
         return CompiledStep([*packer.kernels, kernel], method="product along the channels")
+    if scheme := _winograd_scheme(nodes[0], geometry, tiling, context.options):
+        transforming = winograd_kernel(geometry, scheme, x, filters, target, context)
+        return CompiledStep([transforming], method="Winograd F(4x2, 3x3)")
     return product_step(nodes, convolution_kernels(geometry, tiling, x, filters, target, context), tiling)
 
 
 def _cost(node: Node, options: Options) -> float:
     geometry, tiling = tiling_of(node, options)
-    if matrix := _one_pixel_matrix(geometry):
-        return matrix.seconds
+    if special := _one_pixel_matrix(geometry) or _winograd_scheme(node, geometry, tiling, options):
+        return special.seconds
     return max(convolution_seconds(geometry.flattened(), tiling), memory_seconds(node))
 
 

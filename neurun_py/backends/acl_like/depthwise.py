@@ -9,16 +9,10 @@ from neurun_py.backends.acl_like.blocks import Blocks, blocks_of, choose_band, l
 from neurun_py.backends.acl_like.convolution import convolution_kernels, operands_of, product_step, tiling_of
 from neurun_py.backends.acl_like.fusion import epilogue_of, image_followers
 from neurun_py.backends.acl_like.geometry import geometry_of
-from neurun_py.backends.acl_like.matrix import Tiling, choose_tiling, product_of
+from neurun_py.backends.acl_like.matrix import Tiling, fit_tiling, product_of
 from neurun_py.backends.acl_like.product import Product
-from neurun_py.backends.acl_like.window import (
-    WEIGHTED_SUM,
-    Window,
-    sliding_kernel,
-    tile_height,
-    window_of,
-    window_seconds,
-)
+from neurun_py.backends.acl_like.sliding import sliding_kernel, sliding_parts, tile_height, window_of, window_seconds
+from neurun_py.backends.acl_like.window import WEIGHTED_SUM, Window
 from neurun_py.ir import Node, Operand, ops
 from neurun_py.kernels.dense.packing import Packer, needs_float_layer
 from neurun_py.kernels.rule import Context, IsFree, Rule
@@ -49,37 +43,38 @@ class Separable(Kernel):
             call(self.product, panel, worker, image, first_stripe, stop_stripe, row * width, rows * width)
 
 
-def _window(nodes: Sequence[Node], packer: Packer) -> tuple[Window, Operand]:
+def _window(nodes: Sequence[Node], parts: int, packer: Packer) -> tuple[Window, Operand]:
     x, weights, bias = nodes[0].inputs
     geometry = geometry_of(nodes[0])
     recipe = ("planar depthwise", geometry.rows.picks, geometry.columns.picks)
     taps = packer.floats(recipe, lambda values: geometry.used_taps(values).T, weights)
     epilogue, result = epilogue_of(nodes, packer.context)
     address = packer.context.weights.address
-    window = window_of(geometry.flattened(), WEIGHTED_SUM, address(x), epilogue, weights=taps, bias=address(bias))
+    window = window_of(
+        geometry.flattened(), WEIGHTED_SUM, address(x), epilogue, parts, weights=taps, bias=address(bias)
+    )
     return window, result
 
 
 def _separable(first: Sequence[Node], second: Sequence[Node], context: Context) -> CompiledStep:
-    packer = Packer(context)
-    window, _ = _window(first, packer)
-    sliding = geometry_of(first[0])
+    packer, sliding = Packer(context), geometry_of(first[0])
     geometry, tiling = tiling_of(second[0], context.options)
     filters, target = operands_of(second, geometry, context)
     parts = context.parts(window_seconds(sliding) + tiling.seconds(geometry))
+    window, _ = _window(first, parts, packer)
     width, depth = geometry.columns.size, geometry.depth
 
     def band_for(tiling: Tiling) -> int:
         return choose_band(geometry, tiling, PANEL_BYTES // (4 * depth * width), parts, unit=window.tile_rows)
 
-    tiling = choose_tiling(geometry, tiling.density, lambda tiling: band_for(tiling) * width)
+    tiling = fit_tiling(geometry, tiling.density, lambda tiling: band_for(tiling) * width)
     band = band_for(tiling)
     pitch = odd_lines(band * width + window.reader.lanes - window.kept)
     blocks = blocks_of(geometry, tiling, (band, width), depth * pitch, parts, window.tile_rows)
     if blocks.slices > 1:
         # Too few bands to go round: each worker would have to slide over all channels.
         between = scratch(first[0].output.type.size, "float32")
-        kernels = [*packer.kernels, sliding_kernel(window, between, sliding, context)]
+        kernels = [*packer.kernels, sliding_kernel(window, between, sliding, parts)]
         kernels += convolution_kernels(geometry, tiling, between, filters, target, context)
         return product_step([*first, *second], kernels, tiling, "window, then {}")
     product = product_of(geometry, tiling, filters, np.arange(depth) * pitch, target, packer)
@@ -95,11 +90,10 @@ def _build(nodes: Sequence[Node], context: Context) -> CompiledStep:
     for index, node in enumerate(nodes):
         if isinstance(node.op, ops.Conv2D):
             return _separable(nodes[:index], nodes[index:], context)
-    packer = Packer(context)
-    window, result = _window(nodes, packer)
-    return CompiledStep(
-        [*packer.kernels, sliding_kernel(window, buffer(result), geometry_of(nodes[0]).flattened(), context)]
-    )
+    packer, geometry = Packer(context), geometry_of(nodes[0]).flattened()
+    parts = sliding_parts(geometry, context)
+    window, result = _window(nodes, parts, packer)
+    return CompiledStep([*packer.kernels, sliding_kernel(window, buffer(result), geometry, parts)])
 
 
 def _extend(node: Node, is_free: IsFree) -> list[Node]:
@@ -109,7 +103,7 @@ def _extend(node: Node, is_free: IsFree) -> list[Node]:
     if not (user and is_free(user) and isinstance(user.op, ops.Conv2D) and result not in user.inputs[1:]):
         return chain
     sliding, mixing = geometry_of(node), geometry_of(user)
-    band_bytes = 4 * sliding.channels * tile_height(sliding.rows) * sliding.columns.size
+    band_bytes = 4 * sliding.channels * tile_height(sliding) * sliding.columns.size
     fits = band_bytes <= LARGEST_PANEL_BYTES and sliding.flattened() == sliding and sliding.plane > 1
     if not (fits and mixing.is_pointwise and mixing.groups == 1):
         return chain

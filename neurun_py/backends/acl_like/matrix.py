@@ -1,5 +1,6 @@
 """Choosing a product's tile, dense or sparse, and laying out its weights for it."""
 
+import functools
 from collections.abc import Callable, Hashable
 from typing import NamedTuple
 
@@ -83,14 +84,12 @@ def density_of(weights: Operand, options: Options) -> float:
     return density
 
 
-def choose_tiling(geometry: Geometry, density: float, run: Callable[[Tiling], int] = lambda _: 0) -> Tiling:
-    """`run` gives the pixels of a block, where those are not free to suit the tile."""
+def fit_tiling(geometry: Geometry, density: float, run: Callable[[Tiling], int] = lambda _: 0) -> Tiling:
+    """The best tile of the kind that `density` implies. `run` gives the pixels of a block, where they are not free."""
     lanes = lanes_within(geometry.plane)
-    families = [(DENSE_TILES, 1.0), (SPARSE_TILES, density)][: 1 + (density <= 1 - LEAST_ZEROS)]
     choices = [
-        Tiling(rows, vectors, lanes, min(vectors * lanes, geometry.plane), share)
-        for shapes, share in families
-        for rows, vectors in shapes
+        Tiling(rows, vectors, lanes, min(vectors * lanes, geometry.plane), density)
+        for rows, vectors in (SPARSE_TILES if density < 1 else DENSE_TILES)
         if (vectors - 1) * lanes < geometry.plane
     ]
     best, least = choices[0], np.inf
@@ -98,6 +97,12 @@ def choose_tiling(geometry: Geometry, density: float, run: Callable[[Tiling], in
         if (seconds := choice.seconds(geometry, run(choice))) < CLEAR_GAIN * least:
             best, least = choice, seconds
     return best
+
+
+@functools.lru_cache(maxsize=1024)
+def choose_tiling(geometry: Geometry, density: float) -> Tiling:
+    densities = (1.0, density) if density <= 1 - LEAST_ZEROS else (1.0,)
+    return min((fit_tiling(geometry, share) for share in densities), key=lambda tiling: tiling.seconds(geometry))
 
 
 def _in_stripes(order: np.ndarray, rows: int) -> np.ndarray:

@@ -28,8 +28,7 @@ class Pointwise(Kernel):
                 panel = blocks.panels + worker * blocks.panel_size
                 for channel in range(self.depth):
                     for place in range(0, count, LANES):
-                        store(panel + channel * self.pitch + place, load(source + place))
-                    source += blocks.width
+                        store(panel + channel * self.pitch + place, load(source + channel * blocks.width + place))
             call(self.product, panel, worker, image, first_stripe, stop_stripe, pixel, count)
 
 
@@ -38,7 +37,9 @@ def pointwise_kernel(
 ) -> Kernel:
     depth = geometry.terms
     span = choose_span(geometry, tiling, max(CHUNK_BYTES // (4 * depth), 2 * tiling.pixels), parts)
-    copies = tiling.stripes(geometry) > 2 and (geometry.plane % (8 * LINE) == 0 or geometry.plane % tiling.lanes)
+    # Planes that fall into the same cache sets, or off the vectors' grid, are worth a copy that several stripes use.
+    awkward = geometry.plane % (8 * LINE) == 0 or (geometry.plane % tiling.lanes and geometry.plane > tiling.pixels)
+    copies = awkward and tiling.stripes(geometry) > 2
     pitch = odd_lines(span) if copies else 0
     product = product_of(geometry, tiling, filters, np.arange(depth) * (pitch or geometry.plane), target, packer)
     blocks = blocks_of(geometry, tiling, (1, span), depth * pitch, parts)

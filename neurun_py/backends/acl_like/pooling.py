@@ -7,15 +7,8 @@ import numpy as np
 
 from neurun_py.backends.acl_like.fusion import epilogue_of, image_followers
 from neurun_py.backends.acl_like.geometry import geometry_of, lanes_over
-from neurun_py.backends.acl_like.window import (
-    LARGEST,
-    ROOT_OF_SQUARES,
-    SUM,
-    Fold,
-    sliding_kernel,
-    window_of,
-    window_seconds,
-)
+from neurun_py.backends.acl_like.sliding import sliding_kernel, sliding_parts, window_of, window_seconds
+from neurun_py.backends.acl_like.window import LARGEST, ROOT_OF_SQUARES, SUM, Fold
 from neurun_py.ir import Node, ops
 from neurun_py.kernels.epilogue import Epilogue
 from neurun_py.kernels.rule import Context, Options, Rule, memory_seconds
@@ -115,8 +108,9 @@ def _build(nodes: Sequence[Node], context: Context) -> CompiledStep:
         scales = aligned((1 / window_counts(op, (geometry.rows.extent, geometry.columns.extent))).astype(np.float32))
     if not geometry.covers_plane:
         geometry = geometry.flattened()
-        window = window_of(geometry, fold, x, epilogue, scales=scales)
-        return CompiledStep([sliding_kernel(window, buffer(result), geometry, context)])
+        parts = sliding_parts(geometry, context)
+        window = window_of(geometry, fold, x, epilogue, parts, scales=scales)
+        return CompiledStep([sliding_kernel(window, buffer(result), geometry, parts)])
     kernel = WholePlanes(
         fold=fold,
         merge=merge,

@@ -61,10 +61,8 @@ class Product(Subkernel):
             stop = min(done + self.chunk, count)
             for turn in range(self.passes):
                 for stripe in range(first_stripe, stop_stripe):
-                    first, end = (
-                        self.starts[turn * self.stripes + stripe],
-                        self.starts[turn * self.stripes + stripe + 1],
-                    )
+                    starts = self.starts + (turn * self.stripes + stripe)
+                    first, end = starts[0], starts[1]
                     position = done
                     while True:
                         place = min(position, count - pixels)

@@ -93,8 +93,19 @@ class Reader:
         return PAIRED_HALVES if (self.loads, self.lanes) == (2, 8) else range(self.lanes)
 
 
+def masked_taps(columns: Axis, most: int) -> tuple[bool, ...]:
+    """For `Reader.neighbours`: whether each tap ever meets padding. Empty for over `most` taps, or far-flung ones."""
+    stride, taps = columns.stride, columns.taps
+    reach = max(columns.size, lanes_over(columns.size)) * stride + (taps - 1) // stride * stride - columns.before
+    near = columns.before <= MARGIN and reach <= columns.extent + MARGIN
+    if not (near and columns.dilation == 1 and stride <= 2 and taps <= most):
+        return ()
+    firsts = range(-columns.before, taps - columns.before)
+    return tuple(first < 0 or first + (columns.size - 1) * stride >= columns.extent for first in firsts)
+
+
 def reader_of(geometry: Geometry, padding: float = 0.0, fixed: bool = False) -> Reader:
-    columns: Axis = geometry.columns
+    columns = geometry.columns
     lanes = lanes_over(columns.size)
     inside = np.zeros(columns.extent + 2 * MARGIN, np.int32)
     inside[MARGIN:-MARGIN] = -1

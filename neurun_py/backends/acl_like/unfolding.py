@@ -12,11 +12,25 @@ from neurun_py.backends.acl_like.blocks import Blocks, blocks_of, choose_band, c
 from neurun_py.backends.acl_like.geometry import Axis, Geometry
 from neurun_py.backends.acl_like.matrix import Filters, Target, Tiling, product_of
 from neurun_py.backends.acl_like.product import Product
-from neurun_py.backends.acl_like.reader import Reader, reader_of
+from neurun_py.backends.acl_like.reader import Reader, masked_taps, reader_of
 from neurun_py.kernels.dense.packing import Packer
-from neurun_py.simd import LANES, Kernel, Pointer, aligned, call, parameters, routine, share, store, unrolled
+from neurun_py.simd import (
+    LANES,
+    Fixed,
+    Kernel,
+    Pointer,
+    aligned,
+    call,
+    parameters,
+    routine,
+    share,
+    static,
+    store,
+    unrolled,
+)
 
 PANEL_BYTES = 96 << 10
+MOST_UNROLLED_TAPS = 8
 LEAST_TILES = 4  # in a block, however deep the input is
 
 
@@ -29,11 +43,15 @@ class Unfolding(Kernel):
     depth: int  # of a group
     pitch: int  # between two channels of the panel
     row_stride: int
-    strips: int
-    # For each strip: where it starts in the panel, its first pixel from the block's, and its lines beyond the band.
-    offsets: Pointer
+    # For each column of taps, whether it ever meets padding. Empty where they are not all taken at once.
+    masked: tuple[bool, ...] = static()
+    column_passes: int
+    column_pitch: int
+    column_dilation: int
+    left: int
+    strips: int  # for one column of taps
+    # For each: its first input row from the block's, and its lines beyond the band.
     tops: Pointer
-    lefts: Pointer
     extra_lines: Pointer
 
     def run(self, worker: int, workers: int) -> None:
@@ -50,22 +68,36 @@ class Unfolding(Kernel):
 
 
 @unrolled
-def _copy(reader: Reader, plane: Pointer, row: Any, column: Any, target: Pointer) -> None:
-    store(target, reader.ordered(reader.from_column(column)(reader.row(plane, row))))
+def _copy(kernel: Unfolding, row: Pointer, column: Any, target: Pointer) -> None:
+    reader = kernel.reader
+    vectors = [] if kernel.masked else [reader.from_column(column)(row)]
+    for tap in range(0, len(kernel.masked), reader.loads or 1):
+        vectors += reader.neighbours(column + tap, kernel.masked[tap : tap + reader.loads])(row)
+    for tap, pixels in enumerate(vectors):
+        store(target + tap * kernel.column_pitch, reader.ordered(pixels))
+
+
+@unrolled
+def _row(reader: Reader, plane: Pointer, number: Any) -> Pointer:
+    return reader.row(plane, number)
 
 
 @routine
 def _unfold(kernel: Unfolding, plane: Pointer, panel: Pointer, row: int, rows: int, column: int, columns: int) -> None:
     """Where a line is shorter than a vector, the rest of the vector lands on what is written next."""
-    reader = kernel.reader
+    reader, span = kernel.reader, kernel.blocks.span
+    last = max(0, columns - reader.lanes)
     for strip in range(kernel.strips):
-        top, lines = row * kernel.row_stride + kernel.tops[strip], rows + kernel.extra_lines[strip]
-        for next_place in range(0, columns, reader.lanes):
-            place = max(0, min(next_place, columns - reader.lanes))
-            left = (column + place) * reader.stride + kernel.lefts[strip]
-            target = panel + (kernel.offsets[strip] + place)
-            for line in range(lines):
-                _copy(reader, plane, top + line * kernel.row_stride, left, target + line * kernel.blocks.span)
+        for line in range(rows + kernel.extra_lines[strip]):
+            source = _row(reader, plane, (row + line) * kernel.row_stride + kernel.tops[strip])
+            for tap in range(kernel.column_passes):
+                left = column * reader.stride + tap * kernel.column_dilation - kernel.left
+                target, place = panel + (tap * kernel.column_pitch + line * span), 0
+                while place < last:
+                    _copy(kernel, source, left + place * reader.stride, target + place)
+                    place += reader.lanes
+                _copy(kernel, source, left + last * reader.stride, target + last)
+        panel += (kernel.blocks.band + kernel.extra_lines[strip]) * span
 
 
 def _row_strips(rows: Axis, band: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -109,10 +141,10 @@ def unfolding_kernel(
     columns, depth = geometry.columns, geometry.depth // geometry.groups
     band, span = _block_shape(geometry, tiling, parts)
     tops, extras, tap_lines = _row_strips(geometry.rows, band)
-    lines = band + extras
-    column_pitch = -(-int(lines.sum()) * span // LANES) * LANES
+    masked = masked_taps(columns, MOST_UNROLLED_TAPS)
+    column_pitch = odd_lines(int((band + extras).sum()) * span + max(0, LANES - span))
     column_offsets = np.arange(columns.taps) * column_pitch
-    pitch = odd_lines(columns.taps * column_pitch + LANES)
+    pitch = odd_lines(max(1, columns.taps) * column_pitch)
     terms = np.add.outer(np.arange(depth) * pitch, np.add.outer(tap_lines * span, column_offsets))
     product = product_of(geometry, tiling, filters, terms.ravel(), target, packer)
     return Unfolding(
@@ -123,10 +155,13 @@ def unfolding_kernel(
         depth=depth,
         pitch=pitch,
         row_stride=geometry.rows.stride,
-        strips=columns.taps * len(tops),
-        offsets=aligned(np.add.outer(column_offsets, (np.cumsum(lines) - lines) * span)),
-        tops=aligned(np.tile(tops, columns.taps)),
-        lefts=aligned(np.repeat(np.arange(columns.taps) * columns.dilation - columns.before, len(tops))),
-        extra_lines=aligned(np.tile(extras, columns.taps)),
+        masked=masked,
+        column_passes=Fixed(1) if masked else columns.taps,
+        column_pitch=column_pitch,
+        column_dilation=columns.dilation,
+        left=columns.before,
+        strips=len(tops),
+        tops=aligned(tops),
+        extra_lines=aligned(extras),
         parts=parts,
     )

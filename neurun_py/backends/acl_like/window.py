@@ -7,23 +7,17 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from neurun_py.backends.acl_like.geometry import Axis, Geometry, lanes_over
-from neurun_py.backends.acl_like.reader import MARGIN, Reader, reader_of
+from neurun_py.backends.acl_like.product import LINE
+from neurun_py.backends.acl_like.reader import Reader
 from neurun_py.kernels.epilogue import Epilogue
-from neurun_py.kernels.rule import BYTES_PER_SECOND, MACS_PER_SECOND, STEP_SECONDS, Context
 from neurun_py.simd import (
-    LANES,
-    Fixed,
-    Kernel,
     Pointer,
     Subkernel,
     Vector,
-    call,
     fma,
     load,
     parameters,
     prefetch,
-    share,
     splat,
     sqrt,
     static,
@@ -31,12 +25,6 @@ from neurun_py.simd import (
     unrolled,
     where,
 )
-
-TALLEST_SHARED_WINDOW = 7
-TILE_HEIGHTS = {1: (8, 6, 7), 2: (4, 6, 7)}  # by the stride, by preference
-FIXED = 16
-FETCH = 1
-UNROLL = 3
 
 
 class Fold(NamedTuple):
@@ -63,8 +51,9 @@ class Window(Subkernel):
     line_step: int = static()
     # Where a row of taps is taken at once too: for each, whether it ever meets padding. Otherwise empty.
     masked: tuple[bool, ...] = static()
-    edge_lines: int = static()  # at either end of a tile's lines, those that may lie outside the image
-    fetches: int = static(default=0)
+    inner_lines: range = static()  # those of a tile that always lie in the image
+    is_whole_height: bool = static()  # then the others never do
+    fetches: int = static()  # the cache lines of the next channel that a tile asks for
     reader: Reader
     x: Pointer
     weights: Pointer | None = None  # [channels, column taps, row taps]
@@ -91,6 +80,10 @@ class Window(Subkernel):
     @property
     def column_passes(self) -> Any:
         return 1 if self.masked else self.column_taps
+
+    @property
+    def used_lines(self) -> range:
+        return self.inner_lines if self.is_whole_height else range((self.tile_rows - 1) * self.line_step + self.span)
 
     def run(self, y: Pointer, pitch: int, image: int, first: int, stop: int, first_row: int, stop_row: int) -> None:
         """Write some rows, a tile's worth at least, of channels `first` to `stop`, whose planes lie `pitch` apart."""
@@ -126,8 +119,8 @@ class Window(Subkernel):
 @unrolled
 def _fetch(window: Window, ahead: Pointer) -> Pointer:
     for line in range(window.fetches):
-        prefetch(ahead + 16 * line)
-    return ahead + 16 * window.fetches
+        prefetch(ahead + LINE * line)
+    return ahead + LINE * window.fetches
 
 
 @unrolled
@@ -140,12 +133,11 @@ def _start(window: Window, channel: Any) -> list[Vector]:
 def _lines(window: Window, plane: Pointer, row: Any, tap: Any) -> list[Pointer]:
     first = row * window.row_stride + tap * window.row_dilation - window.top
     gap = window.row_stride if window.span == 1 else 1
-    count = (window.tile_rows - 1) * window.line_step + window.span
-    reader, inner = window.reader, range(window.edge_lines, count - window.edge_lines)
+    reader = window.reader
     origin = plane + first * reader.width
     return [
-        origin + line * gap * reader.width if line in inner else reader.row(plane, first + line * gap)
-        for line in range(count)
+        origin + line * gap * reader.width if line in window.inner_lines else reader.row(plane, first + line * gap)
+        for line in window.used_lines
     ]
 
 
@@ -155,7 +147,7 @@ def _fold_in(window: Window, totals: list[Vector], lines: Sequence[Pointer], rea
         [None if window.weights is None else window.weights[first + tap] for tap in range(window.span)]
         for first in weights
     ]
-    for number, line in enumerate(lines):
+    for number, line in zip(window.used_lines, lines, strict=True):
         for pixels, column_factors in zip(read(line), factors, strict=True):
             for row in range(window.tile_rows):
                 if 0 <= (tap := number - row * window.line_step) < window.span:
@@ -186,113 +178,3 @@ def _finish(window: Window, totals: Sequence[Vector], image: Any, channel: Any, 
         value = window.epilogue.planar(window.fold.finish(total), image, channel, pixel, window.height * window.width)
         store_partial(origin + pixel, value, window.kept)
         pixel = pixel + window.width
-
-
-@parameters
-class Sliding(Kernel):
-    window: Window
-    y: Pointer
-    batch: int
-    channels: int
-    plane: int
-    height: int
-    bands: int
-    band: int  # rows
-    least_rows: int
-
-    def run(self, worker: int, workers: int) -> None:
-        channels = self.channels
-        first, stop = share(self.batch * self.bands * channels, worker, workers)
-        for group in range(first // channels, (stop + channels - 1) // channels):
-            image, row = group // self.bands, min(group % self.bands * self.band, self.height - self.least_rows)
-            first_channel, stop_channel = max(0, first - group * channels), min(channels, stop - group * channels)
-            y, stop_row = self.y + image * channels * self.plane, min(row + self.band, self.height)
-            call(self.window, y, self.plane, image, first_channel, stop_channel, row, stop_row)
-
-
-def tile_height(rows: Axis) -> int:
-    fitting = [height for height in TILE_HEIGHTS[min(2, rows.stride)] if height <= rows.size] or [rows.size]
-    return min(fitting, key=lambda height: -(-rows.size // height) * height)
-
-
-def _masked_taps(columns: Axis, lanes: int) -> tuple[bool, ...]:
-    """Empty where the taps are too many to unroll, or their loads stray too far from the row."""
-    stride, taps = columns.stride, columns.taps
-    reach = max(columns.size, lanes) * stride + (taps - 1) // stride * stride - columns.before
-    near = -columns.before >= -MARGIN and reach <= columns.extent + MARGIN
-    if not (near and columns.dilation == 1 and stride <= 2 and taps <= UNROLL * stride):
-        return ()
-    firsts = range(-columns.before, taps - columns.before)
-    return tuple(first < 0 or first + (columns.size - 1) * stride >= columns.extent for first in firsts)
-
-
-def window_of(geometry: Geometry, fold: Fold, x: Pointer, epilogue: Epilogue, **tables: Pointer) -> Window:
-    rows, columns = geometry.rows, geometry.columns
-    shares_lines = 1 < rows.taps <= TALLEST_SHARED_WINDOW and rows.dilation == 1 and rows.stride <= 2
-    narrow = columns.size <= FIXED
-    reader, tile_rows = reader_of(geometry, fold.padding, narrow), tile_height(rows)
-    masked, kept = _masked_taps(columns, reader.lanes), min(reader.lanes, columns.size)
-    after = (rows.size - 1) * rows.stride + rows.taps - rows.before - rows.extent
-    multiplier = geometry.channels // geometry.depth
-    lines = (tile_rows - 1) * rows.stride + rows.taps
-
-    def fixed(value: int, when: object) -> int:
-        return Fixed(value) if when else value
-
-    return Window(
-        fold=fold,
-        tile_rows=tile_rows,
-        kept=kept,
-        span=rows.taps if shares_lines else 1,
-        line_step=rows.stride if shares_lines else 1,
-        masked=masked,
-        edge_lines=max(rows.taps // 2, rows.before, after) if shares_lines else tile_rows,
-        fetches=-(-lines * reader.lanes * columns.stride // 16) * (FETCH and shares_lines and not narrow),
-        reader=reader,
-        x=x,
-        epilogue=epilogue,
-        depth=geometry.depth,
-        multiplier=fixed(multiplier, multiplier == 1),
-        height=rows.size,
-        width=fixed(columns.size, narrow),
-        least_columns=Fixed(kept),
-        row_taps=fixed(rows.taps, shares_lines),
-        row_stride=fixed(rows.stride, shares_lines),
-        row_dilation=rows.dilation,
-        top=rows.before,
-        column_taps=fixed(columns.taps, masked),
-        column_dilation=columns.dilation,
-        left=fixed(columns.before, narrow and masked),
-        **tables,
-    )
-
-
-def window_seconds(geometry: Geometry) -> float:
-    rows, columns = geometry.rows, geometry.columns
-    tile_rows = tile_height(rows)
-    tiles = (
-        geometry.batch * geometry.channels * -(-rows.size // tile_rows) * -(-columns.size // lanes_over(columns.size))
-    )
-    slots = tile_rows * (geometry.taps * (1.2 if columns.stride == 1 else 2.4) + 2) + 20
-    moved = 4 * geometry.batch * (geometry.depth * geometry.input_plane + geometry.channels * geometry.plane)
-    return STEP_SECONDS + max(tiles * slots * LANES / MACS_PER_SECOND, moved / BYTES_PER_SECOND)
-
-
-def sliding_kernel(window: Window, y: Pointer, geometry: Geometry, context: Context) -> Kernel:
-    tiles = -(-window.height // window.tile_rows)
-    parts = context.parts(window_seconds(geometry), geometry.batch * geometry.channels * tiles)
-    # A worker keeps its rows from layer to layer, where the rows divide well enough.
-    by_rows = geometry.batch < parts and (tiles % parts == 0 or tiles >= 4 * parts or geometry.channels < parts)
-    band = (-(-tiles // parts) if by_rows else tiles) * window.tile_rows
-    return Sliding(
-        window=window,
-        y=y,
-        batch=geometry.batch,
-        channels=geometry.channels,
-        plane=geometry.plane,
-        height=window.height,
-        least_rows=window.tile_rows,
-        bands=-(-window.height // band),
-        band=band,
-        parts=parts,
-    )

@@ -1,0 +1,131 @@
+"""Choosing a window's tile, and running a window as a step of its own."""
+
+from neurun_py.backends.acl_like.geometry import Axis, Geometry, lanes_over
+from neurun_py.backends.acl_like.product import LINE
+from neurun_py.backends.acl_like.reader import masked_taps, reader_of
+from neurun_py.backends.acl_like.window import Fold, Window
+from neurun_py.kernels.epilogue import Epilogue
+from neurun_py.kernels.rule import BYTES_PER_SECOND, MACS_PER_SECOND, STEP_SECONDS, Context
+from neurun_py.simd import LANES, Fixed, Kernel, Pointer, call, parameters, share
+
+TALLEST_SHARED_WINDOW = 7
+TILE_HEIGHTS = {1: (8, 6, 7), 2: (4, 6, 7)}  # by the stride, in order of preference
+MOST_UNROLLED_TERMS = 100
+# Up to this width, finding the rows costs much beside the arithmetic, so each width gets code of its own.
+WIDEST_FIXED_ROW = 16
+LEAST_PIXELS_FOR_A_WORKER = 48
+
+
+@parameters
+class Sliding(Kernel):
+    window: Window
+    y: Pointer
+    batch: int
+    channels: int
+    plane: int
+    height: int
+    bands: int
+    band: int  # rows
+    least_rows: int
+
+    def run(self, worker: int, workers: int) -> None:
+        channels = self.channels
+        first, stop = share(self.batch * self.bands * channels, worker, workers)
+        for group in range(first // channels, (stop + channels - 1) // channels):
+            image, row = group // self.bands, min(group % self.bands * self.band, self.height - self.least_rows)
+            first_channel, stop_channel = max(0, first - group * channels), min(channels, stop - group * channels)
+            y, stop_row = self.y + image * channels * self.plane, min(row + self.band, self.height)
+            call(self.window, y, self.plane, image, first_channel, stop_channel, row, stop_row)
+
+
+def rows_for_a_worker(geometry: Geometry, parts: int) -> int:
+    """Workers divide the rows of an image where there are enough, so that each keeps its own from layer to layer."""
+    rows = -(-geometry.rows.size // parts)
+    divides = geometry.batch < parts and rows >= 4 and rows * geometry.columns.size >= LEAST_PIXELS_FOR_A_WORKER
+    return rows if divides else geometry.rows.size
+
+
+def tile_height(geometry: Geometry, parts: int = 1) -> int:
+    rows = rows_for_a_worker(geometry, parts)
+    fitting = [height for height in TILE_HEIGHTS[min(2, geometry.rows.stride)] if height <= rows] or [rows]
+    return min(fitting, key=lambda height: -(-rows // height) * height)
+
+
+def _fixed(value: int, when: object) -> int:
+    return Fixed(value) if when else value
+
+
+def _inner_lines(rows: Axis, tile_rows: int) -> range:
+    """Of a tile's lines, those that lie in the image wherever the tile is."""
+    lines = (tile_rows - 1) * rows.stride + rows.taps
+    after = (rows.size - 1) * rows.stride + rows.taps - rows.before - rows.extent
+    # Alike at both ends, so that paddings share their code.
+    edge = 0 if tile_rows == rows.size else max(rows.taps // 2, rows.before, after)
+    return range(max(edge, rows.before), lines - max(edge, after))
+
+
+def window_of(geometry: Geometry, fold: Fold, x: Pointer, epilogue: Epilogue, parts: int, **tables: Pointer) -> Window:
+    rows, columns = geometry.rows, geometry.columns
+    shares_lines = 1 < rows.taps <= TALLEST_SHARED_WINDOW and rows.dilation == 1 and rows.stride <= 2
+    span, step = (rows.taps, rows.stride) if shares_lines else (1, 1)
+    narrow, tile_rows = columns.size <= WIDEST_FIXED_ROW, tile_height(geometry, parts)
+    reader, multiplier = reader_of(geometry, fold.padding, narrow), geometry.channels // geometry.depth
+    masked = masked_taps(columns, MOST_UNROLLED_TERMS * columns.stride // (tile_rows * span))
+    kept, lines = min(reader.lanes, columns.size), (tile_rows - 1) * step + span
+    return Window(
+        fold=fold,
+        tile_rows=tile_rows,
+        kept=kept,
+        span=span,
+        line_step=step,
+        masked=masked,
+        inner_lines=_inner_lines(rows, tile_rows) if shares_lines else range(0),
+        is_whole_height=shares_lines and tile_rows == rows.size,
+        fetches=-(-lines * reader.lanes * reader.loads // LINE) if shares_lines and not narrow else 0,
+        reader=reader,
+        x=x,
+        epilogue=epilogue,
+        depth=geometry.depth,
+        multiplier=_fixed(multiplier, multiplier == 1),
+        height=rows.size,
+        width=_fixed(columns.size, narrow),
+        least_columns=Fixed(kept),
+        row_taps=_fixed(rows.taps, shares_lines),
+        row_stride=_fixed(rows.stride, shares_lines),
+        row_dilation=rows.dilation,
+        top=rows.before,
+        column_taps=_fixed(columns.taps, masked),
+        column_dilation=columns.dilation,
+        left=_fixed(columns.before, narrow and masked),
+        **tables,
+    )
+
+
+def window_seconds(geometry: Geometry) -> float:
+    """Counted as a product's are. The traffic is partly hidden, by the arithmetic or by a fused product."""
+    rows, columns, tile_rows = geometry.rows, geometry.columns, tile_height(geometry)
+    tiles = -(-rows.size // tile_rows) * -(-columns.size // lanes_over(columns.size))
+    taps = min(rows.taps, rows.extent) * columns.taps
+    slots = tile_rows * (taps * {1: 1.05, 2: 1.7}.get(columns.stride, LANES) + 1.5) + 10
+    seconds = geometry.batch * geometry.channels * tiles * slots * LANES / MACS_PER_SECOND
+    return STEP_SECONDS + max(seconds, 4 * geometry.batch * geometry.depth * geometry.input_plane / BYTES_PER_SECOND)
+
+
+def sliding_parts(geometry: Geometry, context: Context) -> int:
+    return context.parts(window_seconds(geometry), geometry.batch * geometry.channels * geometry.rows.size)
+
+
+def sliding_kernel(window: Window, y: Pointer, geometry: Geometry, parts: int) -> Kernel:
+    band = rows_for_a_worker(geometry, parts)
+    return Sliding(
+        window=window,
+        y=y,
+        batch=geometry.batch,
+        channels=geometry.channels,
+        plane=geometry.plane,
+        height=window.height,
+        least_rows=window.tile_rows,
+        bands=-(-window.height // band),
+        band=band,
+        parts=parts,
+    )

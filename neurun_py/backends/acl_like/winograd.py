@@ -1,0 +1,157 @@
+"""3x3 convolutions by Winograd's method, with a third of the multiplications."""
+
+import functools
+from typing import NamedTuple
+
+import numpy as np
+
+from neurun_py.backends.acl_like.blocks import Blocks, blocks_of, choose_band, choose_span, locate, odd_lines
+from neurun_py.backends.acl_like.geometry import Axis, Geometry, lanes_over
+from neurun_py.backends.acl_like.matrix import Filters, Target, Tiling, fit_tiling, product_of
+from neurun_py.backends.acl_like.product import Product
+from neurun_py.backends.acl_like.reader import masked_taps, reader_of
+from neurun_py.backends.acl_like.winograd_transforms import (
+    POSITIONS,
+    TILE_HEIGHT,
+    TILE_WIDTH,
+    InputTransform,
+    OutputTransform,
+    Panel,
+)
+from neurun_py.ir import ops
+from neurun_py.kernels.dense.packing import Packer
+from neurun_py.kernels.epilogue import Epilogue
+from neurun_py.kernels.rule import MACS_PER_SECOND, Context
+from neurun_py.kernels.winograd import weight_line
+from neurun_py.simd import LANES, Kernel, Pointer, aligned, call, parameters, scratch, share
+
+BLOCK_BYTES = 256 << 10  # of transformed inputs and outputs
+LEAST_BLOCK = 12 * LANES  # tiles: a block passes over all the weights
+TRANSFORM_SLOTS = 130  # for one vector of tiles in one channel
+WEIGHT_BYTES_PER_SECOND = 20e9
+
+
+@parameters
+class Winograd(Kernel):
+    to_positions: InputTransform
+    product: Product  # a position is a group to it, and a worker's results an image
+    to_pixels: OutputTransform
+    blocks: Blocks
+    input_pitch: int  # between two positions
+    outputs: Pointer
+    outputs_size: int
+    channels: int
+    stripe_channels: int
+
+    def run(self, worker: int, workers: int) -> None:
+        blocks = self.blocks
+        inputs, outputs = blocks.panels + worker * blocks.panel_size, self.outputs + worker * self.outputs_size
+        first, stop = share(blocks.count, worker, workers)
+        for number in range(first, stop):
+            image, _, first_stripe, stop_stripe, row, rows, column, columns = locate(blocks, number)
+            call(self.to_positions, inputs, image, row, rows, column, columns)
+            for position in range(POSITIONS):
+                panel, base = inputs + position * self.input_pitch, position * blocks.stripes
+                call(self.product, panel, worker, worker, base + first_stripe, base + stop_stripe, 0, rows * columns)
+            low, high = first_stripe * self.stripe_channels, min(stop_stripe * self.stripe_channels, self.channels)
+            call(self.to_pixels, outputs, image, low, high, row, rows, column, columns)
+
+
+class Scheme(NamedTuple):
+    grid: Geometry  # of the tiles, as windows over the input
+    tiling: Tiling
+    shape: tuple[int, int]  # of a block, in tiles
+
+    @property
+    def products(self) -> Geometry:
+        return _products(self.grid)
+
+    @property
+    def seconds(self) -> float:
+        grid = self.grid
+        vectors = grid.batch * grid.rows.size * -(-grid.columns.size // lanes_over(grid.columns.size))
+        transforms = vectors * (grid.depth + grid.channels) * TRANSFORM_SLOTS * LANES / MACS_PER_SECOND
+        loading = 4 * POSITIONS * grid.depth * grid.channels / WEIGHT_BYTES_PER_SECOND
+        return transforms + self.tiling.seconds(self.products, self.shape[0] * self.shape[1]) + loading / 2
+
+
+def _products(grid: Geometry) -> Geometry:
+    line = Axis(grid.plane, grid.plane)
+    return Geometry(grid.batch, POSITIONS * grid.depth, POSITIONS * grid.channels, POSITIONS, Axis(1, 1), line)
+
+
+@functools.lru_cache(maxsize=256)
+def scheme_of(geometry: Geometry, parts: int = 1) -> Scheme | None:
+    axes = geometry.rows, geometry.columns
+    if geometry.groups > 1 or any((axis.taps, axis.stride, axis.dilation) != (3, 1, 1) for axis in axes):
+        return None
+    rows, columns = (
+        Axis(axis.extent, -(-axis.size // size), range(size + 2), size, 1, axis.before)
+        for axis, size in zip(axes, (TILE_HEIGHT, TILE_WIDTH), strict=True)
+    )
+    if not masked_taps(columns, columns.taps):
+        return None
+    grid = geometry._replace(rows=rows, columns=columns)
+    most = max(BLOCK_BYTES // (4 * POSITIONS * (grid.depth + grid.channels)), LEAST_BLOCK)
+
+    def shape_for(tiling: Tiling) -> tuple[int, int]:
+        if columns.size > 2 * most:
+            return 1, choose_span(grid, tiling, most, parts)
+        return choose_band(grid, tiling, most // columns.size, parts), columns.size
+
+    tiling = fit_tiling(_products(grid), 1.0, lambda tiling: shape_for(tiling)[0] * shape_for(tiling)[1])
+    return Scheme(grid, tiling, shape_for(tiling))
+
+
+def _transformed(filters: Filters) -> Filters:
+    def view(weights: np.ndarray) -> np.ndarray:
+        """Positions run down each column of a tile, as the transforms take them."""
+        taps = filters.view(weights).transpose(2, 1, 0, 3).reshape(9, -1)
+        transform = np.kron(weight_line(TILE_WIDTH), weight_line(TILE_HEIGHT)).astype(np.float32)
+        return (transform @ taps).reshape(POSITIONS * len(weights), 1, 1, -1)
+
+    return Filters(filters.operand, ("winograd", filters.recipe), view)
+
+
+def winograd_kernel(
+    geometry: Geometry, scheme: Scheme, x: Pointer, filters: Filters, target: Target, context: Context
+) -> Kernel:
+    parts = context.parts(scheme.seconds)
+    grid, tiling, (band, span) = scheme_of(geometry, parts) or scheme
+    reader = reader_of(grid)
+    pitch = -(-(band * span + max(0, reader.lanes - span)) // LANES) * LANES
+    # Odd counts of vectors and of channels, so that channels and positions spread over the cache's sets.
+    pitch |= LANES
+    inputs = Panel(position_pitch=odd_lines(grid.depth * pitch), channel_pitch=pitch, row_pitch=span)
+    slots = grid.channels | 1
+    outputs = Panel(position_pitch=slots * pitch, channel_pitch=pitch, row_pitch=span)
+    size = POSITIONS * outputs.position_pitch
+    no_bias = aligned(np.zeros(POSITIONS * slots, np.float32))
+    between = Target(scratch(parts * size, np.float32), pitch, no_bias, Epilogue(clamp=ops.NO_CLAMP))
+    offsets = np.arange(grid.depth) * pitch
+    product = product_of(scheme.products, tiling, _transformed(filters), offsets, between, Packer(context))
+    position, channel = np.divmod(product.members, grid.channels)
+    product.members, product.channels = aligned(position * slots + channel), POSITIONS * slots
+    return Winograd(
+        to_positions=InputTransform(
+            reader=reader, panel=inputs, x=x, depth=grid.depth, top=grid.rows.before, left=grid.columns.before
+        ),
+        product=product,
+        to_pixels=OutputTransform(
+            lanes=reader.lanes,
+            panel=outputs,
+            y=target.y,
+            bias=target.bias,
+            epilogue=target.epilogue,
+            channels=grid.channels,
+            height=geometry.rows.size,
+            width=geometry.columns.size,
+        ),
+        blocks=blocks_of(grid, tiling, (band, span), POSITIONS * inputs.position_pitch, parts),
+        input_pitch=inputs.position_pitch,
+        outputs=between.y,
+        outputs_size=size,
+        channels=grid.channels,
+        stripe_channels=tiling.rows,
+        parts=parts,
+    )

@@ -1,0 +1,108 @@
+"""Winograd's transforms on planes, with the vector along a row of tiles.
+
+A tile is four outputs high and two wide: rows cost nothing to pick apart, and one shuffle tells two columns apart.
+"""
+
+from typing import Any
+
+from neurun_py.backends.acl_like.reader import Reader
+from neurun_py.kernels.epilogue import Epilogue
+from neurun_py.kernels.winograd import input_line, output_line
+from neurun_py.simd import (
+    Pointer,
+    Subkernel,
+    load,
+    parameters,
+    shuffle,
+    static,
+    store,
+    store_partial,
+    unrolled,
+    when,
+)
+
+TILE_HEIGHT, TILE_WIDTH = 4, 2
+POSITIONS = (TILE_HEIGHT + 2) * (TILE_WIDTH + 2)
+
+
+@parameters
+class Panel:
+    """Transformed values, as [positions, channels, tile rows, tile columns]."""
+
+    position_pitch: int
+    channel_pitch: int
+    row_pitch: int
+
+
+@parameters
+class InputTransform(Subkernel):
+    reader: Reader
+    panel: Panel
+    x: Pointer
+    depth: int
+    top: int
+    left: int
+
+    def run(self, target: Pointer, image: int, row: int, rows: int, column: int, columns: int) -> None:
+        """Where a row of tiles is shorter than a vector, the rest of the vector lands on what is written next."""
+        reader = self.reader
+        for channel in range(self.depth):
+            plane = self.x + (image * self.depth + channel) * reader.height * reader.width
+            for line in range(rows):
+                for next_place in range(0, columns, reader.lanes):
+                    place = max(0, min(next_place, columns - reader.lanes))
+                    offset = channel * self.panel.channel_pitch + line * self.panel.row_pitch + place
+                    _to_positions(self, plane, row + line, column + place, target + offset)
+
+
+@unrolled
+def _to_positions(kernel: InputTransform, plane: Pointer, row: Any, column: Any, target: Pointer) -> None:
+    reader, left = kernel.reader, column * TILE_WIDTH - kernel.left
+    pairs = [reader.neighbours(left + tap, (True, True)) for tap in (0, 2)]
+    lines = [reader.row(plane, row * TILE_HEIGHT - kernel.top + line) for line in range(TILE_HEIGHT + 2)]
+    across = [input_line([pixels for read in pairs for pixels in read(line)]) for line in lines]
+    for down in zip(*across, strict=True):
+        for value in input_line(down):
+            store(target, reader.ordered(value))
+            target += kernel.panel.position_pitch
+
+
+@parameters
+class OutputTransform(Subkernel):
+    lanes: int = static()
+    panel: Panel
+    y: Pointer
+    bias: Pointer
+    epilogue: Epilogue
+    channels: int
+    height: int
+    width: int
+
+    def run(
+        self, source: Pointer, image: int, first: int, stop: int, row: int, rows: int, column: int, columns: int
+    ) -> None:
+        for channel in range(first, stop):
+            for line in range(rows):
+                for next_place in range(0, columns, self.lanes):
+                    place = max(0, min(next_place, columns - self.lanes))
+                    offset = channel * self.panel.channel_pitch + line * self.panel.row_pitch + place
+                    _to_pixels(self, source + offset, image, channel, row + line, column + place)
+
+
+@unrolled
+def _to_pixels(kernel: OutputTransform, source: Pointer, image: Any, channel: Any, row: Any, column: Any) -> None:
+    lanes, plane, left = kernel.lanes, kernel.height * kernel.width, column * TILE_WIDTH
+    products = [load(source + position * kernel.panel.position_pitch, lanes) for position in range(POSITIONS)]
+    # Every output takes the product at (1, 1) exactly once.
+    products[TILE_HEIGHT + 3] += kernel.bias[channel]
+    down = [output_line(products[first : first + TILE_HEIGHT + 2]) for first in range(0, POSITIONS, TILE_HEIGHT + 2)]
+    target = kernel.y + (image * kernel.channels + channel) * plane
+    for line, across in enumerate(zip(*down, strict=True)):
+        even, odd = output_line(across)
+        with when(row * TILE_HEIGHT + line < kernel.height):
+            for start in (0, lanes):
+                pixel = (row * TILE_HEIGHT + line) * kernel.width + left + start
+                total = shuffle(even, odd, [place // 2 + place % 2 * lanes for place in range(start, start + lanes)])
+                value = kernel.epilogue.planar(total, image, channel, pixel, plane)
+                # Only the second vector can pass the end of the row.
+                store_partial(target + pixel, value, kernel.width - left - start if start else lanes)
