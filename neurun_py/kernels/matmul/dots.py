@@ -35,7 +35,7 @@ ROWS = 8
 
 @unrolled
 def add_products(tile: Tile, lines: Sequence[Pointer], offset: Any, weights: Pointer, count: Any) -> Tile:
-    """`tile[r][c] += (the vector at lines[r] + offset) * (vector c of the weights)`, in all lanes or the first `count`."""
+    """`tile[r][c] += load(lines[r] + offset) * (vector c of the weights)`, in all lanes or the first `count`."""
 
     def part(line: int) -> Vector:
         x = load(lines[line] + offset)

@@ -76,12 +76,12 @@ def _cost(node: Node, options: Options) -> float:
 
 
 class _Outline(NamedTuple):
-    """A phase multiplies by `part` of the rows of `matrix`, and then updates `count` units."""
+    """A phase multiplies by `part` of the rows of `matrix`, and then updates so many `units`."""
 
     update: Callable[[Units], None]
     matrix: Operand
     part: range
-    count: int
+    units: int
     unit_weights: Operand | None
 
 
@@ -136,7 +136,7 @@ def _build(nodes: Sequence[Node], context: Context) -> CompiledStep:
             weights=outline.unit_weights and address(outline.unit_weights),
             batch=batch,
             units=units,
-            count=outline.count,
+            count=outline.units,
         )
         for outline, source in zip(_outlines(node, op), (hidden, middle), strict=False)
     )
