@@ -95,7 +95,9 @@ def test_a_child_that_dies_in_a_run_gives_an_error_and_the_next_run_works(fatal)
     program, child = started()
     os.kill(child, signal.SIGSTOP)
     threading.Timer(0.2, lambda: [os.kill(child, each) for each in (fatal, signal.SIGCONT)]).start()
-    with pytest.raises(BackendError, match=r'node 0 \(Abs "n0"\).*the TOSA reference model (ended on signal|exited)'):
+    with pytest.raises(
+        BackendError, match=r'net: node 0 \(Abs "n0"\).*the TOSA reference model (ended on signal|exited)'
+    ):
         program.run(FEED)
     assert status_of(child) is None
     assert_equal(program.run(FEED), EXPECTED)

@@ -80,3 +80,9 @@ def test_a_file_from_arms_converter_loads_and_matches(name, tmp_path):
     feed, expected = from_peer(name)
     assert_close(list(session.run(*feed.values()).values()), list(expected.values()))
     assert not {step["op"] for step in steps(session)} & {"Where", "Exp", "Slice", "Clip"}
+
+
+def test_an_int8_file_from_arms_converter_matches_to_the_bit(tmp_path):
+    session = neurun_py.load(converted(path_of("keywords_int8"), tmp_path), ON_REFERENCE)
+    feed, expected = from_peer("keywords_int8")
+    assert_close(list(session.run(*feed.values()).values()), list(expected.values()))

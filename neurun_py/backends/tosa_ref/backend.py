@@ -50,6 +50,7 @@ class TosaRefBackend(Backend):
         require_tools()
         self._timeout = _configured_timeout()
         self._model = ReferenceModel(options.threads)
+        self._origin = ""  # of the graph that was last partitioned, for errors
 
     def refusal(self, node: Node) -> str | None:
         return mapping.refusal(node)
@@ -60,7 +61,7 @@ class TosaRefBackend(Backend):
 
     def partition(self, graph: Graph, nodes: Sequence[Node]) -> list[list[Node]]:
         """A step ends at another backend's operation, or where its own results come back through a permute."""
-        mine = set(nodes)
+        self._origin, mine = graph.origin, set(nodes)
         groups: list[list[Node]] = [[]]
         inside: set[Node | None] = set()
         downstream: set[Node | None] = set()
@@ -84,7 +85,7 @@ class TosaRefBackend(Backend):
         estimate = sum(map(self.cost, group.nodes))
         seconds = self._timeout or LEAST_TIMEOUT + TIMEOUT_OVER_ESTIMATE * estimate
         first, others = group.nodes[0], len(group.nodes) - 1
-        where = f"{first} and the {others} after it" if others else str(first)
+        where = f"{self._origin}: {first}" + (f" and the {others} after it" if others else "")
         model = self._model
 
         def step(*inputs: Resident) -> list[Resident]:

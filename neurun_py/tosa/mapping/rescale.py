@@ -29,10 +29,11 @@ def scale_by(
 ) -> Tensor:
     """TOSA's RESCALE: `(x - zero_points[0]) * multiplier >> shift`, plus `zero_points[1]`."""
     tosa.require(all(shift in _SHIFTS for shift in shifts), "its scale is outside the range of TOSA's RESCALE")
-    parameters = (multipliers, shifts, zero_points[:1], zero_points[1:])
+    parameters = [tosa.constant(multipliers, INT32), tosa.constant(shifts, INT8)]
+    parameters += [tosa.constant(zero_points[:1], x.dtype), tosa.constant(zero_points[1:], dtype)]
     return tosa.emit(
         "RESCALE",
-        [x, *map(tosa.constant, parameters, (INT32, INT8, x.dtype, dtype))],
+        [x, *parameters],
         dtype=dtype,
         scale32=True,
         # Up to a shift of 31 the two roundings are the same, and the single one needs no extension.
