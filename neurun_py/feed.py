@@ -8,7 +8,8 @@ import numpy as np
 
 from neurun_py.errors import InputError, printable
 from neurun_py.frontends import Model
-from neurun_py.ir import Shape, TensorSpec
+from neurun_py.ir import Shape, TensorSpec, TensorType
+from neurun_py.ir.verifier import type_problem
 
 
 def checked_shapes(model: Model, shapes: Mapping[str, Sequence[int]]) -> dict[str, Shape]:
@@ -38,17 +39,22 @@ def checked_arrays(model: Model, accepted: Sequence[TensorSpec], unused: Sequenc
     _refuse_unknown(model.origin, accepted, feed, unused)
     if missing := [spec for spec in accepted if spec.name not in feed]:
         raise InputError(f"{model.origin}: no array was given for {_names(missing)}")
-    arrays = [_converted(model.origin, spec, feed[spec.name]) for spec in accepted]
-    for spec, array in zip(accepted, arrays, strict=True):
-        _check_shape(model, spec, array.shape)
-    return arrays
+    return [_checked_array(model, spec, feed[spec.name]) for spec in accepted]
 
 
-def _converted(origin: str, spec: TensorSpec, value: Any) -> np.ndarray:
+def _checked_array(model: Model, spec: TensorSpec, value: Any) -> np.ndarray:
     try:
         array = np.asarray(value)
     except (ValueError, TypeError, RuntimeError) as error:
-        raise _error(origin, spec, f"it is no array: {error}") from None
+        raise _error(model.origin, spec, f"it is no array: {error}") from None
+    if array.dtype.kind in "biufc":
+        _check_shape(model, spec, array.shape)
+    if problem := type_problem(TensorType(array.shape, spec.dtype)):
+        raise _error(model.origin, spec, problem)
+    return _converted(model.origin, spec, array)
+
+
+def _converted(origin: str, spec: TensorSpec, array: np.ndarray) -> np.ndarray:
     given, wanted = array.dtype, spec.dtype
     if given.kind == wanted.kind and (given.kind in "fc" or given.itemsize == wanted.itemsize):
         with np.errstate(over="ignore"):

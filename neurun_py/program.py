@@ -1,19 +1,19 @@
 """A graph of fixed shapes, made ready to run."""
 
-import functools
 from collections.abc import Callable, Mapping
 
 import numpy as np
 
 from neurun_py.backends import Options, WeightStore
 from neurun_py.backends.registry import BackendSet
+from neurun_py.building import BUILDING
 from neurun_py.compiler import BACKEND_SWITCHES, Lowered, compile_graph
 from neurun_py.config import Config, ConfigLike
 from neurun_py.errors import ConfigError
 from neurun_py.ir import Graph
+from neurun_py.runtime.cores import default_threads
 from neurun_py.runtime.executor import Executor
 from neurun_py.runtime.plan import Plan, make_plan
-from neurun_py.runtime.threads import default_threads
 from neurun_py.simd.bfloat import HAS_BFLOAT16
 
 
@@ -22,11 +22,20 @@ class Program:
         self.lowered = lowered
         self.plan = plan
         self.backends = backends
+        self._executor: Executor | None = None
 
-    @functools.cached_property
+    @property
     def executor(self) -> Executor:
         """Made on first use, so that looking at a plan compiles no kernel."""
-        return Executor(self.plan)
+        if self._executor is None:
+            with BUILDING:
+                self._executor = self._executor or Executor(self.plan)
+        return self._executor
+
+    @property
+    def held_bytes(self) -> int:
+        """Its arenas: one for each of the most runs that it has had at once."""
+        return self.plan.arena_bytes * max(1, self._executor.idle_workspaces if self._executor else 0)
 
     def run(self, feed: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
         """Run on inputs that are known to be right. `Session.run` is the door that checks them."""

@@ -13,12 +13,12 @@ import numpy as np
 from neurun_py import frontends
 from neurun_py.backends import WeightStore
 from neurun_py.backends.registry import BackendSet
+from neurun_py.building import BUILDING, collection_paused
 from neurun_py.compiler import check_config
 from neurun_py.config import Config, ConfigLike
 from neurun_py.errors import ConfigError, InputError, ModelError, printable
 from neurun_py.feed import checked_arrays, checked_shapes
 from neurun_py.frontends import Binding, Model, ValueNeeded
-from neurun_py.garbage import collection_paused
 from neurun_py.ir import Graph, Shape, TensorSpec
 from neurun_py.passes.engine import Observer
 from neurun_py.program import Program, build_program, options_of
@@ -45,9 +45,10 @@ def load(
     `outputs` names the tensors to return instead of the model's own; what they do not need is dropped.
     """
     settings = Config.of(config)
-    parsed = frontends.read(model)
-    settings = settings._for_model(model, parsed.origin, parsed.settings)
-    return Session(parsed, settings if threads is None else replace(settings, threads=threads), shapes, outputs)
+    with BUILDING:
+        parsed = frontends.read(model)
+        settings = settings._for_model(model, parsed.origin, parsed.settings)
+        return Session(parsed, settings if threads is None else replace(settings, threads=threads), shapes, outputs)
 
 
 class Session:
@@ -204,7 +205,7 @@ class Session:
 
     def _evict(self) -> None:
         def too_many() -> bool:
-            arenas = sum(program.plan.arena_bytes for program, _ in self._programs.values())
+            arenas = sum(program.held_bytes for program, _ in self._programs.values())
             return len(self._programs) > MOST_PLANS or arenas > MOST_ARENA_BYTES
 
         while len(self._programs) > 1 and too_many():
@@ -226,7 +227,8 @@ def _checked_names(model: Model, outputs: Sequence[str]) -> tuple[str, ...]:
 
 
 def _restore(source: tuple[Any, ...], *arguments: Any) -> Session:
-    return Session(frontends.read_bytes(*source), *arguments)
+    with BUILDING:
+        return Session(frontends.read_bytes(*source), *arguments)
 
 
 def _renew_locks() -> None:

@@ -13,7 +13,7 @@ ROOT = Path(neurun_py.__file__).parent
 
 # From the bottom up. Packages of one layer may import each other, as long as that makes no cycle.
 LAYERS = (
-    "errors limits garbage",
+    "errors limits building",
     "ir textfile difference",
     "semantics config simd",
     "frontends passes tosa kernels",

@@ -67,6 +67,7 @@ def test_any_array_of_floats_is_taken(digits, disguise):
     ("feed", "problem"),
     [
         (lambda name, x: x[0], r"it takes the shape \[1, .*\], not \["),
+        (lambda name, x: np.broadcast_to(0.0, (10**6, 10**6)), "it takes the shape"),
         (lambda name, x: x.astype(np.uint8), "it takes float32, not uint8"),
         (lambda name, x: "seven.png", "it takes float32, not <U9"),
         (lambda name, x: [[1.0], [2.0, 3.0]], "it is no array"),

@@ -132,6 +132,10 @@ def _channel_pad(operand: Operand, user: Node, channel_axis: int) -> Node | None
     pad = operand.producer
     if not (pad and isinstance(pad.op, ops.Pad) and operand.sole_consumer is user and operand.dtype == FLOAT32):
         return None
-    if operand.shape != user.output.shape or (pad.op.mode, pad.op.value) != ("constant", 0):
+    if (
+        operand.shape != user.output.shape
+        or not pad.inputs[0].type.size
+        or (pad.op.mode, pad.op.value) != ("constant", 0)
+    ):
         return None
     return pad if sum(map(sum, pad.op.pads)) == pad.op.pads[channel_axis][1] else None

@@ -32,10 +32,6 @@ def padded_work(shape: TileShape, rows: int, columns: int) -> float:
     return -(-rows // shape.rows) * shape.rows * -(-columns // shape.columns) * shape.columns / shape.efficiency
 
 
-def best_tile(rows: int, columns: int) -> TileShape:
-    return min(TILE_SHAPES, key=lambda shape: padded_work(shape, rows, columns))
-
-
 def pack_panels(matrix: np.ndarray, columns: int) -> np.ndarray:
     """[..., channels, depth] as [..., panels, depth, columns], the last panel filled up with zeros."""
     *outer, channels, depth = matrix.shape

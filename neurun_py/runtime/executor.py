@@ -36,6 +36,10 @@ class Executor:
         self.threads = min(plan.threads, max((call.parts for call in calls), default=1))
         self._idle = [Workspace(self)]
 
+    @property
+    def idle_workspaces(self) -> int:
+        return len(self._idle)
+
     def run(self, arrays: Sequence[np.ndarray]) -> dict[str, np.ndarray]:
         """Take checked inputs in the graph's order. The outputs are the caller's to keep."""
         try:

@@ -1,13 +1,12 @@
-"""The process's one pool of helper threads, and how many threads it may use."""
+"""The process's one pool of helper threads."""
 
 import contextlib
 import ctypes
 import functools
-import math
+import logging
 import os
 import threading
-from collections.abc import Callable, Iterator
-from pathlib import Path
+from collections.abc import Callable
 
 import numpy as np
 
@@ -15,8 +14,7 @@ from neurun_py.runtime.linking import callable_of
 from neurun_py.runtime.loop import POOL_WORDS, Help
 from neurun_py.simd import aligned
 
-# Beyond this, layers of a few hundred microseconds lose more to traffic between caches than they gain.
-MOST_DEFAULT_THREADS = 8
+logger = logging.getLogger("neurun_py")
 
 
 @functools.cache
@@ -59,7 +57,10 @@ class Pool:
                 alarm.acquire()
                 self._alarms.append(alarm)
                 name = f"neurun-helper-{number}"
-                threading.Thread(target=self._help, args=(number, serve, alarm), name=name, daemon=True).start()
+                try:
+                    threading.Thread(target=self._help, args=(number, serve, alarm), name=name, daemon=True).start()
+                except RuntimeError as error:
+                    logger.warning("%s could not be started (%s); the other threads do its share", name, error)
 
     def _help(self, number: int, serve: Callable[[], int], alarm: threading.Lock) -> None:
         while True:
@@ -69,26 +70,3 @@ class Pool:
 
 
 POOL = Pool()
-
-
-def default_threads() -> int:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return max(1, min(cores, MOST_DEFAULT_THREADS, *[math.floor(quota) for quota in cpu_quotas()]))
-
-
-def cpu_quotas(root: Path = Path("/")) -> Iterator[float]:
-    """The limits, in cores, of this process's control group and those above it."""
-    try:
-        lines = (root / "proc/self/cgroup").read_text().splitlines()
-    except OSError:
-        return
-    for _, controllers, path in (line.split(":", 2) for line in lines):
-        if controllers and "cpu" not in controllers.split(","):
-            continue
-        names = ("cpu.cfs_quota_us", "cpu.cfs_period_us") if controllers else ("cpu.max",)
-        group = Path(path.lstrip("/"))
-        for folder in (root / "sys/fs/cgroup" / controllers / level for level in (group, *group.parents)):
-            with contextlib.suppress(OSError, ValueError):  # no such file, or "max"
-                quota, period = map(int, " ".join((folder / name).read_text() for name in names).split())
-                if quota > 0:
-                    yield quota / period

@@ -7,14 +7,13 @@ import importlib.util
 import logging
 import os
 import sys
-import threading
 import time
 from collections.abc import Sequence
 from pathlib import Path
 
 import llvmlite
 
-from neurun_py.garbage import collection_paused
+from neurun_py.building import BUILDING, collection_paused
 from neurun_py.simd import machine
 from neurun_py.simd.block import Block, Form
 from neurun_py.simd.fingerprint import fingerprint
@@ -24,10 +23,6 @@ logger = logging.getLogger("neurun_py.compile")
 
 _by_form: dict[Form, int] = {}
 _by_key: dict[str, int] = {}
-_lock = threading.RLock()
-if hasattr(os, "register_at_fork"):
-    # A fork in the middle of a compilation would leave the child with a lock that nobody releases.
-    os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
 
 
 def cache_folder() -> Path:
@@ -39,7 +34,9 @@ def cache_folder() -> Path:
 
 def addresses(forms: Sequence[Form]) -> list[int]:
     """The machine code for each form."""
-    with _lock:
+    with contextlib.suppress(KeyError):
+        return [_by_form[form] for form in forms]
+    with BUILDING:
         keys = {form: fingerprint(form, *_environment()) for form in dict.fromkeys(forms) if form not in _by_form}
         missing = {key: form for form, key in keys.items() if key not in _by_key and not _load(key)}
         for number, (key, form) in enumerate(missing.items(), 1):

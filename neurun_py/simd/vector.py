@@ -223,11 +223,6 @@ def fold_lanes(value: Vector, combine: Callable[[Any, Any], Any]) -> Any:
 
 
 @unrolled
-def sum_lanes(value: Vector) -> Any:
-    return fold_lanes(value, lambda a, b: a + b)
-
-
-@unrolled
 def share(count: Any, worker: Any, workers: Any) -> tuple[Any, Any]:
     """Where a worker's even part of `count` items starts and stops."""
     count = as_value(count, INDEX)

@@ -1,3 +1,4 @@
+import gc
 import multiprocessing
 import os
 import sys
@@ -7,12 +8,15 @@ import time
 import numpy as np
 import pytest
 
+import neurun_py
 from neurun_py import InputError
 from neurun_py.ir import ops
 from neurun_py.program import build_program
-from neurun_py.runtime import threads
+from neurun_py.runtime import cores, threads
+from support.commands import DIGITS
 from support.compare import assert_equal
 from support.ir_graphs import Net, feed_for
+from support.peers import random_feed
 
 
 def layered_program(count):
@@ -43,6 +47,18 @@ def test_idle_helpers_sleep_and_wake_again():
             time.sleep(0.01)
 
 
+def test_a_helper_that_cannot_start_is_a_warning(monkeypatch, caplog):
+    def refuse(thread):
+        raise RuntimeError("can't start new thread")
+
+    monkeypatch.setattr("neurun_py.runtime.executor.POOL", threads.Pool())
+    monkeypatch.setattr(threading.Thread, "start", refuse)
+    alone, shared = layered_program(1), layered_program(2)
+    feed = feed_for(alone.plan.graph)
+    assert_equal(shared.run(feed), alone.run(feed))
+    assert "neurun-helper-1 could not be started" in caplog.text
+
+
 def test_a_failure_in_any_part_names_its_node_and_leaves_the_pool_usable():
     net = Net()
     graph = net.done(net(ops.Gather(), net.input(10, 4096), net.input(64, dtype=np.int32), name="pick"))
@@ -55,17 +71,22 @@ def test_a_failure_in_any_part_names_its_node_and_leaves_the_pool_usable():
 
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="this system does not fork")
 @pytest.mark.filterwarnings("ignore:.*multi-threaded.*:DeprecationWarning")
-def test_a_child_forked_during_runs_gets_helpers_of_its_own():
+def test_a_child_forked_during_runs_and_loads_gets_helpers_of_its_own():
     program = layered_program(2)
     feed = feed_for(program.plan.graph)
     expected, stop = program.run(feed), threading.Event()
+    digit = random_feed(neurun_py.load(DIGITS).inputs)
+    scores = neurun_py.load(DIGITS).run(digit)
 
     def keep_running():
         while not stop.is_set():
             program.run(feed)
+            neurun_py.load(DIGITS).run(digit)
 
     def in_child():
         assert_equal(program.run(feed), expected)
+        assert_equal(neurun_py.load(DIGITS).run(digit), scores)
+        assert gc.isenabled()
         sys.exit(not any(thread.name.startswith("neurun-helper") for thread in threading.enumerate()))
 
     runner = threading.Thread(target=keep_running)
@@ -97,11 +118,11 @@ def test_container_limits_are_read(tmp_path, groups, files, quotas):
     for name, text in {"proc/self/cgroup": groups, **{f"sys/fs/cgroup/{k}": v for k, v in files.items()}}.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text + "\n")
-    assert list(threads.cpu_quotas(tmp_path)) == quotas
+    assert list(cores.cpu_quotas(tmp_path)) == quotas
 
 
-@pytest.mark.parametrize(("cores", "quotas", "count"), [(3, [], 3), (64, [], 8), (6, [2.5], 2), (6, [0.5], 1)])
-def test_the_default_respects_affinity_and_limits(monkeypatch, cores, quotas, count):
-    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(cores), raising=False)
-    monkeypatch.setattr(threads, "cpu_quotas", lambda: quotas)
-    assert threads.default_threads() == count
+@pytest.mark.parametrize(("allowed", "quotas", "count"), [(3, [], 3), (64, [], 8), (6, [2.5], 2), (6, [0.5], 1)])
+def test_the_default_respects_affinity_and_limits(monkeypatch, allowed, quotas, count):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(allowed), raising=False)
+    monkeypatch.setattr(cores, "cpu_quotas", lambda: quotas)
+    assert cores.default_threads() == count

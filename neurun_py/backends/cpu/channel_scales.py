@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from neurun_py.backends.cpu.separable import is_pointwise
+from neurun_py.backends.cpu.geometry import is_pointwise
 from neurun_py.ir import Node, Operand, ops
 from neurun_py.ir.tensor import FLOAT32
 from neurun_py.kernels.dense.product import Pointwise

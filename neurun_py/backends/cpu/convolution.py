@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from neurun_py.backends.cpu.direct import build_direct, direct_matrix
-from neurun_py.backends.cpu.separable import is_pointwise
+from neurun_py.backends.cpu.geometry import is_pointwise
 from neurun_py.backends.cpu.winograd import Scheme, best_scheme, build_winograd
 from neurun_py.ir import Node, ops
 from neurun_py.kernels.dense.fully_connected import build_pointwise, channel_followers

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from neurun_py.backends.cpu.geometry import lanes_for
 from neurun_py.ir import Node, ops
 from neurun_py.kernels.dense.packing import Packer
 from neurun_py.kernels.epilogue import Epilogue, with_sizes
@@ -118,11 +119,6 @@ def _finish(kernel: DepthwiseRows, totals: Sequence[Vector], y: Pointer, first: 
     for number, total in enumerate(totals):
         pixel = first + number
         store(y + pixel * kernel.channels + channel, kernel.epilogue.interleaved(total, pixel, channel))
-
-
-def lanes_for(channels: int) -> int:
-    """The widest vector that the channels fill."""
-    return min(LANES, 1 << (channels.bit_length() - 1))
 
 
 def has_row_kernel(node: Node) -> bool:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from neurun_py.backends.cpu.geometry import whole_lines
 from neurun_py.ir import Node, ops
 from neurun_py.ir.tensor import FLOAT32
 from neurun_py.kernels.dense.packing import Packer
@@ -124,7 +125,7 @@ def sweep_kernel(
     whole = band_rows == sweep.size[0] or not padded
     band_pixels = plane if whole else max(1, band_rows * sweep.size[1] // unit) * unit
     spanned_rows = min(sweep.size[0], -(-(band_pixels - 1) // sweep.size[1]) + 1)
-    band_size = -(-(((spanned_rows - 1) * sweep.stride[0] + reach) * pitch + LANES) // 16) * 16 if padded else 0
+    band_size = whole_lines(((spanned_rows - 1) * sweep.stride[0] + reach) * pitch + LANES) if padded else 0
     parts, division = matrix.division(packer.context, unit)
     return Convolve(
         parts=parts,

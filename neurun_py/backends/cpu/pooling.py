@@ -6,10 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from neurun_py.backends.cpu.depthwise import lanes_for
+from neurun_py.backends.cpu.geometry import lanes_for
 from neurun_py.ir import Node, ops
 from neurun_py.kernels.dense.fully_connected import channel_followers
 from neurun_py.kernels.epilogue import Epilogue, build_epilogue
+from neurun_py.kernels.functions import greater_of
 from neurun_py.kernels.rule import MACS_PER_SECOND, Context, Options, Rule, memory_seconds
 from neurun_py.kernels.step import CompiledStep, buffer
 from neurun_py.semantics.pooling import window_counts
@@ -20,7 +21,6 @@ from neurun_py.simd import (
     aligned,
     fma,
     load,
-    maximum,
     parameters,
     share,
     splat,
@@ -28,7 +28,6 @@ from neurun_py.simd import (
     static,
     store,
     unrolled,
-    where,
 )
 
 MOST_VECTORS = 4
@@ -80,7 +79,7 @@ def _initial(pool: Pool) -> list[Vector]:
 @unrolled
 def _take_in(pool: Pool, totals: Sequence[Vector], pixel: Pointer) -> list[Vector]:
     combine = {
-        ops.MaxPool2D: lambda total, value: where(value != value, value, maximum(total, value)),
+        ops.MaxPool2D: greater_of,
         ops.AveragePool2D: lambda total, value: total + value,
         ops.L2Pool2D: lambda total, value: fma(value, value, total),
     }[pool.kind]

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from neurun_py.backends.cpu.depthwise import lanes_for
+from neurun_py.backends.cpu.geometry import lanes_for
 from neurun_py.ir import Node, ops
 from neurun_py.kernels.dense.fully_connected import channel_followers
 from neurun_py.kernels.epilogue import Epilogue, build_epilogue

@@ -8,6 +8,7 @@ Either end may be missing. The wide tensors in between never exist whole.
 from collections.abc import Sequence
 
 from neurun_py.backends.cpu.depthwise import DepthwiseRows, depthwise_rows, depthwise_seconds, has_row_kernel
+from neurun_py.backends.cpu.geometry import is_pointwise, whole_lines
 from neurun_py.ir import Node, Operand, ops
 from neurun_py.ir.tensor import FLOAT32
 from neurun_py.kernels.dense.fully_connected import channel_followers, pointwise_matrix
@@ -84,13 +85,6 @@ def _expand(kernel: Separable, ring: Pointer, image: int, row: int, last: int) -
         row += rows
 
 
-def is_pointwise(node: Node) -> bool:
-    op = node.op
-    if not isinstance(op, ops.Conv2D) or node.inputs[1].shape[1:3] != (1, 1):
-        return False
-    return (op.stride, op.padding, op.groups) == ((1, 1), ops.NO_PADDING, 1)
-
-
 def _is_small_pointwise(node: Node | None, is_free: IsFree) -> bool:
     if node is None or not is_free(node) or not is_pointwise(node) or needs_float_layer(node):
         return False
@@ -157,8 +151,8 @@ def _build(nodes: Sequence[Node], context: Context) -> CompiledStep:
     stride, reach = node.op.stride[0], (node.inputs[1].shape[1] - 1) * node.op.dilation[0] + 1
     band_rows = _band_rows(output_height, output_width, channels, project) if before or after else output_height
     ring_rows = min(height, (band_rows - 1) * stride + reach) if before else height
-    ring_size = _whole_lines(ring_rows * width * channels) if before else 0
-    band_size = _whole_lines(band_rows * output_width * channels) if after else 0
+    ring_size = whole_lines(ring_rows * width * channels) if before else 0
+    band_size = whole_lines(band_rows * output_width * channels) if after else 0
     kernel = Separable(
         parts=parts,
         depthwise=depthwise,
@@ -196,10 +190,6 @@ def _band_rows(height: int, width: int, channels: int, project: Product | None) 
         return height // rows * -(-rows * width // tile) - (-(height % rows) * width // tile)
 
     return min(range(rows, min(height, rows + 2) + 1), key=lambda count: tiles(count) * (1 + 0.02 * (count - rows)))
-
-
-def _whole_lines(floats: int) -> int:
-    return -(-floats // 16) * 16
 
 
 RULES = (

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from neurun_py.backends.cpu.geometry import LINE_FLOATS, whole_lines
 from neurun_py.backends.cpu.winograd_transforms import InputTransform, OutputTransform, Tiling, weight_transform
 from neurun_py.ir import Node, ops
 from neurun_py.ir.tensor import FLOAT32
@@ -131,7 +132,7 @@ def _pack(scheme: Scheme, weights: np.ndarray) -> np.ndarray:
 
 def _odd_lines(floats: int) -> int:
     """A pitch of an odd number of cache lines, so that the positions do not collide in the cache."""
-    return (-(-floats // 16) | 1) * 16
+    return whole_lines(floats) | LINE_FLOATS
 
 
 def build_winograd(nodes: Sequence[Node], scheme: Scheme, context: Context) -> CompiledStep:

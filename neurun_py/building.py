@@ -1,0 +1,26 @@
+"""What reading, planning and compiling run under."""
+
+import gc
+import os
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+# A fork waits for it, so that no child inherits a lock of LLVM's, numba's or a cached property's that nobody releases.
+# Runs of a finished plan never take it.
+BUILDING = threading.RLock()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=BUILDING.acquire, after_in_parent=BUILDING.release, after_in_child=BUILDING.release)
+
+
+@contextmanager
+def collection_paused() -> Iterator[None]:
+    """For work that makes many objects which all stay alive: each collection would walk them in vain."""
+    with BUILDING:
+        was_enabled = gc.isenabled()
+        gc.disable()
+        try:
+            yield
+        finally:
+            if was_enabled:
+                gc.enable()
