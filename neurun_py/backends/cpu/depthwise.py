@@ -135,6 +135,7 @@ def _run_length(width: int) -> int:
 def depthwise_seconds(node: Node) -> float:
     batch, height, width, channels = node.output.shape
     run, (_, rows, taps, _) = _run_length(width), node.inputs[1].shape
+    rows = min(rows, node.inputs[0].shape[1])  # those that are padding are skipped
     lanes = -(-channels // lanes_for(channels)) * LANES
     work = batch * height * -(-width // run) * lanes * (run * (rows * taps + 2) + 4 * rows)
     traffic = node.inputs[0].type.nbytes + node.output.type.nbytes

@@ -6,12 +6,12 @@ from typing import Any
 import numpy as np
 
 from neurun_py.kernels.epilogue import Epilogue
+from neurun_py.kernels.winograd import input_line, output_line, weight_line
 from neurun_py.simd import (
     LANES,
     Pointer,
     Subkernel,
     Vector,
-    fma,
     load,
     minimum,
     parameters,
@@ -21,34 +21,10 @@ from neurun_py.simd import (
     where,
 )
 
-# Where the polynomials are evaluated, beside infinity.
-POINTS = {2: (0, 1, -1), 4: (0, 1, -1, 2, -2)}
-
 
 def weight_transform(size: int) -> np.ndarray:
     """[positions, 9]: from a 3x3 window to its (size + 2) ** 2 factors."""
-    points = POINTS[size]
-    rows = [np.array([1, p, p * p]) / np.prod([p - q for q in points if q != p]) for p in points]
-    line = np.array([*rows, [0, 0, 1]])
-    return np.kron(line, line).astype(np.float32)
-
-
-def _input_line(d: Sequence[Vector]) -> list[Vector]:
-    if len(d) == 4:
-        return [d[2] - d[0], d[2] + d[1], d[2] - d[1], d[3] - d[1]]
-    even_1, odd_1 = fma(d[2], -4, d[4]), fma(d[1], -4, d[3])
-    even_2, odd_2 = d[4] - d[2], d[3] - d[1]
-    at_zero, at_infinity = fma(d[0] - d[2], 4, even_2), fma(odd_2, -4, d[5] - d[3])
-    return [at_zero, even_1 + odd_1, even_1 - odd_1, fma(odd_2, 2, even_2), fma(odd_2, -2, even_2), at_infinity]
-
-
-def _output_line(m: Sequence[Vector]) -> list[Vector]:
-    sum_1, difference_1 = m[1] + m[2], m[1] - m[2]
-    if len(m) == 4:
-        return [m[0] + sum_1, difference_1 + m[3]]
-    sum_2, difference_2 = m[3] + m[4], m[3] - m[4]
-    last = fma(difference_2, 8, difference_1) + m[5]
-    return [m[0] + sum_1 + sum_2, fma(difference_2, 2, difference_1), fma(sum_2, 4, sum_1), last]
+    return np.kron(weight_line(size), weight_line(size)).astype(np.float32)
 
 
 def _down_columns(line: Callable[[Sequence[Vector]], list[Vector]], read: Callable[[int, int], Vector], n: int) -> Any:
@@ -110,8 +86,8 @@ def _input_pixels(kernel: InputTransform, x: Pointer, tile: Any) -> list[list[Po
 @unrolled
 def _transform_input(tiling: Tiling, pixels: Sequence[Sequence[Pointer]], target: Pointer, channel: Any) -> None:
     target += channel
-    for row in _down_columns(_input_line, lambda row, column: load(pixels[row][column] + channel), len(pixels)):
-        for value in _input_line(row):
+    for row in _down_columns(input_line, lambda row, column: load(pixels[row][column] + channel), len(pixels)):
+        for value in input_line(row):
             store(target, value)
             target += tiling.position_pitch
 
@@ -152,7 +128,7 @@ def _transform_output(
         # Every output takes the product at (1, 1) exactly once.
         return value + bias if (row, column) == (1, 1) else value
 
-    for row, line in reversed(list(zip(rows, _down_columns(_output_line, read, side), strict=True))):
-        for column, value in reversed(list(zip(columns, _output_line(line), strict=True))):
+    for row, line in reversed(list(zip(rows, _down_columns(output_line, read, side), strict=True))):
+        for column, value in reversed(list(zip(columns, output_line(line), strict=True))):
             pixel = row + column
             store(y + pixel * tiling.channels + channel, kernel.epilogue.interleaved(value, pixel, channel))
