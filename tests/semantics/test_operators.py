@@ -63,6 +63,15 @@ def test_softmax_from_8_to_16_bits():
     check(b, [y], np.random.default_rng(0).integers(-128, 128, (9, 30), np.int8))
 
 
+@pytest.mark.parametrize("dtype", ["uint8", "int8"])
+def test_integers_without_a_scale_are_rounded_too(dtype):
+    b = TfliteBuilder()
+    x = b.input((1, 7, 9, 3), dtype)
+    window = {"filterHeight": 2, "filterWidth": 3, "strideH": 1, "strideW": 1}
+    outputs = [b.op("RESIZE_BILINEAR", x, [10, 4], halfPixelCenters=True), b.op("AVERAGE_POOL_2D", x, **window)]
+    check(b, outputs, np.random.default_rng(0).integers(0, 256, x.shape).astype(dtype))
+
+
 def test_a_quotient_below_one_step_is_rounded():
     """LiteRT shifts by more than 31 bits here, and gives 127, 1 and -128."""
     b = TfliteBuilder()

@@ -59,6 +59,11 @@ def centred_scale(d):
     return d.quantized and Scale(2.0 ** (1 - 8 * d.dtype.itemsize), 128 if d.dtype.kind == "u" else 0)
 
 
+def relabelled(d, x):
+    """The result of an operator that works on stored values. Now and then the file gives those another meaning."""
+    return d.result(d.scale(d.reach(x)) if d.chance(0.2) else x.scale)
+
+
 # Products
 
 
@@ -149,14 +154,15 @@ def pool(d, kind):
     x = d.source([4])
     window = x.shape[1:3] if d.chance(0.15) else random_window(d)
     options = window_options(d, x, window) | activation(d)
-    return d.op(kind, x, filterHeight=window[0], filterWidth=window[1], **options)
+    return d.op(kind, x, out=relabelled(d, x), filterHeight=window[0], filterWidth=window[1], **options)
 
 
 @recipe("RESIZE_BILINEAR", "RESIZE_NEAREST_NEIGHBOR", weight=1.5)
 def resize(d, kind):
-    x, (aligned, centred) = d.source([4]), d.pick([(False, False), (True, False), (False, True)])
+    x, aligned, centred = d.source([4]), d.chance(0.4), d.chance(0.5)
+    need(kind != "RESIZE_BILINEAR" or not (aligned and centred))
     size = [2 * n for n in x.shape[1:3]] if d.chance(0.3) else [d.between(1, 20), d.between(1, 20)]
-    return d.op(kind, x, size, alignCorners=aligned, halfPixelCenters=centred)
+    return d.op(kind, x, size, out=relabelled(d, x), alignCorners=aligned, halfPixelCenters=centred)
 
 
 @recipe("DEPTH_TO_SPACE", "SPACE_TO_DEPTH", dtypes=FLOAT + BYTES)
@@ -455,7 +461,7 @@ def plain_slice(d, kind):
     x = d.source()
     starts = [d.between(0, n // 2) * d.chance(0.5) for n in x.shape]
     sizes = [d.pick([-1, d.between(1, n - start)]) for n, start in zip(x.shape, starts, strict=True)]
-    return d.op(kind, x, starts, sizes, exact=True)
+    return d.op(kind, x, starts, sizes, out=relabelled(d, x), exact=True)
 
 
 @recipe("STRIDED_SLICE", weight=1.5)
@@ -501,7 +507,7 @@ def reshape(d, kind):
     x = d.source()
     shape = d.rng.permutation(x.shape).tolist()
     shape = d.pick([shape, [*shape[2:], -1], [1, -1, *shape[3:]], [*shape[:2], 1, -1][-4:]])
-    return d.op(kind, x, shape, exact=True)
+    return d.op(kind, x, shape, out=relabelled(d, x), exact=True)
 
 
 @recipe("SQUEEZE", "EXPAND_DIMS", weight=0.4)
@@ -517,7 +523,8 @@ def unit_axes(d, kind):
 def transpose(d, kind):
     x = d.source([2, 3, 4, 5])
     layouts = [[0, 3, 1, 2], [0, 2, 3, 1]] * (len(x.shape) == 4)
-    return d.op(kind, x, d.pick([*layouts, d.rng.permutation(len(x.shape)).tolist()]), exact=True)
+    permutation = d.pick([*layouts, d.rng.permutation(len(x.shape)).tolist()])
+    return d.op(kind, x, permutation, out=relabelled(d, x), exact=True)
 
 
 @recipe("TILE", "BROADCAST_TO", dtypes=FLOAT + BYTES, weight=0.4)

@@ -2,13 +2,17 @@
 
 import math
 
+import numpy as np
+
 from neurun_py.frontends.tflite import scaling
 from neurun_py.frontends.tflite.importer import Site
 from neurun_py.frontends.tflite.operators.slicing import stored_zero
 from neurun_py.frontends.tflite.operators.table import converts
 from neurun_py.frontends.tflite.operators.windows import is_same_padded, padding, require_image, stride_of
-from neurun_py.ir import Operand, Shape, ops
+from neurun_py.ir import Operand, Quantization, Shape, TensorType, ops
 from neurun_py.ir.ops import require
+from neurun_py.ir.tensor import INT32
+from neurun_py.semantics.elementwise import round_away
 
 _POOLS: dict[str, type[ops.Pooling]] = {
     "AVERAGE_POOL_2D": ops.AveragePool2D,
@@ -17,13 +21,22 @@ _POOLS: dict[str, type[ops.Pooling]] = {
 }
 
 
+def _rounded_as_quantized(site: Site, op: ops.Op) -> Operand:
+    """TFLite averages small integers in the same way whether or not they have a scale, as raw pixels do not."""
+    x = site.input()
+    if x.quantization or x.dtype.kind not in "iu" or x.dtype.itemsize > 2:
+        return site.result(op, x)
+    relabel, unit = ops.Cast(dtype=x.dtype), TensorType((), x.dtype, Quantization((1.0,), (0,)))
+    return site.result(relabel, site.add(op, site.add(relabel, x, like=unit, implied=True)))
+
+
 @converts(*_POOLS)
 def pool(site: Site) -> Operand:
     x, window, stride = site.input(), (site.option("filterHeight"), site.option("filterWidth")), stride_of(site)
     require_image(x)
     sides = padding(is_same_padded(site), x.shape[1:3], window, stride)
     op = _POOLS[site.operator.kind](window=window, stride=stride, padding=sides, clamp=scaling.fused_clamp(site))
-    return site.result(op, x)
+    return _rounded_as_quantized(site, op)
 
 
 @converts("RESIZE_BILINEAR")
@@ -32,14 +45,15 @@ def resize_bilinear(site: Site) -> Operand:
     aligned, centred = site.option("alignCorners"), site.option("halfPixelCenters")
     require(not (aligned and centred), "it has both aligned corners and half-pixel centres")
     coordinates: ops.Coordinates = "align_corners" if aligned else "half_pixel" if centred else "asymmetric"
-    return site.result(ops.Resize(size=(height, width), mode="linear", coordinates=coordinates), site.input())
+    return _rounded_as_quantized(site, ops.Resize(size=(height, width), mode="linear", coordinates=coordinates))
 
 
 @converts("RESIZE_NEAREST_NEIGHBOR")
 def resize_nearest(site: Site) -> Operand:
     height, width = site.integers(1, 2)
     aligned, centred = site.option("alignCorners"), site.option("halfPixelCenters")
-    require(not (aligned and centred), "it has both aligned corners and half-pixel centres")
+    if aligned and centred:
+        return _nearest_by_gathering(site, (height, width))
     op = ops.Resize(
         size=(height, width),
         mode="nearest",
@@ -47,6 +61,19 @@ def resize_nearest(site: Site) -> Operand:
         nearest_rounding="round_prefer_ceil" if aligned else "floor",
     )
     return site.result(op, site.input())
+
+
+def _nearest_by_gathering(site: Site, size: ops.Pair) -> Operand:
+    """Aligned corners give the step, and half-pixel centres the offset. No other format has that mix."""
+    x = site.input()
+    require_image(x)
+    ops.require_extents("size", size, 1)
+    for axis, count in enumerate(size, 1):
+        extent = x.shape[axis]
+        step = np.float32((extent - 1) / (count - 1) if count > 1 else extent)
+        picks = np.minimum(round_away((np.arange(count, dtype=np.float32) + 0.5) * step), extent - 1)
+        x = site.result(ops.Gather(axis=axis), x, site.constant(picks, INT32))
+    return x
 
 
 @converts("DEPTH_TO_SPACE")
