@@ -106,7 +106,8 @@ def window_seconds(geometry: Geometry) -> float:
     rows, columns, tile_rows = geometry.rows, geometry.columns, tile_height(geometry)
     tiles = -(-rows.size // tile_rows) * -(-columns.size // lanes_over(columns.size))
     taps = min(rows.taps, rows.extent) * columns.taps
-    slots = tile_rows * (taps * {1: 1.05, 2: 1.7}.get(columns.stride, LANES) + 1.5) + 10
+    # A low tile has too few totals to hide the latency of their additions.
+    slots = max(tile_rows, 3.5) * (taps * {1: 1.05, 2: 1.7}.get(columns.stride, LANES) + 1.5) + 10
     seconds = geometry.batch * geometry.channels * tiles * slots * LANES / MACS_PER_SECOND
     return STEP_SECONDS + max(seconds, 4 * geometry.batch * geometry.depth * geometry.input_plane / BYTES_PER_SECOND)
 
