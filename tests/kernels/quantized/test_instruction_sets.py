@@ -50,8 +50,8 @@ def run_with(variables, code):
     return done.stdout
 
 
-def limited_to(level):
-    return {"NUMBA_CPU_NAME": "x86-64", "NUMBA_CPU_FEATURES": ",".join(f"+{name}" for name in LEVELS[level])}
+def limited_to(level, cpu="x86-64"):
+    return {"NUMBA_CPU_NAME": cpu, "NUMBA_CPU_FEATURES": ",".join(f"+{name}" for name in LEVELS[level])}
 
 
 def dot_product_used(variables, backends):
@@ -83,7 +83,7 @@ def test_the_generic_forms_of_other_dot_products(tiles, backends, activation):
 @unrolled
 def use_every_instruction(words):
     total, x, w = (load(words + number * LANES) for number in range(3))
-    total = integer.dot(integer.PAIRS, integer.dot(integer.QUADS, total, x, w), x, w)
+    total = integer.dot(integer.PAIRS, integer.dot(integer.QUADS or integer.PAIRS, total, x, w), x, w)
     (narrowed,) = integer.narrow([integer.high_halves(*integer.wide_products(total, x, w)), total, x, w], 3)
     store(words, reinterpret(integer.look_up(reinterpret(words, np.uint8), narrowed), np.int32))
 
@@ -112,7 +112,8 @@ print(machine.target_machine().emit_assembly(codegen.optimized_module(form, "ker
 @pytest.mark.parametrize(
     ("triple", "variables", "wanted"),
     [
-        ("", limited_to("avx512-vnni"), [("vpdpbusd", "zmm"), ("vpdpwssd", "zmm"), ("vperm", "2b", "zmm")]),
+        ("", limited_to("avx512"), [("vpmaddwd", "zmm"), ("vpshufb", "zmm")]),
+        ("", limited_to("avx512-vnni", "znver4"), [("vpdpbusd", "zmm"), ("vpdpwssd", "zmm"), ("vperm", "2b", "zmm")]),
         ("", limited_to("avx-vnni"), [("{vex}", "vpdpbusd", "ymm"), ("{vex}", "vpdpwssd", "ymm")]),
         (
             "aarch64-unknown-linux-gnu",
@@ -120,7 +121,7 @@ print(machine.target_machine().emit_assembly(codegen.optimized_module(form, "ker
             [("sdot", ".16b"), ("tbl", ".16b"), ("sqxtn",), ("smull2",)],
         ),
     ],
-    ids=["avx512-vnni", "avx-vnni", "arm-dot-product"],
+    ids=["avx512", "avx512-vnni", "avx-vnni", "arm-dot-product"],
 )
 @pytest.mark.skipif(not ON_X86, reason="it needs an x86 processor")
 def test_other_machines_get_their_own_instructions(triple, variables, wanted):

@@ -88,11 +88,8 @@ def test_fully_connected(constant):
 def test_batch_matmul():
     for seed in seeds(24):
         net = QuantizedNet(seed)
-        (rows, depth), columns, flags = (
-            net.pick((32, 33), (47, 64)),
-            net.between(2 * LANES - 3, 2 * LANES),
-            (seed % 2 == 1, seed % 4 > 1),
-        )
+        rows, depth = net.pick((32, 33), (47, 64))
+        columns, flags = net.between(2 * LANES - 3, 2 * LANES), (seed % 2 == 1, seed % 4 > 1)
         left, right = net.pick(((), ()), ((3,), ()), ((), (2,)), ((2, 1), (3,)), ((2,), (2,)))
         x = net.tensor(*left, *(rows, depth)[:: -1 if flags[0] else 1])
         shape = (*right, *(depth, columns)[:: -1 if flags[1] else 1])

@@ -39,11 +39,8 @@ def _seconds(geometry: Geometry, shape: Shape) -> float:
     product, steps = geometry.product, len(geometry.steps[0])
     height, flat = product.size[0], (product.size[0] - 1) * geometry.pitch + product.size[1]
     dots = shape.rows * shape.vectors
-    step = max(
-        dots * INSTRUCTIONS_FOR_A_DOT + 2 * shape.vectors,
-        2 * (shape.rows + shape.vectors + 1),
-        16 if product.dot.depth == 4 else 8,
-    )
+    loads, chain = shape.rows + shape.vectors + 1, 16 if product.dot.depth == 4 else 8
+    step = max(dots * INSTRUCTIONS_FOR_A_DOT + 2 * shape.vectors, 2 * loads, chain)
     panel: float = -(-flat // shape.columns) * (steps * step + dots * INSTRUCTIONS_TO_FINISH + 24)
     copied_rows = 0 if product.is_pointwise else height
     panel += 150 + shape.rows * (60 + 8 * steps / LANES + 14 * flat / BYTES + 16 * copied_rows)
