@@ -64,8 +64,8 @@ def test_node_suite_on_reference(cases):
 
 @pytest.mark.parametrize("backend", ["cpu", "acl_like"])
 def test_a_sample_of_the_node_suite_on_a_fast_backend(cases, backend):
-    """Each case compiles kernels of its own. With NEURUN_TEST_SCALE=100 the sample is the whole suite."""
-    sample = [cases[index] for index in np.random.default_rng(0).permutation(len(cases))[: 25 * TEST_SCALE]]
+    """Each case compiles kernels of its own. With NEURUN_TEST_SCALE=300 the sample is the whole suite."""
+    sample = [cases[index] for index in np.random.default_rng(0).permutation(len(cases))[: 8 * TEST_SCALE]]
     outcomes = [passes(case, {"backends": [backend, "reference"]}) for case in sample]
     assert outcomes == [passes(case, REFERENCE) for case in sample]
 

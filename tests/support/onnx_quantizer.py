@@ -36,7 +36,7 @@ def quantize_dynamic(source, target, weights="QInt8", **options):
     return target
 
 
-def quantized_resnet18(target, form="QDQ"):
+def quantized_resnet18(target):
     """ResNet-18 with its batch norms folded, uint8 activations, and int8 weights with a scale for each channel."""
     ort = pytest.importorskip("onnxruntime")
     options = ort.SessionOptions()
@@ -44,4 +44,4 @@ def quantized_resnet18(target, form="QDQ"):
     options.optimized_model_filepath = str(target)
     ort.InferenceSession(str(large_model("resnet18.onnx")), options, ["CPUExecutionProvider"])
     feeds = [{"image": imagenet_input(photo)} for photo in PHOTOS]
-    return quantize_static(target, target, feeds, form, per_channel=True)
+    return quantize_static(target, target, feeds, per_channel=True)

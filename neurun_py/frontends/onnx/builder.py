@@ -124,15 +124,22 @@ class Builder:
         raise Unsupported(f"a shape, a branch or a setting of it depends on the data; {cut_before(self.node)}")
 
     def scalar(self, x: Operand) -> Any:
-        require(x.type.size == 1, f"it needs one value, but has {x.type}")
+        if x.type.size != 1:
+            raise InvalidOperation(f"it needs one value, but has {x.type}")
         return self.value(x).item()
+
+    def integer(self, x: Operand) -> int:
+        values = self.required_ints(x)
+        require(len(values) == 1, f"it needs one integer, but has {len(values)}")
+        return values[0]
 
     def ints(self, x: Operand | None, attribute: str = "") -> list[int] | None:
         """A list that newer opsets give as an input, and older ones as an attribute."""
         if x is None:
             values = self.get(attribute)
             return None if values is None else list(values)
-        require(x.dtype.kind in "iu", f"it needs integers, but has {x.type}")
+        if x.dtype.kind not in "iu":
+            raise InvalidOperation(f"it needs integers, but has {x.type}")
         return self.value(x).reshape(-1).tolist()
 
     def required_ints(self, x: Operand | None, attribute: str = "") -> list[int]:

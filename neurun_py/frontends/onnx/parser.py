@@ -171,6 +171,8 @@ class _Parser:
             if schema:
                 schema.check(inputs, outputs, given)
                 attributes = dict(schema.defaults)
+            elif kind in converters.CONVERTERS:
+                schemas.check_without_schema(given)
             if kind not in converters.CONVERTERS:
                 if not schema or not schema.has_function:
                     raise Unsupported(converters.why_lacking(kind))

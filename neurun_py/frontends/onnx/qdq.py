@@ -15,7 +15,7 @@ import numpy as np
 from neurun_py.frontends.onnx.file import FileGraph, FileNode
 from neurun_py.frontends.onnx.ordering import pruned
 from neurun_py.frontends.onnx.tensors import ELEMENTS
-from neurun_py.ir.tensor import INT8, INT32, UINT8
+from neurun_py.ir.tensor import FLOAT32, INT8, INT32, UINT8
 
 _QUANTIZE = ("QuantizeLinear", "com.microsoft.QuantizeLinear")
 _DEQUANTIZE = ("DequantizeLinear", "com.microsoft.DequantizeLinear")
@@ -40,6 +40,7 @@ _MOVES = frozenset(
         "Unsqueeze",
     ]
 )
+_LARGEST_BIAS = 1 << 30  # in steps of the total, which leaves room for the products
 
 
 @dataclass(frozen=True)
@@ -68,7 +69,9 @@ def with_integer_nodes(graph: FileGraph) -> FileGraph:
     changes: dict[FileNode, FileNode | None] = {}
     for node in graph.nodes:
         find = finder.product if node.kind in _PRODUCTS else finder.move if node.kind in _MOVES else None
-        if find and not node.lacking and not node.body and (found := find(node)):
+        with np.errstate(all="ignore"):
+            found = find(node) if find and not node.lacking and not node.body else None
+        if found:
             integer, absorbed = found
             changes |= dict.fromkeys(absorbed)
             changes[node] = replace(integer, sources=node.sources + tuple(other.sources[0] for other in absorbed))
@@ -121,24 +124,31 @@ class _Finder:
         """Whether the weights are bytes with one scale, or one for each output channel."""
         if weights.is_one_byte_pair:
             return True
-        stored = self._tensors.get(weights.names[0])
+        quantizer = self._before(weights.names[0], _QUANTIZE)
+        stored = self._tensors.get(quantizer.names[0] if quantizer else weights.names[0])
         if weights.dtype not in (INT8, UINT8) or stored is None or stored.type.rank < 2:
             return False
         axis = 0 if node.kind == "Conv" or node.attributes.get("transB") else stored.type.rank - 1
         return weights.node.attributes.get("axis", 1) in (axis, axis - stored.type.rank)
 
     def _bias(self, node: FileNode, x: _Scaling, weights: _Scaling) -> str | None:
-        """The name of a bias that is in the scale of the totals, "" for none, and None for any other."""
+        """The name of a bias that can join the 32-bit totals, "" for none, and None for any other."""
         if not any(node.inputs[2:]):
             return ""
         bias = self._before(node.inputs[2])
-        stored = bias and self._tensors.get(bias.names[0])
-        if not (bias and stored) or bias.dtype != INT32 or bias.zeros.any() or math.prod(stored.type.shape[:-1]) != 1:
+        name = bias.names[0] if bias else node.inputs[2]
+        stored = self._tensors.get(name)
+        if not stored or math.prod(stored.type.shape[:-1]) != 1 or node.attributes.get("beta", 1) != 1:
             return None
-        scales = bias.scales * node.attributes.get("beta", 1)
-        wanted = x.scales * weights.scales * node.attributes.get("alpha", 1)
-        comparable = scales.size == wanted.size or 1 in (scales.size, wanted.size)
-        return bias.names[0] if comparable and np.allclose(scales, wanted, rtol=1e-5, atol=0) else None
+        steps = x.scales * weights.scales * node.attributes.get("alpha", 1)
+        values = bias.scales if bias else stored.constant.array().reshape(-1)
+        if values.size != steps.size and 1 not in (values.size, steps.size):
+            return None
+        if bias:
+            fits = bias.dtype == INT32 and not bias.zeros.any() and np.allclose(values, steps, rtol=1e-5, atol=0)
+        else:
+            fits = values.dtype == FLOAT32 and bool(np.all(np.abs(values) < steps * _LARGEST_BIAS))
+        return name if fits else None
 
     def _bounds(self, node: FileNode) -> tuple[float, float] | None:
         if node.kind not in ("Relu", "Clip") or node.lacking:
@@ -156,9 +166,9 @@ class _Finder:
     def _sole_consumer(self, name: str) -> FileNode | None:
         return self._consumers[name][0] if len(self._consumers[name]) == 1 else None
 
-    def _before(self, name: str) -> _Scaling | None:
+    def _before(self, name: str, kinds: tuple[str, ...] = _DEQUANTIZE) -> _Scaling | None:
         node = self._producers.get(name)
-        return self._scaling(node) if node and node.kind in _DEQUANTIZE else None
+        return self._scaling(node) if node and node.kind in kinds else None
 
     def _after(self, name: str) -> _Scaling | None:
         node = self._sole_consumer(name)

@@ -59,6 +59,13 @@ def plain_value(attribute: pb.AttributeProto) -> Any:
     return read(attribute) if read else None
 
 
+def check_without_schema(attributes: Mapping[str, pb.AttributeProto]) -> None:
+    """In ONNX Runtime's own operators, an attribute has the type that it has in the standard's, or is an integer."""
+    for name, attribute in attributes.items():
+        if attribute.type != _usual_types().get(name, pb.AttributeProto.INT):
+            raise InvalidOperation(f'its attribute "{printable(name)}" has the wrong type')
+
+
 @functools.lru_cache(maxsize=1024)
 def find_schema(kind: str, opset: int) -> Schema | None:
     """None for an operator that the standard does not have."""
@@ -112,6 +119,12 @@ def render_kept(kinds: Iterable[str]) -> str:
 @functools.cache
 def _kept() -> dict[str, list[list[Any]]]:
     return json.loads(KEPT.read_bytes())
+
+
+@functools.cache
+def _usual_types() -> dict[str, int]:
+    newest = [Schema(*versions[-1]) for versions in _kept().values()]
+    return {name: kind for schema in newest for name, kind in schema.attribute_types.items()}
 
 
 def _versions(kind: str, opset: int) -> list[Schema]:

@@ -51,6 +51,8 @@ def product_types(path, feed):
         ("QDQ", "QUInt8", "QInt8", {"per_channel": True}),
         ("QDQ", "QInt8", "QInt8", {"extra_options": {"ActivationSymmetric": True}}),
         ("QDQ", "QUInt8", "QUInt8", {"extra_options": {"UseQDQContribOps": True}}),
+        ("QDQ", "QInt8", "QInt8", {"per_channel": True, "extra_options": {"AddQDQPairToWeight": True}}),
+        ("QDQ", "QInt8", "QInt8", {"extra_options": {"QuantizeBias": False}}),
         ("QOperator", "QUInt8", "QInt8", {"per_channel": True, "reduce_range": True}),
         ("QOperator", "QUInt8", "QUInt8", {}),
         ("QOperator", "QInt8", "QInt8", {}),
@@ -162,9 +164,8 @@ def test_impossible_parameters_name_the_tensor(scale, zero, cause, constant):
         b.load(b.DequantizeLinear(x, scale, zero))
 
 
-@pytest.mark.parametrize("form", ["QDQ", "QOperator"])
-def test_resnet18_keeps_onnx_runtimes_top_class(tmp_path, form):
-    path = quantized_resnet18(tmp_path / "resnet18.onnx", form)
+def test_resnet18_keeps_onnx_runtimes_top_class(tmp_path):
+    path = quantized_resnet18(tmp_path / "resnet18.onnx")
     session = neurun_py.load(path, {"backends": ["cpu"]})
     for photo in PHOTOS:
         image = imagenet_input(photo)

@@ -292,6 +292,8 @@ def test_opsets_out_of_range(opset, cause):
         (lambda b, x: b.Softmax(x, axis=1.0), '"axis" has the wrong type'),
         (lambda b, x: b.Concat(x, x), 'lacks the attribute "axis"'),
         (lambda b, x: b.Conv(x, None), "lacks an input"),
+        (lambda b, x: b.TopK(x, [True], outputs=2)[0], "needs integers"),
+        (lambda b, x: b.node("com.microsoft.QuickGelu", x, alpha="big"), '"alpha" has the wrong type'),
         (lambda b, x: b.Softmax(x, axis=4), "axis 4"),
         (lambda b, x: b.Conv(x, b.noise(2, 5, 1, 1)), "do not fit"),
         (lambda b, x: b.Conv(x, b.noise(2, 3, 1, 1), strides=[0, 1]), "strides"),

@@ -34,7 +34,7 @@ def loop(node: Builder, count: Operand | None = None, condition: Operand | None 
     body, carried = node["body"], list(states)
     collected: list[list[Any]] = [[] for _ in body.outputs[1 + len(states) :]]
     going: Any = condition or node.constant(True, BOOL)
-    for step in range(node.scalar(count)) if count else itertools.count():
+    for step in range(node.integer(count)) if count else itertools.count():
         if condition and not node.scalar(going):
             break
         _check_iterations(step + 1)
@@ -86,7 +86,7 @@ def sequence_length(node: Builder, items: list[Operand]) -> Operand:
 
 
 def _position(node: Builder, position: Operand, items: list[Operand], spare: int = 0) -> int:
-    index = node.scalar(position)
+    index = node.integer(position)
     require(-len(items) <= index < len(items) + spare, f"position {index} is outside a sequence of {len(items)}")
     return index + len(items) if index < 0 else index
 

@@ -15,13 +15,13 @@ LONGEST_TRANSFORM = 4096  # the matrix grows with the square
 @converts("DFT")
 def dft(node: Builder, x: Operand, length: Operand | None = None, axis: Operand | None = None) -> Operand:
     rank = len(x.shape)
-    along = node.axis(node.scalar(axis) if axis else node.get("axis", -2), rank)
+    along = node.axis(node.integer(axis) if axis else node.get("axis", -2), rank)
     require(along < rank - 1, "its axis is that of the real and imaginary parts")
     if node["inverse"]:
         raise Unsupported("the inverse transform is not supported")
     others = [other for other in range(rank - 1) if other != along]
     order = (*others, along, rank - 1)
-    spectrum = _transform(node, node.transpose(x, order), node.scalar(length) if length else x.shape[along])
+    spectrum = _transform(node, node.transpose(x, order), node.integer(length) if length else x.shape[along])
     return node.transpose(spectrum, tuple(map(order.index, range(rank))))
 
 
@@ -30,7 +30,7 @@ def stft(
     node: Builder, x: Operand, step: Operand, window: Operand | None = None, length: Operand | None = None
 ) -> Operand:
     require(len(x.shape) == 3, "its input is not 3-D")
-    size, hop = node.scalar(length) if length else window.shape[0] if window else x.shape[1], node.scalar(step)
+    size, hop = node.integer(length) if length else window.shape[0] if window else x.shape[1], node.integer(step)
     require(0 < size <= x.shape[1] and hop > 0, "its frames do not fit its input")
     shape = (1 + (x.shape[1] - size) // hop, size)
     places = node.emit(ops.Add(), node.emit(ops.Mul(), node.positions(shape, 0), hop), node.positions(shape, 1))

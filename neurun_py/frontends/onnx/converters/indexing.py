@@ -13,7 +13,7 @@ _REDUCTIONS = {name: name for name in ("none", "add", "mul", "max", "min")}
 def gather(node: Builder, x: Operand, indices: Operand) -> Operand:
     axis = node.axis(node["axis"], len(x.shape))
     if indices.constant and indices.type.size == 1 and indices.dtype.kind == "i" and not x.constant:
-        index, extent = node.scalar(indices), x.shape[axis]
+        index, extent = node.integer(indices), x.shape[axis]
         require(-extent <= index < extent, f"index {index} is out of range for an axis of {extent}")
         picked = node.slice(x, {axis: range(index % extent, index % extent + 1)})
         return node.reshape(picked, (*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :]))

@@ -38,6 +38,14 @@ def _rescaled(node: Builder, x: Operand, weights: Quantization, scale: Operand, 
     return Integers(weights, Rescale.from_scales(factors.tolist(), Rounding.FLOAT_EVEN), dtype, output, (low, high))
 
 
+def _whole_bias(node: Builder, bias: Operand | None, x_scale: Operand, weight_scale: Operand) -> Operand | None:
+    """A QDQ model may leave its bias in floats. It is rounded to the scale of the totals, as ONNX Runtime does."""
+    if bias is None or bias.dtype != FLOAT32:
+        return bias
+    steps = node.emit(ops.Mul(), node.emit(ops.Mul(), node.reshape(x_scale, ()), weight_scale), node.get("alpha", 1))
+    return node.cast(node.emit(ops.Round(), node.emit(ops.Div(), bias, steps)), INT32)
+
+
 @converts("QLinearConv", quantized=FIRST)
 def linear_conv(
     node: Builder,
@@ -53,7 +61,7 @@ def linear_conv(
 ) -> Operand:
     x = with_quantization(node, x, x_scale, x_zero)
     integers = _rescaled(node, x, _weights(node, weights, weight_scale, weight_zero, 0), scale, zero)
-    return convolve(node, x, weights, bias, integers)
+    return convolve(node, x, weights, _whole_bias(node, bias, x_scale, weight_scale), integers)
 
 
 @converts("QLinearMatMul", quantized=slice(0, 4, 3))
@@ -93,6 +101,7 @@ def quantized_gemm(
     weights = swapped(node, b, not node.get("transB"))
     if c and math.prod(c.shape[:-1]) != 1:
         raise Unsupported("a bias that differs from row to row is not supported")
+    c = _whole_bias(node, c, a_scale, b_scale)
     bias = c and node.expand(node.reshape(c, (c.type.size,)), weights.shape[:1])
     if scale:
         return product(node, ops.FullyConnected(), a, weights, bias, _rescaled(node, a, quantization, scale, zero))

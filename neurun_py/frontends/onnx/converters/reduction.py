@@ -86,11 +86,11 @@ def softmax_of(node: Builder, kind: str, x: Operand, axis: int, opset: int) -> O
 
 @converts("CumSum")
 def cumulative_sum(node: Builder, x: Operand, axis: Operand) -> Operand:
-    along = node.axis(node.scalar(axis), len(x.shape))
+    along = node.axis(node.integer(axis), len(x.shape))
     return node.emit(ops.CumSum(axis=along, exclusive=bool(node["exclusive"]), reverse=bool(node["reverse"])), x)
 
 
 @converts("TopK")
 def top_k(node: Builder, x: Operand, k: Operand | None = None) -> list[Operand]:
-    axis, count = node.axis(node["axis"], len(x.shape)), node.scalar(k) if k else node["k"]
+    axis, count = node.axis(node["axis"], len(x.shape)), node.integer(k) if k else node["k"]
     return list(node.emit_all(ops.TopK(axis=axis, k=count, largest=bool(node.get("largest", 1))), [x]))
