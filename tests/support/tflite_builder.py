@@ -84,8 +84,8 @@ class TfliteBuilder:
         self.graph.inputs.append(tensor.index)
         return tensor
 
-    def variable(self, shape):
-        tensor = self.tensor(shape)
+    def variable(self, shape, dtype="float32", scale=None):
+        tensor = self.tensor(shape, dtype, scale)
         tensor.record.isVariable = True
         return tensor
 

@@ -37,6 +37,7 @@ class FileOperator:
     is_custom: bool
     inputs: tuple[int, ...]
     outputs: tuple[int, ...]
+    intermediates: tuple[int, ...]  # tensors that only carry the scales of its inner steps
     options: Mapping[str, Any]  # by the field names of the schema's object API
     custom_options: bytes
 
@@ -229,6 +230,7 @@ class File:
             is_custom=is_custom,
             inputs=self._tensor_indices(table.InputsAsNumpy(), ABSENT, tensor_count, f"node {index}"),
             outputs=self._tensor_indices(table.OutputsAsNumpy(), 0, tensor_count, f"node {index}"),
+            intermediates=self._tensor_indices(table.IntermediatesAsNumpy(), 0, tensor_count, f"node {index}"),
             options={
                 key: self._numbers(value) if isinstance(value, np.ndarray) else value
                 for key, value in fields.items()

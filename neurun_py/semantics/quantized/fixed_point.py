@@ -1,9 +1,11 @@
 """Fixed-point arithmetic, as gemmlowp defines it for TFLite.
 
-Values are 32-bit integers held in int64 arrays. In the format Qn, a value has `n` integer bits and `31 - n` others.
+Values have 32 bits unless `bits` says otherwise, and are held in int64 arrays. In the format Qn, a value has a sign,
+`n` integer bits, and the rest as its fraction.
 """
 
 import math
+from functools import partial
 
 import numpy as np
 
@@ -12,8 +14,8 @@ Integers = np.ndarray | int
 INT32_MAX = (1 << 31) - 1
 
 
-def constant(value: float, integer_bits: int = 0) -> int:
-    return round(value * (1 << (31 - integer_bits)))
+def constant(value: float, integer_bits: int = 0, bits: int = 32) -> int:
+    return round(value * (1 << (bits - 1 - integer_bits)))
 
 
 def wrapped(x: Integers) -> np.ndarray:
@@ -52,29 +54,40 @@ def _half_sum(a: Integers, b: Integers) -> np.ndarray:
     return shift_right(np.add(a, b), 1)
 
 
-def exp_of_negative(x: np.ndarray) -> np.ndarray:
-    """Q5 to Q0: a Taylor series over the last quarter, times a factor for each higher bit."""
-    quarter = constant(1 / 4, 5)
+def exp_of_negative(x: np.ndarray, integer_bits: int = 5, bits: int = 32) -> np.ndarray:
+    """To Q0: a Taylor series over the last quarter, times a factor for each higher bit."""
+    times, one = partial(high_product, bits=bits), (1 << (bits - 1)) - 1
+    quarter = constant(1 / 4, integer_bits, bits)
     fraction = (x & (quarter - 1)) - quarter
-    t = shift_left(fraction, 5) + constant(1 / 8)
-    t2 = high_product(t, t)
-    higher = high_product(shift_right(high_product(t2, t2), 2) + high_product(t2, t), constant(1 / 3))
-    centre = constant(math.exp(-1 / 8))
-    result = centre + high_product(centre, t + shift_right(higher + t2, 1))
-    for bit in range(7):
-        result = np.where(
-            (fraction - x) & (quarter << bit), high_product(result, constant(math.exp(-(2**bit) / 4))), result
-        )
-    return np.where(x == 0, INT32_MAX, result)
+    t = shift_left(fraction, integer_bits, bits) + constant(1 / 8, 0, bits)
+    t2 = times(t, t)
+    higher = times(shift_right(times(t2, t2), 2) + times(t2, t), constant(1 / 3, 0, bits))
+    centre = constant(math.exp(-1 / 8), 0, bits)
+    result = np.minimum(centre + times(centre, t + shift_right(higher + t2, 1)), one)
+    for bit in range(min(integer_bits, 5) + 2):
+        factor = constant(math.exp(-(2**bit) / 4), 0, bits)
+        result = np.where((fraction - x) & (quarter << bit), times(result, factor), result)
+    return np.select([x == 0, x < -128 * quarter], [one, 0], result)
 
 
-def one_over_one_plus(x: np.ndarray) -> np.ndarray:
-    """Q0 to Q0, for `x` from 0 to 1, by three steps of Newton's method in Q2."""
-    half = _half_sum(x, INT32_MAX)
-    estimate = constant(48 / 17, 2) + high_product(half, constant(-32 / 17, 2))
+def _two_over_one_plus(x: np.ndarray, bits: int) -> np.ndarray:
+    """Q0 to Q2, for `x` from 0 to 1, by three steps of Newton's method."""
+    times, half = partial(high_product, bits=bits), _half_sum(x, (1 << (bits - 1)) - 1)
+    estimate = constant(48 / 17, 2, bits) + times(half, constant(-32 / 17, 2, bits))
     for _ in range(3):
-        estimate = estimate + shift_left(high_product(estimate, constant(1, 2) - high_product(half, estimate)), 2)
-    return shift_left(estimate, 1)
+        estimate = estimate + shift_left(times(estimate, constant(1, 2, bits) - times(half, estimate)), 2, bits)
+    return estimate
+
+
+def one_over_one_plus(x: np.ndarray, bits: int = 32) -> np.ndarray:
+    """Q0 to Q0."""
+    return shift_left(_two_over_one_plus(x, bits), 1, bits)
+
+
+def tanh(x: np.ndarray, integer_bits: int, bits: int) -> np.ndarray:
+    """To Q0, as `2 / (1 + exp(-2 * x)) - 1`."""
+    decay = exp_of_negative(-np.abs(x), integer_bits + 1, bits)
+    return np.sign(x) * shift_left(_two_over_one_plus(decay, bits) - constant(1, 2, bits), 2, bits)
 
 
 def reciprocal(x: np.ndarray, integer_bits: int) -> tuple[np.ndarray, np.ndarray]:
