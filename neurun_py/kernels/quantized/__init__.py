@@ -1,6 +1,6 @@
 """Quantised kernels that both backends share. They equal the definitions in `semantics.quantized` in every bit."""
 
-from neurun_py.kernels.quantized import elementwise, extremes, matrix, pooling, resize, softmax, sums
+from neurun_py.kernels.quantized import elementwise, extremes, lines, matrix, pooling, resize, softmax, sums
 from neurun_py.kernels.rule import Rule
 
 RULES: tuple[Rule, ...] = (
@@ -11,4 +11,5 @@ RULES: tuple[Rule, ...] = (
     resize.RULE,
     softmax.RULE,
     *sums.RULES,
+    *lines.RULES,
 )

@@ -13,7 +13,7 @@ from neurun_py import semantics
 from neurun_py.ir import Node, Operand, ops
 from neurun_py.ir.tensor import UINT8
 from neurun_py.kernels.step import WeightStore, buffer
-from neurun_py.simd import Pointer, Vector, aligned, load, maximum, minimum, parameters
+from neurun_py.simd import Pointer, Vector, aligned, convert, load, maximum, minimum, parameters
 from neurun_py.simd.integer import STRAIGHT, narrow
 
 
@@ -77,6 +77,10 @@ class Source:
 
     def read(self, offset: Any, lanes: int) -> Vector:
         return load(self.data + offset, lanes) ^ self.flip
+
+    def value(self, offset: Any) -> Any:
+        """One flipped byte, as int64."""
+        return convert(self.data[offset], np.int64) ^ self.flip
 
 
 def source_of(operand: Operand, weights: WeightStore) -> Source:

@@ -3,9 +3,15 @@
 import math
 from typing import Any
 
+import numpy as np
+
 from neurun_py.semantics.quantized.fixed_point import INT32_MAX, constant
-from neurun_py.simd import maximum, minimum, where
+from neurun_py.simd import convert, maximum, minimum, where
 from neurun_py.simd.integer import leading_zeros
+
+
+def wrapped(x: Any) -> Any:
+    return convert(convert(x, np.int32), np.int64)
 
 
 def high_product(a: Any, b: Any) -> Any:
@@ -19,6 +25,10 @@ def shift_right(x: Any, amount: Any) -> Any:
 
 def _shift_left(x: Any, amount: Any) -> Any:
     return minimum(maximum(x << amount, -INT32_MAX - 1), INT32_MAX)
+
+
+def multiply(x: Any, multiplier: Any, shift: Any) -> Any:
+    return shift_right(high_product(wrapped(x << maximum(shift, 0)), multiplier), maximum(-shift, 0))
 
 
 def _zeros(x: Any) -> Any:
@@ -35,6 +45,17 @@ def _one_over_one_plus(x: Any) -> Any:
 
 def reciprocal(x: Any, integer_bits: int) -> tuple[Any, Any]:
     return _one_over_one_plus((x << _zeros(x)) - (1 << 31)), integer_bits - _zeros(x)
+
+
+def inverse_sqrt(x: Any) -> tuple[Any, Any]:
+    pairs = (_zeros(maximum(x, 1)) - 1) // 2 - 1
+    half = shift_right(where(pairs < 0, x >> 2, x << 2 * maximum(pairs, 0)) >> 1, 1)
+    root = convert(constant(1, 3), np.int64)
+    for _ in range(5):
+        cube = _shift_left(high_product(high_product(root, root), root), 6)
+        root = _shift_left(high_product(root, constant(1.5, 3)) - high_product(half, cube), 3)
+    multiplier = wrapped(high_product(root, constant(math.sqrt(0.5))) << maximum(pairs - 11, 0))
+    return where(x <= 1, INT32_MAX, multiplier), where(x <= 1, 0, minimum(pairs - 11, 0))
 
 
 def log_of_at_least_one(x: Any) -> Any:

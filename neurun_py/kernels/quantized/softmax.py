@@ -44,8 +44,7 @@ class Logarithms:
     def of_line(self, total: Any, dtype: np.dtype) -> tuple[Any, Any]:
         """The logarithm of the sum, and the distance from which on a result would not fit."""
         logarithm = fixed_point.log_of_at_least_one(total)
-        raised = convert(convert((logarithm - (1 << 31)) << maximum(self.shift, 0), np.int32), np.int64)
-        overflow = -fixed_point.shift_right(fixed_point.high_product(raised, self.multiplier), maximum(-self.shift, 0))
+        overflow = -fixed_point.multiply(logarithm - (1 << 31), self.multiplier, self.shift)
         return logarithm, minimum(overflow, self.reach + 1)
 
     def of_value(self, line: tuple[Any, Any], distance: Any, limits: np.iinfo) -> Any:
@@ -79,7 +78,7 @@ class Softmax(Kernel):
 
 @unrolled
 def _value(kernel: Softmax, place: Any) -> Any:
-    return convert(kernel.x.data[place], np.int64) ^ kernel.x.flip
+    return kernel.x.value(place)
 
 
 @unrolled

@@ -82,3 +82,18 @@ def test_the_index_of_an_extreme_among_equals(kind):
         y = net(kind(axes=(1,), last=bool(seed % 2)), x)
         few_values = net.rng.choice([0, 127, 128, 255], x.shape).astype(x.dtype)
         check_graph(net.done(y), {"x0": few_values})
+
+
+def test_products_along_axes():
+    for seed in seeds(20):
+        net = QuantizedNet(seed)
+        x = net.tensor(2, 30, 3, 2, scale=net.pick(0.02, 0.02, None))
+        net.apply(ops.ReduceProd(axes=net.pick((2,), (0, 3), (1,), ())), x, scale=net.pick(0.1, 0.1, None))
+        net.check()
+
+
+def test_l2_normalization():
+    for seed in seeds(20):
+        net = QuantizedNet(seed)
+        net(ops.L2Normalization(axis=1), net.tensor(net.between(1, 9), net.pick(1, 2, 40, 40_000), net.pick(1, 3)))
+        net.check()
