@@ -11,6 +11,7 @@ from neurun_py.ir.ops.gather import *
 from neurun_py.ir.ops.matrix import *
 from neurun_py.ir.ops.normalization import *
 from neurun_py.ir.ops.pooling import *
+from neurun_py.ir.ops.quantized_recurrent import *
 from neurun_py.ir.ops.recurrent import *
 from neurun_py.ir.ops.reduction import *
 from neurun_py.ir.ops.resampling import *
