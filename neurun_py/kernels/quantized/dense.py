@@ -11,6 +11,7 @@ from neurun_py.kernels.quantized.product import Product
 from neurun_py.kernels.quantized.tiling import Shape, Staging, Tiling, tiled_kernels
 from neurun_py.kernels.rule import BYTES_PER_SECOND, Context
 from neurun_py.simd import (
+    LANES,
     REGISTERS,
     Kernel,
     Pointer,
@@ -101,7 +102,13 @@ def _tiling(product: Product) -> Tiling:
     return best if best.seconds < usual.seconds * _WORTH_ANOTHER_SHAPE else usual
 
 
+def _summing(product: Product) -> Product:
+    """Summing a pixel's inputs pays where many channels share the sum."""
+    return replace(product, may_sum_inputs=product.groups == 1 and product.channels > LANES)
+
+
 def dense_seconds(product: Product) -> float:
+    product = _summing(product)
     moved = 2 * product.x.type.nbytes + product.weights.type.nbytes
     return _tiling(product).seconds + moved / BYTES_PER_SECOND + packing_seconds(product)
 
@@ -138,6 +145,7 @@ def dense_kernels(
     product: Product, context: Context, x: Pointer | None = None, pairs: np.ndarray | None = None
 ) -> list[Kernel]:
     """`x` stands in for the product's input. `pairs` gives, for each image, which input and which weights it takes."""
+    product = _summing(product)
     tiling, (runs, length) = _tiling(product), _runs(product)
     dot, itemsize, depth = tiling.dot, tiling.dot.activation.itemsize, product.groups * product.depth
 

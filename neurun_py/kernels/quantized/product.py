@@ -22,6 +22,9 @@ INSTRUCTIONS_PER_SECOND = 2 * MACS_PER_SECOND / LANES
 INSTRUCTIONS_FOR_A_DOT = 4 if TARGET.tiles == "neon" and not QUADS else 2
 INSTRUCTIONS_TO_FINISH = 12
 
+_MOST_PHASES = 4096  # of a transposed convolution, each of which is planned as a kernel
+_ANY_PADDED_SIZE = 1 << 24  # padding is staged, so beyond this it must be in proportion to the operands
+
 
 @dataclass(frozen=True)
 class Product:
@@ -50,6 +53,7 @@ class Product:
     # What is applied to the stored result, and the operand that then holds it in place of `y`.
     follower: Subkernel | None = None
     followed: Operand | None = None
+    may_sum_inputs: bool = False  # see `input_sums`
 
     @property
     def target(self) -> Operand:
@@ -82,7 +86,7 @@ class Product:
     @functools.cached_property
     def dot(self) -> Dot:
         """Weights less a zero point take nine bits, which only the 16-bit product has."""
-        return QUADS if QUADS and not self.weight_zeros.any() else PAIRS
+        return QUADS if QUADS and (self.may_sum_inputs or not self.weight_zeros.any()) else PAIRS
 
     def staged_flip(self, dot: Dot) -> int:
         """What turns an input byte into a factor of `dot`."""
@@ -131,6 +135,24 @@ def product_refusal(node: Node) -> str | None:
         return needs_bytes(node, [x, node.output]) or rescale_refusal(rescale)
     if node.output.dtype != INT32 or getattr(node.op, "clamp", ops.NO_CLAMP) != ops.NO_CLAMP:
         return "it needs a scale, or else an output of int32 with no activation"
+    return None
+
+
+def convolution_refusal(node: Node) -> str | None:
+    op, (x, weights, _) = node.op, node.inputs
+    assert isinstance(op, ops.Convolution)
+    if refusal := product_refusal(node):
+        return refusal
+    _, height, width, depth = op.nhwc(x.shape)
+    if isinstance(op, ops.TransposeConv2D):
+        if math.prod(map(min, op.stride, op.nhwc(node.output.shape)[1:3])) > _MOST_PHASES:
+            return f"it takes no stride of more than {_MOST_PHASES} pixels in all"
+        margins = [2 * (weights.shape[1 + axis] - 1) * op.dilation[axis] // op.stride[axis] for axis in (0, 1)]
+    else:
+        margins = [sum(op.padding[:2]), sum(op.padding[2:])]
+    padded = (height + margins[0]) * (width + margins[1]) * depth
+    if padded > max(_ANY_PADDED_SIZE, 16 * (x.type.size + node.output.type.size)):
+        return "it takes no padding or dilation this much larger than its image"
     return None
 
 

@@ -28,7 +28,7 @@ from neurun_py.simd import (
     store_partial,
     unrolled,
 )
-from neurun_py.simd.integer import Dot, dot
+from neurun_py.simd.integer import PAIRS, Dot, dot
 
 
 @parameters
@@ -37,7 +37,7 @@ class Panels:
 
     data: Pointer
     starts: Pointer  # of the totals
-    zeros: Pointer | None  # what `data` must lose as it is widened
+    zeros: Pointer | None  # what `data` must lose: as it is widened, or else times the sum of the inputs
     pitch: int  # the panels from one image to the next, where each has its own weights
     places: Pointer  # for each panel: where its input lies from a pixel's origin, and its first output channel
     width: int  # the channels that a panel gives
@@ -56,6 +56,7 @@ class Tiles(Subkernel):
     origins: Pointer  # of each pixel in a staged band, in bytes
     finish: Finish
     pixel_pitch: int  # in the output, in bytes
+    sums_start: int  # of the pixels' sums of inputs in the room, in words, where there are any
 
     def run(self, staged: Pointer, band: Pointer, image: int, pixels: int, first: int, last: int) -> None:
         """The panels from `first` to `last` of a band."""
@@ -68,7 +69,8 @@ class Tiles(Subkernel):
             while next_pixel < pixels:
                 pixel = max(min(next_pixel, pixels - self.rows), 0)  # the last tile overlaps the one before
                 next_pixel += self.rows
-                results = _finished(self, _totals(self, _origins(self, inputs, pixel), own, panel), panel)
+                start = _start(self, own, panel, reinterpret(staged, np.int32) + (self.sums_start + pixel))
+                results = _finished(self, _totals(self, start, _origins(self, inputs, pixel), own, panel), panel)
                 if is_whole:
                     store_rows(outputs + pixel * self.pixel_pitch, self.pixel_pitch, results)
                 else:
@@ -78,8 +80,8 @@ class Tiles(Subkernel):
 
 
 @routine
-def _totals(tiles: Tiles, origins: Sequence[Pointer], own: int, panel: int) -> Tile:
-    tile, weights, step = _start(tiles, own), tiles.panels.data + own * tiles.steps * _step_size(tiles), 0
+def _totals(tiles: Tiles, tile: Tile, origins: Sequence[Pointer], own: int, panel: int) -> Tile:
+    weights, step = tiles.panels.data + own * tiles.steps * _step_size(tiles), 0
     while True:
         tile = _multiply(tiles, tile, origins, tiles.offsets[step], weights, panel)
         weights += _step_size(tiles)
@@ -89,9 +91,15 @@ def _totals(tiles: Tiles, origins: Sequence[Pointer], own: int, panel: int) -> T
 
 
 @unrolled
-def _start(tiles: Tiles, panel: Any) -> Tile:
-    starts = tiles.panels.starts + panel * tiles.vectors * LANES
-    return [[load(starts + vector * LANES) for vector in range(tiles.vectors)]] * tiles.rows
+def _start(tiles: Tiles, own: Any, panel: Any, sums: Pointer) -> Tile:
+    def vectors_of(table: Pointer, number: Any) -> list[Vector]:
+        return [load(table + (number * tiles.vectors + vector) * LANES) for vector in range(tiles.vectors)]
+
+    starts = vectors_of(tiles.panels.starts, own)
+    if tiles.panels.zeros is None or tiles.dot == PAIRS:
+        return [starts] * tiles.rows
+    zeros = vectors_of(tiles.panels.zeros, panel)
+    return [[start - zero * sums[row] for start, zero in zip(starts, zeros, strict=True)] for row in range(tiles.rows)]
 
 
 @unrolled
@@ -108,7 +116,7 @@ def _step_size(tiles: Tiles) -> int:
 def _multiply(tiles: Tiles, tile: Tile, origins: Sequence[Pointer], offset: Any, weights: Pointer, panel: Any) -> Tile:
     lanes, zeros = LANES * tiles.dot.depth, tiles.panels.zeros
     factors = [convert(load(weights + vector * lanes, lanes), tiles.dot.weight) for vector in range(tiles.vectors)]
-    if zeros is not None:
+    if zeros is not None and tiles.dot == PAIRS:
         factors = [w - load(zeros + (panel * tiles.vectors + v) * lanes, lanes) for v, w in enumerate(factors)]
 
     def inputs(origin: Pointer, vector: int) -> Vector:

@@ -7,6 +7,7 @@ import numpy as np
 
 from neurun_py.kernels.quantized.bands import Cut, banded_kernels
 from neurun_py.kernels.quantized.encoding import table_of
+from neurun_py.kernels.quantized.input_sums import input_sums
 from neurun_py.kernels.quantized.product import (
     INSTRUCTIONS_FOR_A_DOT,
     INSTRUCTIONS_PER_SECOND,
@@ -16,8 +17,8 @@ from neurun_py.kernels.quantized.product import (
 from neurun_py.kernels.quantized.rescaling import Finish, finish_of
 from neurun_py.kernels.quantized.tiles import Panels, Tiles
 from neurun_py.kernels.rule import STEP_SECONDS, Context
-from neurun_py.simd import LANES, Kernel, Pointer, Subkernel
-from neurun_py.simd.integer import BYTES, Dot
+from neurun_py.simd import LANES, Kernel, Pointer, Subkernel, aligned
+from neurun_py.simd.integer import BYTES, PAIRS, Dot
 
 # A band's staged input and its output should share the first cache, but a band must repay reading the weights.
 BAND_BYTES = 20_000
@@ -78,12 +79,12 @@ class Tiling:
 
     def panels(self, data: Pointer, starts: Pointer, inputs: np.ndarray, product: Product, pitch: int = 0) -> Panels:
         """`inputs` is where each panel's input lies from a pixel's origin."""
-        zeros = product.weight_zeros
-        shifts = zeros.any() and not self.depthwise
+        zeros = product.weight_zeros[self.columns % product.channels]
+        words = zeros.repeat(2, axis=1) if self.dot == PAIRS else zeros.astype(np.int32)
         return Panels(
             data=data,
             starts=starts,
-            zeros=table_of(zeros[self.columns].repeat(2, axis=1), np.int16) if shifts else None,
+            zeros=aligned(words) if zeros.any() and not self.depthwise else None,
             pitch=pitch,
             places=table_of(np.stack([inputs, self.firsts * product.y.dtype.itemsize], axis=1)),
             width=min(self.channels, self.shape.columns),
@@ -133,10 +134,15 @@ def tiled_kernels(product: Product, tiling: Tiling, panels: Panels, staging: Sta
         offsets=table_of(staging.offsets),
         origins=table_of(np.concatenate([origins.ravel(), np.zeros(tiling.shape.rows)])),
         finish=tiling.finish(product),
+        sums_start=staged_bytes // 4,
         pixel_pitch=pixel_bytes * (product.steps[1] if product.steps else 1),
     )
-    cut = Cut(parts, splits_panels, tiling.panel_count, band, width, staged_bytes)
-    return banded_kernels(product, staging.stage, tiles, cut, context)
+    stage, room_size = staging.stage, staged_bytes
+    if panels.zeros is not None and tiling.dot != PAIRS:
+        stage = input_sums(tiling.dot, stage, staging.offsets, tiles.origins, width, tiles.sums_start)
+        room_size += (4 * len(tiles.origins) // 64 + 1) * 64
+    cut = Cut(parts, splits_panels, tiling.panel_count, band, width, room_size)
+    return banded_kernels(product, stage, tiles, cut, context)
 
 
 def _splits_panels(product: Product, tiling: Tiling, parts: int) -> bool:

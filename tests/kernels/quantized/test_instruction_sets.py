@@ -35,7 +35,8 @@ def check_sample(backends):
     for backend in backends:
         net, channels = QuantizedNet(3), 4 * LANES
         x = net.tensor(1, 12, 2 * LANES, channels, dtype=np.int8, scale=0.05)
-        net.product(ops.Conv2D, x, net.weights((channels, 3, 3, channels), 0, True), channels, padding=(1, 1, 1, 1))
+        weights = net.weights((channels, 3, 2, channels), 0, centred=backend != "cpu")
+        net.product(ops.Conv2D, x, weights, channels, padding=(1, 1, 1, 0))
         weights = net.weights((1, 3, 3, channels), 3, centred=backend == "cpu")
         net.product(ops.DepthwiseConv2D, x, weights, channels, rectified=True)
         net.arithmetic(ops.Add, x, net.apply(ops.Tanh(), x, scale=0.0213))

@@ -132,9 +132,25 @@ def test_a_residual_sum_and_a_table_share_the_step_of_their_producer(backend, sh
     assert fused == [["Conv2D", "Add"], ["Conv2D", "HardSwish", "Tanh"]]
 
 
+@on_both
+@pytest.mark.parametrize(
+    ("kind", "attributes", "cause"),
+    [
+        (ops.Conv2D, {"dilation": (9000, 9000), "padding": (9000,) * 4}, "padding or dilation"),
+        (ops.TransposeConv2D, {"stride": (100, 100)}, "stride"),
+    ],
+)
+def test_windows_out_of_all_proportion_are_refused(backend, kind, attributes, cause):
+    net = QuantizedNet()
+    net.product(kind, net.tensor(1, 2, 2, 1), net.weights((1, 3, 3, 1), 0, True), 1, **attributes)
+    with pytest.raises(UnsupportedError, match=cause):
+        net.check(backend)
+
+
 @pytest.fixture
 def with_winograd(monkeypatch):
     monkeypatch.setattr("neurun_py.program.options_of", lambda config: Options(threads=config.threads))
+    monkeypatch.setattr("neurun_py.backends.cpu.quantized.convolution.winograd_seconds", lambda product: 0)
 
 
 def test_winograd_is_exact(with_winograd):

@@ -16,7 +16,7 @@ from neurun_py.kernels.quantized.product import (
     INSTRUCTIONS_TO_FINISH,
     Product,
     convolution_products,
-    product_refusal,
+    convolution_refusal,
 )
 from neurun_py.kernels.quantized.rescaling import each_channel, finish_of
 from neurun_py.kernels.quantized.tiling import Shape
@@ -158,7 +158,7 @@ def _build(nodes: Sequence[Node], context: Context) -> CompiledStep:
 
 def _refusal(node: Node) -> str | None:
     is_constant = all(operand.constant for operand in node.inputs[1:])
-    return product_refusal(node) or (None if is_constant else "it takes no dynamic weights of 8 bits")
+    return convolution_refusal(node) or (None if is_constant else "it takes no dynamic weights of 8 bits")
 
 
 def _cost(node: Node, options: Options) -> float:

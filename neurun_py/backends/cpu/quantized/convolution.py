@@ -8,7 +8,7 @@ from neurun_py.backends.cpu.quantized.winograd import has_winograd, winograd_ker
 from neurun_py.ir import Node, ops
 from neurun_py.kernels.quantized.dense import as_pixel_rows, dense_kernels, dense_seconds
 from neurun_py.kernels.quantized.followers import followers, with_followers
-from neurun_py.kernels.quantized.product import Product, convolution_products, product_refusal
+from neurun_py.kernels.quantized.product import Product, convolution_products, convolution_refusal
 from neurun_py.kernels.rule import Context, Options, Rule
 from neurun_py.kernels.step import CompiledStep
 from neurun_py.simd import Kernel
@@ -48,5 +48,5 @@ def _cost(node: Node, options: Options) -> float:
 
 
 RULE = Rule(
-    operations=(ops.Convolution,), build=_build, refusal=product_refusal, cost=_cost, extend=followers, priority=2
+    operations=(ops.Convolution,), build=_build, refusal=convolution_refusal, cost=_cost, extend=followers, priority=2
 )
