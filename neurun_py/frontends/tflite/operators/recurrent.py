@@ -111,6 +111,7 @@ def _integer_lstm(site: Site) -> Operand:
     gates = site.add(ops.FullyConnected(rescale=input_rescale), x, weights, bias, like=totals, implied=True)
     states = [_state(site, position, x.shape[1], recurrent.shape[1]) for position in (18, 19)]
     cell_scale, hidden_scale = scaling.scale_of(states[1]), scaling.scale_of(inner.type)
+    cell_clip = _clip(site, "cellClip")
     assert inner.quantization
     op = QuantizedLSTM(
         gate_rescale=gate_rescale,
