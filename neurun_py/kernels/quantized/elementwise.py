@@ -146,8 +146,11 @@ def _refusal(node: Node) -> str | None:
 
 
 def _cost(node: Node, options: Options) -> float:
-    is_sum = isinstance(node.op, ops.Add | ops.Sub) and node.inputs[0].shape == node.inputs[1].shape
-    return _seconds(node, _TABLE_INSTRUCTIONS if is_sum or sole_variable(node) else _ARITHMETIC_INSTRUCTIONS)
+    """A sum nearly always has a plane, and proving that takes too long to do for every candidate."""
+    is_sum = isinstance(node.op, ops.Add | ops.Sub)
+    if sole_variable(node) or (is_sum and not broadcasts(node)):
+        return _seconds(node, _TABLE_INSTRUCTIONS)
+    return _seconds(node, 2 * _TABLE_INSTRUCTIONS if is_sum else _ARITHMETIC_INSTRUCTIONS)
 
 
 def _extend(node: Node, is_free: IsFree) -> list[Node]:
