@@ -118,9 +118,7 @@ def _integer_lstm(site: Site) -> Operand:
         hidden_rescale=scaling.rescale([float(np.float32(2**-30 / hidden_scale))]),
         hidden_zero_point=inner.quantization.zero_point,
         cell_bits=15 + round(math.log2(cell_scale)),
-        cell_clip=int(min(np.float32(_clip(site, "cellClip") / cell_scale), 32767))
-        if site.option("cellClip")
-        else None,
+        cell_clip=None if cell_clip == math.inf else int(min(cell_clip / cell_scale, 32767)),
     )
     sequence = _run(site, op, [gates, recurrent, *states], (18, 19))
     same_scale = sequence.quantization == site.output_tensor().type.quantization
