@@ -20,7 +20,7 @@ from neurun_py.simd import numba_types
 from neurun_py.simd.block import Form
 from neurun_py.simd.machine import target_machine
 from neurun_py.simd.values import FLOAT, RAW_POINTER, WORD, Pointer
-from neurun_py.simd.vector import maximum, minimum
+from neurun_py.simd.vector import BUILTINS
 
 
 class _Collector(JITCodeLibrary):
@@ -57,7 +57,7 @@ def _declare(function: Callable[..., Any]) -> None:
 
 @functools.cache
 def _lower(function: Any, kinds: tuple[Any, ...]) -> Any:
-    scope = {**function.__globals__, "min": minimum, "max": maximum}
+    scope = {**function.__globals__, **BUILTINS}
     for name in function.__code__.co_names:
         if hasattr(scope.get(name), "compiled_as"):
             _declare(scope[name])

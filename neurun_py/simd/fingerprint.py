@@ -16,21 +16,21 @@ from typing import Any
 import numpy as np
 
 # Known by name alone: their versions are part of the cache's key, or they put nothing into a kernel.
-_OUTSIDE = ("numpy", "llvmlite", "numba", "neurun_py.ir", "neurun_py.errors")
+_OUTSIDE = ("numpy.", "llvmlite.", "numba.", "neurun_py.ir.", "neurun_py.errors.")
 _PLAIN = (int, float, str, bytes, type(None), np.generic, np.dtype, enum.Enum, range, slice, type(Ellipsis))
 
 
 def fingerprint(*roots: Any) -> str:
     pending: list[Any] = []
     parts = [_spell(roots, pending)]
-    seen = set()
+    digests: dict[Any, str] = {}
     while pending:
         definition = pending.pop()
-        if definition not in seen:
-            seen.add(definition)
-            digest, references = _definition(definition)
-            parts.append(digest)
+        if definition not in digests:
+            digests[definition], references = _definition(definition)
             pending += references
+        # At every mention, since two functions may share a name.
+        parts.append(digests[definition])
     return _digest("".join(parts).encode())
 
 
@@ -39,7 +39,7 @@ def _digest(data: bytes) -> str:
 
 
 def _is_outside(module: str) -> bool:
-    return module.partition(".")[0] in sys.stdlib_module_names or module.startswith(_OUTSIDE)
+    return module.partition(".")[0] in sys.stdlib_module_names or f"{module}.".startswith(_OUTSIDE)
 
 
 def _spell(value: Any, references: list[Any]) -> str:
@@ -58,6 +58,8 @@ def _spell(value: Any, references: list[Any]) -> str:
         return value.co_code.hex() + _spell((value.co_consts, value.co_names), references)
     if isinstance(value, functools.partial):
         return _spell((value.func, value.args, value.keywords), references)
+    if isinstance(value, types.MethodType):
+        return _spell((value.__func__, value.__self__), references)
     if isinstance(value, property):
         return _spell(value.fget, references)
     if isinstance(value, types.FunctionType | type):

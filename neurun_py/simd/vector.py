@@ -193,6 +193,10 @@ def minimum(value: Any, bound: Any) -> Any:
     return where(value > bound, bound, value)
 
 
+# What these names mean in code that numba compiles.
+BUILTINS = {"min": minimum, "max": maximum}
+
+
 def _float_function(name: str) -> Callable[..., Vector]:
     def function(*values: Any) -> Vector:
         unified = unify(*values)
