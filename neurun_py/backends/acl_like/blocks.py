@@ -7,6 +7,8 @@ from neurun_py.backends.acl_like.matrix import Tiling
 from neurun_py.backends.acl_like.product import LINE, Product
 from neurun_py.simd import Pointer, maximum, minimum, parameters, scratch, unrolled
 
+WORKER_GAP = 64 * LINE
+
 
 @parameters
 class Blocks:
@@ -57,6 +59,11 @@ def odd_lines(count: int) -> int:
     return (-(-count // LINE) | 1) * LINE
 
 
+def worker_pitch(count: int, parts: int) -> int:
+    """For `count` floats of scratch each: so far apart that one core's prefetcher does not reach the next's."""
+    return -(-count // LINE) * LINE + (WORKER_GAP if count and parts > 1 else 0)
+
+
 def choose_band(geometry: Geometry, tiling: Tiling, most: int, parts: int, halo: float = 0, unit: int = 1) -> int:
     """The rows of a block, in whole `unit`s, that give the busiest worker least to do. Each costs `halo` more."""
     height, width = geometry.rows.size, geometry.columns.size
@@ -69,7 +76,9 @@ def choose_band(geometry: Geometry, tiling: Tiling, most: int, parts: int, halo:
         blocks = outer * (whole + (rest > 0))
         if blocks < parts:
             return full / (parts // blocks) + full / 4
-        return max(outer * (whole * full + (rest > 0) * last) / parts, blocks // parts * full)
+        if outer > 1:
+            return outer * (whole * full + (rest > 0) * last) / parts
+        return max(blocks // parts * full, (blocks - 1) // parts * full + (last if rest else full))
 
     bands = range(least, max(least, min(most, height + unit - 1)) + 1, unit)
     return min(height, min(reversed(bands[-32:]), key=lambda band: work(min(band, height))))
@@ -92,7 +101,7 @@ def blocks_of(
     bands, spans = -(-height // shape[0]), -(-width // shape[1])
     count, stripes = geometry.batch * geometry.groups * bands * spans, tiling.stripes(geometry)
     slices = 1 if count % parts == 0 or count >= 3 * parts else min(stripes, parts)
-    panel_size += -panel_size % LINE
+    panel_size = worker_pitch(panel_size, parts)
     return Blocks(
         count=count * slices,
         groups=geometry.groups,

@@ -19,7 +19,7 @@ from neurun_py.kernels.rule import Context, IsFree, Rule
 from neurun_py.kernels.step import CompiledStep, buffer
 from neurun_py.simd import Kernel, call, parameters, scratch, share
 
-PANEL_BYTES = 96 << 10
+PANEL_BYTES = 32 << 10
 LARGEST_PANEL_BYTES = 320 << 10  # beyond this a band of rows would not stay in the second cache
 
 
@@ -78,7 +78,7 @@ def _separable(first: Sequence[Node], second: Sequence[Node], context: Context) 
         kernels += convolution_kernels(geometry, tiling, between, filters, target, context)
         return product_step([*first, *second], kernels, tiling, "window, then {}")
     product = product_of(geometry, tiling, filters, np.arange(depth) * pitch, target, packer)
-    window = replace(window, kept=window.reader.lanes)
+    window = replace(window, kept=window.reader.lanes, claims=False)
     kernels = [
         *packer.kernels,
         Separable(window=window, product=product, blocks=blocks, depth=depth, pitch=pitch, parts=parts),

@@ -22,8 +22,10 @@ from neurun_py.simd import (
     store,
     unrolled,
 )
+from neurun_py.simd.ownership import claim
 
 LINE = 16  # floats in a cache line
+STRIPES_AHEAD = 2
 
 
 @parameters
@@ -67,7 +69,9 @@ class Product(Subkernel):
                     while True:
                         place = min(position, count - pixels)
                         if turn == self.passes - 1:
-                            _fetch_ends(self, image, stripe, pixel + place)
+                            _fetch_ends(
+                                self, image, stripe, min(stripe + STRIPES_AHEAD, stop_stripe - 1), pixel + place
+                            )
                         tile = _resume(self, worker, stripe) if turn else _start(self, stripe)
                         for step in range(first, end):
                             tile = _step(self, tile, panel + place, first, step)
@@ -92,13 +96,14 @@ class Product(Subkernel):
 
 
 @unrolled
-def _fetch_ends(product: Product, image: Any, stripe: Any, pixel: Any) -> None:
-    """Ask for the lines that `_finish` reads and writes: they lie in too many planes for the processor to foresee."""
+def _fetch_ends(product: Product, image: Any, stripe: Any, later_stripe: Any, pixel: Any) -> None:
+    """Ask for lines that `_finish` reads and writes: they lie in too many planes for the processor to foresee."""
     terms = [term for stage in product.epilogue.stages for term in stage.terms if term and term.extent == "full"]
-    for channel in product.stripe_channels(stripe):
-        for data in (product.y, *[term.data for term in terms]):
+    requests = [(claim, product.y, later_stripe), *[(prefetch, term.data, stripe) for term in terms]]
+    for request, data, which in requests:
+        for channel in product.stripe_channels(which):
             for line in range(0, product.vectors * product.lanes, LINE):
-                prefetch(data + product.index(image, channel, pixel) + line)
+                request(data + product.index(image, channel, pixel) + line)
 
 
 @unrolled

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from neurun_py.backends.acl_like.blocks import worker_pitch
 from neurun_py.backends.acl_like.fusion import epilogue_of, image_followers
 from neurun_py.backends.acl_like.geometry import lanes_within
 from neurun_py.ir import Node, ops
@@ -21,6 +22,7 @@ from neurun_py.simd import (
     gather,
     load,
     parameters,
+    prefetch,
     routine,
     scratch,
     share,
@@ -29,6 +31,7 @@ from neurun_py.simd import (
     unrolled,
 )
 from neurun_py.simd.lookup import gather_close
+from neurun_py.simd.ownership import claim
 
 BAND_BYTES = 16 << 10
 
@@ -108,7 +111,9 @@ def _down_column(kernel: Resizing, total: Vector | None, column: Any, group: Seq
 def _finish(kernel: Resizing, total: Vector, image: Any, channel: Any, pixel: Any) -> None:
     size = kernel.height * kernel.width
     value = kernel.epilogue.planar(total, image, channel, pixel, size)
-    store(kernel.y + ((image * kernel.channels + channel) * size + pixel), value)
+    target = kernel.y + ((image * kernel.channels + channel) * size + pixel)
+    claim(target + size)
+    store(target, value)
 
 
 @routine
@@ -119,6 +124,7 @@ def _resize_rows(kernel: Resizing, plane: Pointer, lines: Pointer, first: int, s
         leading = _column_group(kernel, vector * taps)
         for line in range(first, stop):
             row = plane + kernel.used_rows[line]
+            prefetch(row + (kernel.input_plane + leading[0][0]))
             total = _along_row(kernel, None, row, leading)
             for tap in range(kernel.together, taps, kernel.together):
                 total = _along_row(kernel, total, row, _column_group(kernel, vector * taps + tap))
@@ -162,7 +168,7 @@ def _build(nodes: Sequence[Node], context: Context) -> CompiledStep:
     firsts = np.arange(0, height, band)
     band_starts = np.minimum.reduceat(rows.min(axis=1), firsts)
     band_stops = np.maximum.reduceat(rows.max(axis=1), firsts) + 1
-    lines_size = -(-int((band_stops - band_starts).max()) * width // 16) * 16
+    lines_size = worker_pitch(int((band_stops - band_starts).max()) * width, parts)
     epilogue, result = epilogue_of(nodes, context)
     kernel = Resizing(
         lanes=lanes,

@@ -72,6 +72,9 @@ def window_of(geometry: Geometry, fold: Fold, x: Pointer, epilogue: Epilogue, pa
     reader, multiplier = reader_of(geometry, fold.padding, narrow), geometry.channels // geometry.depth
     masked = masked_taps(columns, MOST_UNROLLED_TERMS * columns.stride // (tile_rows * span))
     kept, lines = min(reader.lanes, columns.size), (tile_rows - 1) * step + span
+    # A small plane that is one tile high follows the one before it, where the processor finds it unaided.
+    fetches = shares_lines and reader.loads and not (narrow and tile_rows == rows.size)
+    columns_read = columns.extent // -(-columns.size // reader.lanes) if narrow else reader.lanes * reader.loads
     return Window(
         fold=fold,
         tile_rows=tile_rows,
@@ -81,7 +84,7 @@ def window_of(geometry: Geometry, fold: Fold, x: Pointer, epilogue: Epilogue, pa
         masked=masked,
         inner_lines=_inner_lines(rows, tile_rows) if shares_lines else range(0),
         is_whole_height=shares_lines and tile_rows == rows.size,
-        fetches=-(-lines * reader.lanes * reader.loads // LINE) if shares_lines and not narrow else 0,
+        fetches=-(-lines * columns_read // LINE) if fetches else 0,
         reader=reader,
         x=x,
         epilogue=epilogue,

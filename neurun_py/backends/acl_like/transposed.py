@@ -88,7 +88,8 @@ def _phases(extent: int, size: int, window: int, stride: int, dilation: int, cro
     places, phases = np.divmod(np.arange(size) + crop, stride)
     first, count = int(places[0]), int(places[-1] - places[0]) + 1
     period = stride // math.gcd(stride, dilation)
-    axes, slots = [], np.full(size, -1)
+    axes: list[Axis] = []
+    slots = np.full(size, -1)
     for tap in range(min(window, period)):
         if (members := phases == tap * dilation % stride).any():
             picks = range(tap, window, period)[::-1]

@@ -25,6 +25,7 @@ from neurun_py.simd import (
     unrolled,
     where,
 )
+from neurun_py.simd.ownership import claim
 
 
 class Fold(NamedTuple):
@@ -54,6 +55,7 @@ class Window(Subkernel):
     inner_lines: range = static()  # those of a tile that always lie in the image
     is_whole_height: bool = static()  # then the others never do
     fetches: int = static()  # the cache lines of the next channel that a tile asks for
+    claims: bool = static(default=True)  # whether the output is worth claiming a channel ahead
     reader: Reader
     x: Pointer
     weights: Pointer | None = None  # [channels, column taps, row taps]
@@ -176,5 +178,7 @@ def _finish(window: Window, totals: Sequence[Vector], image: Any, channel: Any, 
         if window.scales is not None:
             total = total * load(window.scales + pixel, total.lanes)
         value = window.epilogue.planar(window.fold.finish(total), image, channel, pixel, window.height * window.width)
+        if window.claims:
+            claim(origin + pixel + window.height * window.width)
         store_partial(origin + pixel, value, window.kept)
         pixel = pixel + window.width
