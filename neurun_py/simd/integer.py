@@ -170,7 +170,9 @@ def _narrow(registers: Sequence[Vector], offset: Any, order: Sequence[int]) -> V
 def interleave(rows: Sequence[Vector]) -> Vector:
     """The first lane of each of two or four byte vectors, then the second of each, and so on."""
     if len(rows) == 2:
-        return shuffle(*rows, [lane + row * rows[0].lanes for lane in range(rows[0].lanes) for row in (0, 1)])
+        return shuffle(
+            rows[0], rows[1], [lane + row * rows[0].lanes for lane in range(rows[0].lanes) for row in (0, 1)]
+        )
     pairs = [reinterpret(interleave(rows[start : start + 2]), np.uint16) for start in (0, 2)]
     return reinterpret(interleave(pairs), rows[0].dtype)
 

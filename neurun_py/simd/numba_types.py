@@ -157,7 +157,10 @@ def _declare_operator(function: Callable[..., Any], arity: int) -> None:
         return _result_type(function, kinds) if ours else None
 
     declare(function, result_type)
-    patterns = {1: [(Traced,)], 2: [(Traced, Traced), (Traced, types.Number), (types.Number, Traced)]}
+    patterns: dict[int, list[Any]] = {
+        1: [(Traced,)],
+        2: [(Traced, Traced), (Traced, types.Number), (types.Number, Traced)],
+    }
     for pattern in patterns.get(arity, [(Traced, types.Any, types.Any)]):
         lower_builtin(function, *pattern)(_lowering(function))
 
