@@ -1,5 +1,6 @@
 """Transposes and permutes of any rank and element size."""
 
+import itertools
 import math
 from collections.abc import Sequence
 
@@ -58,6 +59,7 @@ class Transposing(Kernel):
     # Whether a tile is one run of `x`, or of `y`.
     packed_rows: bool = static()
     packed_columns: bool = static()
+    is_tall: bool = static()  # then the columns lie far apart in `y`, and otherwise the rows in `x`
     x: Pointer
     y: Pointer
     x_pitch: int
@@ -119,14 +121,18 @@ def _move_tile(kernel: Transposing, x: Pointer, y: Pointer) -> None:
     # A tile that is no whole number of squares reads too much: its last row again, or what follows its columns.
     lines += lines[-1:] * (-rows % side)
     height = min(len(lines), SEGMENTS * side)
-    for left in range(0, columns, side):
+    tops, lefts = range(0, rows, height), range(0, columns, side)
+    # Lines that are far apart may share a cache set, so the walk along them comes first, and uses each line up.
+    for some_tops, left in itertools.product(
+        [tops] if kernel.is_tall else [range(top, top + 1) for top in tops], lefts
+    ):
         parts = [
             _transposed_segments([join([load(line + left, side) for line in part[row::side]]) for row in range(side)])
-            for part in (lines[top : top + height] for top in range(0, rows, height))
+            for part in (lines[top : top + height] for top in some_tops)
         ]
         for column in range(left, min(left + side, columns)):
             room = (columns - column) * rows if kernel.packed_columns else rows
-            for top, part in zip(range(0, rows, height), parts, strict=True):
+            for top, part in zip(some_tops, parts, strict=True):
                 store_partial(y + (column * kernel.y_pitch + top), part[column - left], room - top)
 
 
@@ -167,6 +173,7 @@ def transpose_kernel(x: Pointer, y: Pointer, shape: Shape, permutation: Permutat
         columns=width,
         packed_rows=width < side and x_pitch == width,
         packed_columns=(height < side or height % side > 0 or width < side) and y_pitch == height,
+        is_tall=tall or height % side > 0,
         x=retyped(x, word),
         y=retyped(y, word),
         x_pitch=x_pitch,
