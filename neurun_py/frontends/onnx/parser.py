@@ -172,7 +172,7 @@ class _Parser:
                 schema.check(inputs, outputs, given)
                 attributes = dict(schema.defaults)
             elif kind in converters.CONVERTERS:
-                schemas.check_without_schema(given)
+                schemas.check_without_schema(kind, given)
             if kind not in converters.CONVERTERS:
                 if not schema or not schema.has_function:
                     raise Unsupported(converters.why_lacking(kind))

@@ -32,6 +32,20 @@ _READERS = {
     pb.AttributeProto.STRINGS: lambda proto: tuple(map(text, proto.strings)),
 }
 
+# Attributes of ONNX Runtime's own operators whose types the standard's do not tell.
+_UNUSUAL_TYPES = {
+    "com.microsoft.Attention": {
+        "mask_filter_value": pb.AttributeProto.FLOAT,
+        "qkv_hidden_sizes": pb.AttributeProto.INTS,
+        "scale": pb.AttributeProto.FLOAT,
+    },
+    "com.microsoft.FusedConv": {"activation": pb.AttributeProto.STRING, "activation_params": pb.AttributeProto.FLOATS},
+    "com.microsoft.FusedGemm": {
+        "activation": pb.AttributeProto.STRING,
+        **dict.fromkeys(("activation_alpha", "activation_beta", "activation_gamma"), pb.AttributeProto.FLOAT),
+    },
+}
+
 
 class Schema(NamedTuple):
     since: int
@@ -59,10 +73,11 @@ def plain_value(attribute: pb.AttributeProto) -> Any:
     return read(attribute) if read else None
 
 
-def check_without_schema(attributes: Mapping[str, pb.AttributeProto]) -> None:
-    """In ONNX Runtime's own operators, an attribute has the type that it has in the standard's, or is an integer."""
+def check_without_schema(kind: str, attributes: Mapping[str, pb.AttributeProto]) -> None:
+    """In ONNX Runtime's own operators, an attribute mostly has its type in the standard's, or is an integer."""
+    unusual = _UNUSUAL_TYPES.get(kind, {})
     for name, attribute in attributes.items():
-        if attribute.type != _usual_types().get(name, pb.AttributeProto.INT):
+        if attribute.type != (unusual.get(name) or _usual_types().get(name, pb.AttributeProto.INT)):
             raise InvalidOperation(f'its attribute "{printable(name)}" has the wrong type')
 
 
