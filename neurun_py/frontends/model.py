@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from neurun_py.ir import Graph, Shape, TensorSpec
+from neurun_py.ir import Graph, Shape, Source, TensorSpec
 
 
 class ValueNeeded(Exception):
@@ -39,6 +39,11 @@ class Model(ABC):
     any_rank: frozenset[str] = frozenset()  # inputs for which the file declares no shape at all
     settings: Mapping[str, str] = {}  # from an nnpackage's config file
     source: tuple[bytes, str, Path | None]  # the arguments of the `read_bytes` that gave it
+
+    @property
+    def sources(self) -> Sequence[Source] | None:
+        """The file's nodes, from a reader whose models may have to wait for `run` to build a graph."""
+        return None
 
     @abstractmethod
     def select(self, outputs: Sequence[str]) -> "Model":

@@ -18,7 +18,7 @@ def apply_pins(graph: Graph, config: Config) -> dict[Source, Pin]:
     if not config.nodes and not config.ops:
         return {}
     sources = dict.fromkeys([*graph.folded, *(source for node in graph.nodes for source in node.sources)])
-    node_pins = _match(sources, config, graph.origin) if config.nodes else {}
+    node_pins = match_node_pins(sources, config, graph.origin) if config.nodes else {}
     pins = dict(node_pins)
     for node in graph.nodes:
         if not node.implied:
@@ -37,7 +37,8 @@ def notes_on_folded(graph: Graph, pins: Mapping[Source, Pin]) -> list[str]:
     ]
 
 
-def _match(sources: Collection[Source], config: Config, model: str) -> dict[Source, Pin]:
+def match_node_pins(sources: Collection[Source], config: Config, model: str) -> dict[Source, Pin]:
+    """The pin that `nodes` gives each of them. A key that matches none is an error."""
     globs = [key for key in config.nodes if isinstance(key, str) and not set(key).isdisjoint("*?[")]
     unmatched = dict.fromkeys(config.nodes)
     # JSON has only text for keys, so digits that are no node's name are an index.

@@ -80,11 +80,11 @@ class OnnxModel(Model):
                 raise UnsupportedError(f'{self.origin}: output "{printable(name)}": only tensors are supported')
             graph.set_output(name, self._as_declared(graph, name, value))
         used = {source.index for node in graph.nodes for source in node.sources}
-        graph.folded = [source for source in self._sources if source.index not in used]
+        graph.folded = [source for source in self.sources if source.index not in used]
         return graph
 
     @functools.cached_property
-    def _sources(self) -> list[Source]:
+    def sources(self) -> list[Source]:
         sources = [*self._graph.folded, *(source for node in self._graph.nodes for source in all_sources(node))]
         return sorted(set(sources), key=lambda source: source.index)
 
