@@ -20,6 +20,7 @@ from neurun_py.errors import ConfigError, InputError, ModelError, printable
 from neurun_py.feed import checked_arrays, checked_shapes
 from neurun_py.frontends import Binding, Model, ValueNeeded
 from neurun_py.ir import Graph, Shape, TensorSpec
+from neurun_py.lowering.pins import match_node_pins
 from neurun_py.passes.engine import Observer
 from neurun_py.program import Program, build_program, options_of
 
@@ -74,6 +75,8 @@ class Session:
         self._whole_model = model
         self._model = model if self._selected is None else model.select(self._selected)
         self._model.check_support()
+        if config.nodes and self._model.sources is not None:
+            match_node_pins(self._model.sources, config, model.origin)
         self.metadata, self.labels = dict(model.metadata), model.labels
         self.inputs = tuple(replace(s, shape=self._shapes.get(s.name, s.shape)) for s in self._model.inputs)
         self.outputs = self._model.outputs
