@@ -1,4 +1,4 @@
-"""Convolutions in one and two dimensions."""
+"""Convolutions in one to three dimensions, and transposed ones in one and two."""
 
 from dataclasses import replace
 
@@ -18,7 +18,26 @@ def _check_weights(node: Builder, x: Operand, weights: Operand) -> None:
 
 @converts("Conv")
 def conv(node: Builder, x: Operand, weights: Operand, bias: Operand | None = None) -> Operand:
-    return convolve(node, x, weights, bias)
+    return _convolve_volume(node, x, weights, bias) if len(x.shape) == 5 else convolve(node, x, weights, bias)
+
+
+def _convolve_volume(node: Builder, x: Operand, weights: Operand, bias: Operand | None) -> Operand:
+    """One Conv2D: each depth of the result is an image of the batch, with the slices under its window as channels."""
+    _check_weights(node, x, weights)
+    deep, *plane = windows.sliding_axes(node, x.shape[2:], weights.shape[2:])
+    x = node.transpose(x, (0, 2, 3, 4, 1))
+    if deep.before or deep.after:
+        x = node.emit(ops.Pad(pads=((0, 0), (deep.before, deep.after), *[(0, 0)] * 3)), x)
+    batch, depth, height, width, channels = x.shape
+    starts = range(0, depth - deep.span + 1, deep.stride)
+    require(len(starts) > 0, "its window is deeper than its input")
+    offsets = range(0, deep.span, deep.dilation)
+    taps = [node.slice(x, {1: range(offset, offset + starts.stop, starts.step)}) for offset in offsets]
+    images = node.reshape(node.stack(taps, 5), (batch * len(starts), height, width, channels * deep.size))
+    kernel = node.reshape(weights, (weights.shape[0], weights.shape[1] * deep.size, *weights.shape[3:]))
+    op = ops.Conv2D(groups=node["group"], **windows.geometry(plane))
+    result = product(node, op, images, windows.to_image(node, kernel), bias, None)
+    return node.transpose(node.reshape(result, (batch, len(starts), *result.shape[1:])), (0, 4, 1, 2, 3))
 
 
 def convolve(
