@@ -27,6 +27,26 @@ def test_convolution(image, weights, attributes, operation, constant):
 
 
 @pytest.mark.parametrize(
+    ("weights", "attributes"),
+    [
+        ((3, 4, 3, 3, 3), {"pads": [1, 1, 0, 2, 1, 1]}),
+        ((6, 2, 2, 3, 1), {"group": 2, "strides": [2, 1, 2], "dilations": [3, 1, 1]}),
+        ((4, 1, 3, 2, 2), {"group": 4, "strides": [3, 2, 2], "auto_pad": "SAME_LOWER"}),
+        ((5, 4, 1, 1, 1), {}),
+    ],
+)
+def test_convolution_of_a_volume(weights, attributes):
+    b = OnnxBuilder()
+    b.check(b.Conv(b.input((2, 4, 7, 5, 6)), b.noise(*weights), b.noise(weights[0]), **attributes))
+
+
+def test_plain_bytes_are_resized_by_a_fast_backend():
+    b = OnnxBuilder()
+    resized = b.Resize(b.input(b.noise(1, 3, 5, 4, dtype=np.uint8)), None, [1.0, 1.0, 2.0, 1.5])
+    b.check(resized, config={"backends": ["cpu"]})
+
+
+@pytest.mark.parametrize(
     ("image", "weights", "attributes"),
     [
         ((1, 4, 5, 6), (4, 3, 3, 2), {"strides": [2, 3], "pads": [1, 0, 0, 1], "output_padding": [1, 2]}),

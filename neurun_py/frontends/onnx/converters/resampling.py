@@ -48,7 +48,9 @@ def resize(node: Builder, x: Operand, *settings: Operand | None) -> Operand:
     shape = tuple(size for size, _ in targets)
     if not math.prod(shape):
         return node.full(shape, 0, x.dtype)
-    if mode == "nearest" or x.dtype.kind == "f":
+    # The kernels resize floats and quantised bytes, so plain narrow integers go through floats in every mode.
+    narrow = x.dtype.kind in "iu" and x.dtype.itemsize < 4 and not x.quantization
+    if x.dtype.kind == "f" or (mode == "nearest" and not narrow):
         return _resize_axes(node, x, targets, resized, jointly=modern or min(scale for _, scale in targets) >= 1)
     real = _resize_axes(node, node.floating(node.retyped(x, TensorType(x.shape, x.dtype))), targets, resized, True)
     return node.saturated(node.emit(ops.Round(), real), x.dtype)
