@@ -5,6 +5,7 @@ import pytest
 from neurun_py import BackendError, ConfigError, UnsupportedError
 from neurun_py.ir import Layout, ops
 from support.ir_graphs import TO_NHWC, Net, compile_checked, only, stand_in, stand_ins
+from support.onnx_builder import OnnxBuilder
 
 
 def chain():
@@ -126,3 +127,12 @@ def test_a_pin_on_a_folded_node_is_noted():
     graph = net.done(net(ops.Add(), net.input(3), net(ops.Neg(), net.random(3))))
     lowered = compile_checked(graph, nodes={0: "acl_like"})
     assert lowered.notes == ['"nodes: 0" pins node 0 ("n0"), which was folded away']
+
+
+def test_a_pin_that_matches_nothing_is_refused_before_the_shapes_are_known():
+    b = OnnxBuilder()
+    x = b.input((1, 3), declared=["batch", 3])
+    dead, result = b.Neg(x), b.Abs(x)
+    b.check(result, config={"backends": ["reference"], "nodes": {dead: "cpu", 1: "reference"}})
+    with pytest.raises(ConfigError, match="matches 2"):
+        b.load(result, config={"nodes": {2: "cpu"}})
