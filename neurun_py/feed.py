@@ -74,7 +74,8 @@ def _check_shape(model: Model, spec: TensorSpec, shape: Shape) -> None:
     fits = len(shape) == len(spec.shape) and all(want == got for want, got in pairs if isinstance(want, int))
     if not fits and spec.name not in model.any_rank:
         declared = ", ".join("?" if extent is None else printable(str(extent)) for extent in spec.shape)
-        raise _error(model.origin, spec, f"it takes the shape [{declared}], not {list(shape)}")
+        advice = "; to resize it, give `shapes` (--shape)" if model.resizable and len(shape) == len(spec.shape) else ""
+        raise _error(model.origin, spec, f"it takes the shape [{declared}], not {list(shape)}{advice}")
 
 
 def _refuse_unknown(
