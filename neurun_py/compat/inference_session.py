@@ -9,6 +9,7 @@ import numpy as np
 
 from neurun_py.compat import session_options
 from neurun_py.compat.session_options import PROVIDER, SessionOptions
+from neurun_py.compat.tensors import BadArgument
 from neurun_py.config import Config, ConfigLike
 from neurun_py.errors import InputError, printable
 from neurun_py.ir import TensorSpec
@@ -95,12 +96,15 @@ class InferenceSession:
         """The named outputs, or with no names all of them."""
         if run_options is not None and run_options.terminate:
             raise InputError(f"{self._origin}: the run options ask to terminate")
-        results = self.session.run(input_feed)
+        try:
+            results = self.session.run(input_feed)
+        except InputError as error:
+            raise BadArgument(*error.args) from None
         try:
             return [results[name] for name in output_names or [spec.name for spec in self.session.outputs]]
         except KeyError as error:
             name, known = printable(str(error.args[0])), printable(", ".join(results))
-            raise InputError(f'{self._origin}: it has no output "{name}"; its outputs are {known}') from None
+            raise BadArgument(f'{self._origin}: it has no output "{name}"; its outputs are {known}') from None
 
 
 def _node_arg(spec: TensorSpec) -> NodeArg:

@@ -90,6 +90,12 @@ def test_both_refuse_the_same_calls(path, names, feed, culprit):
 
 
 @pytest.mark.parametrize("runtime", [compat, ort])
+def test_a_missing_input_is_a_value_error(path, runtime):
+    with pytest.raises(ValueError, match="ids"):
+        runtime.InferenceSession(path).run(None, {"x": FEED["x"]})
+
+
+@pytest.mark.parametrize("runtime", [compat, ort])
 def test_threads_and_optimisation_are_honoured_in_silence(path, runtime, caplog):
     options = runtime.SessionOptions()
     options.intra_op_num_threads, options.inter_op_num_threads, options.log_severity_level = 3, 1, 4
