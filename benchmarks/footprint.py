@@ -10,8 +10,6 @@ from pathlib import Path
 
 import numpy as np
 
-REPEATS = 3
-
 
 def _spawn(arguments: list[str], given: bytes = b"") -> tuple[float, bytes]:
     started = time.perf_counter()
@@ -19,17 +17,19 @@ def _spawn(arguments: list[str], given: bytes = b"") -> tuple[float, bytes]:
         assert child.stdin and child.stdout
         child.stdin.write(given)
         child.stdin.close()
-        return_line = child.stdout.readline()
-        return time.perf_counter() - started, return_line
+        line = child.stdout.readline()
+        return time.perf_counter() - started, line
 
 
 def import_numba_seconds() -> float:
     return statistics.median(_spawn(["-c", "import numba; print(flush=True)"])[0] for _ in range(5))
 
 
-def footprint(runtime: str, path: Path, threads: int, feed: Mapping[str, np.ndarray]) -> tuple[float, float]:
-    """Seconds and bytes, with the kernel cache warm. `runtime` names a function of runtimes.py."""
-    samples = [_spawn([__file__, runtime, str(path), str(threads)], pickle.dumps(feed)) for _ in range(REPEATS)]
+def footprint(
+    runtime: str, path: Path, threads: int, feed: Mapping[str, np.ndarray], repeats: int = 3
+) -> tuple[float, float]:
+    """Seconds and bytes. `runtime` names a function of runtimes.py."""
+    samples = [_spawn([__file__, runtime, str(path), str(threads)], pickle.dumps(feed)) for _ in range(repeats)]
     return statistics.median(seconds for seconds, _ in samples), max(float(line) for _, line in samples)
 
 

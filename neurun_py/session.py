@@ -31,6 +31,10 @@ MOST_ARENA_BYTES = 256 << 20
 _sessions: "weakref.WeakSet[Session]" = weakref.WeakSet()
 
 
+class UnfitInputError(InputError, ModelError):
+    """The model is not valid for the shapes or values that the caller chose. Either of the two may be at fault."""
+
+
 def load(
     model: str | os.PathLike[str] | bytes,
     config: ConfigLike = None,
@@ -203,7 +207,7 @@ class Session:
             given = [f'"{printable(name)}" of shape {list(binding.shapes[name])}' for name in chosen]
             given += [f'this value of "{printable(name)}"' for name in binding.values]
             if given:
-                raise InputError(f"{error} (with {', '.join(given)})") from None
+                raise UnfitInputError(f"{error} (with {', '.join(given)})") from None
             raise
 
     def _evict(self) -> None:

@@ -145,8 +145,9 @@ def test_an_input_that_decides_a_shape_is_bound_by_its_value():
     x = np.arange(6, dtype=np.float32)
     for shape in ([2, 3], [3, 2], [2, 3]):
         assert_equal(loaded.run({"x": x, "shape": np.array(shape)})["y"], x.reshape(shape))
-    with pytest.raises(InputError, match='this value of "shape"'):
+    with pytest.raises(InputError, match='this value of "shape"') as caught:
         loaded.run({"x": x, "shape": np.array([4, 4])})
+    assert isinstance(caught.value, neurun_py.ModelError)
 
 
 def test_outputs_are_never_overwritten(digits):

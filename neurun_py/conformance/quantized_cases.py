@@ -8,7 +8,7 @@ import numpy as np
 from neurun_py.conformance.case import Case, Values, single
 from neurun_py.conformance.plain_cases import IMAGE, SAME
 from neurun_py.ir import Quantization, Rescale, Rounding, ops
-from neurun_py.ir.tensor import INT8, INT32, UINT8
+from neurun_py.ir.tensor import INT8, INT16, INT32, UINT8
 
 
 def _cases(dtype: np.dtype) -> Iterator[Case]:
@@ -66,7 +66,22 @@ def _cases(dtype: np.dtype) -> Iterator[Case]:
     yield case(ops.Lookup(dtype=dtype, table=tuple(low + i * 37 % 256 for i in range(256))), x, quantization=result)
 
 
+def _lstm() -> Case:
+    def integers(shape: tuple[int, ...], dtype: np.dtype, bound: int, scale: float, constant: bool = False) -> Values:
+        return Values(shape, dtype, -bound, bound, constant, Quantization((scale,), (0,)))
+
+    op = ops.QuantizedLSTM(
+        gate_rescale=Rescale.from_scales([0.3] * 20),
+        hidden_rescale=Rescale.from_scales([2.0**-23]),
+        hidden_zero_point=0,
+        cell_bits=3,
+    )
+    gates, weights = integers((4, 2, 20), INT16, 8000, 2.0**-12), integers((20, 5), INT8, 127, 0.01, constant=True)
+    return single(op, gates, weights, integers((2, 5), INT8, 127, 2.0**-7), integers((2, 5), INT16, 8000, 2.0**-12))
+
+
 def cases() -> Iterator[Case]:
     yield from _cases(INT8)
     yield from _cases(UINT8)
+    yield _lstm()
     yield single(ops.DynamicQuantize(), IMAGE)
