@@ -52,7 +52,7 @@ class Convolve(Kernel):
                 for row in range(first_row, last_row):
                     _pad_row(self, source, row - self.top, band + (row - first_row) * self.band_pitch)
                 source = band - first_row * self.band_pitch
-            call(self.product, source, self.y, first, stop, first_panel, last_panel)
+            call(self.product, source, self.y, first, stop, first_panel, last_panel, source, 0)
             first = stop
 
 

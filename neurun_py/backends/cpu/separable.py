@@ -13,7 +13,7 @@ from neurun_py.ir import Node, Operand, ops
 from neurun_py.ir.tensor import FLOAT32
 from neurun_py.kernels.dense.fully_connected import channel_followers, pointwise_matrix
 from neurun_py.kernels.dense.packing import Packer, needs_float_layer
-from neurun_py.kernels.dense.planning import Layer
+from neurun_py.kernels.dense.planning import LEAST_FETCHED_INPUT_BYTES, Layer
 from neurun_py.kernels.dense.product import Product
 from neurun_py.kernels.epilogue import LONGEST, build_epilogue
 from neurun_py.kernels.rule import Context, IsFree, Rule
@@ -70,7 +70,11 @@ class Separable(Kernel):
             target = band - pixel * self.channels if self.project_panels else self.y
             call(self.depthwise, source, target, image, first, first + rows, self.ring_rows)
             if self.project_panels:
-                call(self.project, target, self.y, pixel, pixel + rows * self.output_width, 0, self.project_panels)
+                # The input rows that the next band adds.
+                row_size, stop = self.width * self.channels, pixel + rows * self.output_width
+                wanted = source + ((first + rows - 1) * self.stride + self.reach - self.top) * row_size
+                wanted_size = rows * self.stride * row_size
+                call(self.project, target, self.y, pixel, stop, 0, self.project_panels, wanted, wanted_size)
             position += rows
 
 
@@ -81,7 +85,7 @@ def _expand(kernel: Separable, ring: Pointer, image: int, row: int, last: int) -
         rows = min(last - row, kernel.ring_rows - slot)
         pixel = (image * kernel.height + row) * kernel.width
         target = ring + (slot * kernel.width - pixel) * kernel.channels
-        call(kernel.expand, kernel.x, target, pixel, pixel + rows * kernel.width, 0, kernel.expand_panels)
+        call(kernel.expand, kernel.x, target, pixel, pixel + rows * kernel.width, 0, kernel.expand_panels, ring, 0)
         row += rows
 
 
@@ -145,6 +149,8 @@ def _build(nodes: Sequence[Node], context: Context) -> CompiledStep:
     depthwise = depthwise_rows(node, epilogue, packer)
     expand = _pointwise(before, packer)[0] if before else None
     project, result = _pointwise(after, packer) if after else (None, result)
+    if project and not expand and node.inputs[0].type.nbytes >= LEAST_FETCHED_INPUT_BYTES:
+        project.fetches = "wanted"
     seconds = depthwise_seconds(node) + sum(pointwise_matrix(chain[0]).seconds for chain in (before, after) if chain)
     parts = context.parts(seconds, images * output_height)
 

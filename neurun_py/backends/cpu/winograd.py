@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
@@ -10,13 +11,25 @@ from neurun_py.backends.cpu.winograd_transforms import InputTransform, OutputTra
 from neurun_py.ir import Node, ops
 from neurun_py.ir.tensor import FLOAT32
 from neurun_py.kernels.dense.packing import Packer
-from neurun_py.kernels.dense.planning import Matrix
+from neurun_py.kernels.dense.planning import LEAST_FETCHED_INPUT_BYTES, Matrix
 from neurun_py.kernels.dense.product import Product
 from neurun_py.kernels.dense.walks import Rows
 from neurun_py.kernels.epilogue import Epilogue, build_epilogue
 from neurun_py.kernels.rule import MACS_PER_SECOND, Context
 from neurun_py.kernels.step import CompiledStep, buffer
-from neurun_py.simd import LANES, Kernel, Pointer, aligned, call, ceil_div, parameters, routine, scratch, share
+from neurun_py.simd import (
+    LANES,
+    Kernel,
+    Pointer,
+    aligned,
+    call,
+    ceil_div,
+    parameters,
+    routine,
+    scratch,
+    share,
+    unrolled,
+)
 
 # The transformed inputs and outputs of the tiles that go through together.
 CHUNK_BYTES = 256 << 10
@@ -52,13 +65,14 @@ class Winograd(Kernel):
     tiles: int
     chunk: int
     rows: int
+    tiling: Tiling  # of the input
 
     def run(self, worker: int, workers: int) -> None:
         first, last = share(self.positions if self.phase == PRODUCTS else self.tiles, worker, workers)
         if self.phase == INPUTS:
             call(self.to_positions, self.x, self.inputs + first * self.input_tile_pitch, first, last)
         elif self.phase == PRODUCTS:
-            _multiply(self, self.inputs, self.outputs, self.tiles, first, last)
+            _multiply(self, self.inputs, self.outputs, self.tiles, first, last, self.tiles)
         elif self.phase == OUTPUTS:
             call(self.to_pixels, self.outputs + first * self.output_tile_pitch, self.y, first, last)
         else:
@@ -71,16 +85,30 @@ class Winograd(Kernel):
                 first = max(0, min(first, stop - self.rows))
                 stop = min(self.tiles, max(stop, first + self.rows))
                 call(self.to_positions, self.x, inputs, first, stop)
-                _multiply(self, inputs, outputs, stop - first, worker * 0, self.positions)
+                _multiply(self, inputs, outputs, stop - first, worker * 0, self.positions, stop)
                 call(self.to_pixels, outputs, self.y, first, stop)
                 first = stop
 
 
 @routine
-def _multiply(kernel: Winograd, inputs: Pointer, outputs: Pointer, tiles: int, first: int, last: int) -> None:
+def _multiply(
+    kernel: Winograd, inputs: Pointer, outputs: Pointer, tiles: int, first: int, last: int, following: int
+) -> None:
     for position in range(first, last):
         source, target = inputs + position * kernel.input_pitch, outputs + position * kernel.output_pitch
-        call(kernel.product, source, target, 0, tiles, position * kernel.panels, (position + 1) * kernel.panels)
+        panel = position * kernel.panels
+        wanted, size = _piece_of_input(kernel, following, position)
+        call(kernel.product, source, target, 0, tiles, panel, panel + kernel.panels, wanted, size)
+
+
+@unrolled
+def _piece_of_input(kernel: Winograd, tile: Any, position: Any) -> tuple[Pointer, Any]:
+    """One position's share of about the pixels that a chunk from `tile` on reads. It is only ever prefetched."""
+    tiling, side = kernel.tiling, kernel.tiling.size + 2
+    image, top, left = tiling.corner(tile)
+    size = kernel.chunk * tiling.size * tiling.channels // side
+    pixel = (image * tiling.height + top - 1 + position // side) * tiling.width + left
+    return kernel.x + (pixel * tiling.channels + position % side * size), size
 
 
 @dataclass(frozen=True)
@@ -165,6 +193,8 @@ def build_winograd(nodes: Sequence[Node], scheme: Scheme, context: Context) -> C
     walk = Rows(pitch=before.tile_pitch, may_be_short=tiles < rows)
     product = every_position.product(packed, no_bias, plain, walk)
     product.output_pitch = after.tile_pitch
+    if x.type.nbytes >= LEAST_FETCHED_INPUT_BYTES and scheme.weight_bytes <= COLD_WEIGHT_BYTES:
+        product.fetches = "wanted"
     product.panel_outputs = aligned(np.tile(matrix.panel_starts, positions).astype(np.int64))
     zeros = aligned(np.zeros(matrix.depth, np.float32))
     kernel = Winograd(
@@ -186,6 +216,7 @@ def build_winograd(nodes: Sequence[Node], scheme: Scheme, context: Context) -> C
         tiles=tiles,
         chunk=chunk,
         rows=rows,
+        tiling=before,
     )
     kernels = [replace(kernel, phase=phase) for phase in (INPUTS, PRODUCTS, OUTPUTS)] if by_phase else [kernel]
     return CompiledStep(kernels, method=f"Winograd F({scheme.size}x{scheme.size}, 3x3)")

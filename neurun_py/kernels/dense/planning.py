@@ -25,6 +25,8 @@ TILE_OVERHEAD = 3
 LEAST_FIXED_PIXELS = 1024
 MOST_FIXED_DEPTH = 80
 LEAST_UNROLLED_MACS = 200_000
+# An input this large comes from main memory, so a fused step fetches its next rows while it multiplies.
+LEAST_FETCHED_INPUT_BYTES = 4 << 20
 
 _VECTOR_SHAPES = tuple(TileShape(1, vectors, vectors / (vectors + 1) / 3) for vectors in (8, 4, 2, 1))
 
@@ -128,7 +130,7 @@ class Matrix:
             vectors=tile.vectors,
             unroll=self._unroll(depth),
             narrow=narrow,
-            streams=self.panels * panel_bytes > BLOCK_BYTES and tile.rows > 1,
+            fetches="weights" if self.panels * panel_bytes > BLOCK_BYTES and tile.rows > 1 else "nothing",
             walk=walk,
             epilogue=with_sizes(epilogue, self.size),
             weights=weights,

@@ -1,7 +1,7 @@
 """Pixels times packed weights, one register tile at a time."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Literal
 
 from neurun_py.kernels.dense.bfloat import multiply_add_pairs
 from neurun_py.kernels.dense.walks import Walk
@@ -27,6 +27,7 @@ from neurun_py.simd import (
     store,
     store_partial,
     unrolled,
+    where,
     zeros,
 )
 
@@ -39,7 +40,8 @@ class Product(Subkernel):
     vectors: int = static()
     unroll: int = static()  # it divides `depth`
     narrow: bool = static()  # a group has fewer channels than a tile has columns
-    streams: bool = static()  # the weights are too many to be in the cache
+    # What it fetches into the cache as it goes: the next block of weights, or the floats that its caller wants next.
+    fetches: Literal["nothing", "weights", "wanted"] = static()
     walk: Walk
     epilogue: Epilogue
     weights: Pointer  # [panels, segments, depth, columns]: floats, 8-bit integers or pairs of bfloat16
@@ -56,15 +58,24 @@ class Product(Subkernel):
     output_pitch: int
     group_channels: int
 
-    def run(self, x: Pointer, y: Pointer, first: int, last: int, first_panel: int, last_panel: int) -> None:
+    def run(
+        self,
+        x: Pointer,
+        y: Pointer,
+        first: int,
+        last: int,
+        first_panel: int,
+        last_panel: int,
+        wanted: Pointer,
+        wanted_size: int,
+    ) -> None:
         """Pixels `first` to `last`. The walk says what `x` points to."""
         panel_size = self.segments * self.depth * self.vectors * LANES
-        fetch_step = _fetch_step(self, last - first)
+        ahead, step = _first_fetch(self, last - first, last_panel - first_panel, wanted, wanted_size)
         block = first_panel
         while block < last_panel:
             block_end = min(block + self.block, last_panel)
-            ahead = self.weights + block_end * panel_size
-            step = fetch_step if block_end < self.panels else 0
+            ahead, step = _block_fetch(self, ahead, step, block_end)
             start, place = first, _begin(self, first)
             while start < last:
                 inputs, pixels, start, place = _next_tile(self, x, start, place, last)
@@ -80,18 +91,30 @@ class Product(Subkernel):
 
 
 def _fetches(product: Product) -> int:
-    """Prefetches in one turn of the inner loop: enough for half of the weights that it reads."""
+    """Prefetches in one turn of the inner loop: for weights, enough for half of those that it reads."""
     turn_bytes = product.unroll * product.vectors * LANES * product.weights.dtype.itemsize
-    return ceil_div(turn_bytes, 2 * CACHE_LINE) if product.streams else 0
+    return {"nothing": 0, "weights": ceil_div(turn_bytes, 2 * CACHE_LINE), "wanted": product.unroll}[product.fetches]
 
 
 @unrolled
-def _fetch_step(product: Product, pixels: Any) -> Any:
-    """The bytes from one prefetch to the next, which spread the next block's weights evenly over this block's work."""
-    if not product.streams:
-        return 0
-    turn_bytes = product.unroll * product.vectors * LANES * product.weights.dtype.itemsize
-    return minimum(ceil_div(turn_bytes, ceil_div(pixels, product.rows) * _fetches(product)), CACHE_LINE)
+def _first_fetch(product: Product, pixels: Any, panels: Any, wanted: Pointer, wanted_size: Any) -> tuple[Pointer, Any]:
+    """Where prefetching starts, and the bytes from one to the next that spread it evenly over the work."""
+    ahead, tiles = reinterpret(wanted, "uint8"), ceil_div(pixels, product.rows)
+    if product.fetches == "nothing":
+        return ahead, 0
+    if product.fetches == "weights":
+        nbytes, turns = product.unroll * product.vectors * LANES * product.weights.dtype.itemsize, tiles
+    else:
+        nbytes, turns = 4 * wanted_size, tiles * panels * product.segments * product.depth // product.unroll
+    return ahead, minimum(ceil_div(nbytes, turns * _fetches(product)), CACHE_LINE)
+
+
+@unrolled
+def _block_fetch(product: Product, ahead: Pointer, step: Any, block_end: Any) -> tuple[Pointer, Any]:
+    if product.fetches != "weights":
+        return ahead, step
+    following = product.weights + block_end * (product.segments * product.depth * product.vectors * LANES)
+    return reinterpret(following, "uint8"), where(block_end < product.panels, step, 0)
 
 
 @unrolled
@@ -122,7 +145,7 @@ def _accumulate(
         keep_order()
     for _ in range(_fetches(product)):
         prefetch(ahead)
-        ahead = reinterpret(reinterpret(ahead, "uint8") + step, ahead.dtype)
+        ahead += step
     return tile, weights, ahead
 
 
@@ -183,7 +206,7 @@ class Pointwise(Kernel):
     def run(self, worker: int, workers: int) -> None:
         first, last, first_panel, last_panel = divide(self.division, worker, workers)
         if first < last:
-            call(self.product, self.x, self.y, first, last, first_panel, last_panel)
+            call(self.product, self.x, self.y, first, last, first_panel, last_panel, self.x, 0)
 
 
 def describe_tile(product: Product) -> str:

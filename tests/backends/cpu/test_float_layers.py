@@ -187,6 +187,16 @@ def test_a_first_layer_with_its_sizes_fixed(channels, every_layer_is_fixed):
     check_graph(net.done(net.conv(net.input(2, 21, 34, 3), channels, 3, stride=(2, 2), padding=(0, 1, 0, 1))))
 
 
+def test_fetching_the_next_input_ahead_touches_nothing(monkeypatch):
+    monkeypatch.setattr("neurun_py.program.options_of", lambda config: Options(threads=config.threads))
+    for module in (separable, winograd):
+        monkeypatch.setattr(module, "LEAST_FETCHED_INPUT_BYTES", 0)
+    net = Net()
+    y = net.conv(depthwise_layer(net, net.input(2, 24, 24, 32), padding=SAME), 32)
+    block, dense = check_graph(net.done(net.conv(y, 32, 3, padding=SAME)), tolerance=2e-5)
+    assert block.step.kernels[0].project.fetches == dense.step.kernels[0].product.fetches == "wanted"
+
+
 def test_a_result_that_is_needed_elsewhere_is_not_fused_away(monkeypatch):
     monkeypatch.setattr(separable, "LEAST_EXPANDED_BYTES", 0)
     net = Net()
