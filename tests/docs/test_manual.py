@@ -23,7 +23,7 @@ def blocks(name, language):
     return re.findall(rf"^```{language}\n(.*?)^```", page(name), re.MULTILINE | re.DOTALL)
 
 
-@pytest.mark.parametrize("name", ["usage", "configuration", "writing-a-backend"])
+@pytest.mark.parametrize("name", ["../README", "usage", "configuration", "writing-a-backend"])
 def test_the_examples_run(name, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(os, "environ", dict(os.environ))
@@ -38,8 +38,9 @@ def test_the_examples_run(name, tmp_path, monkeypatch):
     commands = [shlex.split(line) for block in blocks(name, "sh") for line in block.splitlines()]
     assert commands or blocks(name, "python")
     for program, *words in commands:
-        assert program == "neurun"
-        neurun(*words)
+        if words[0] != "bootstrap.py":  # which is how CI starts these very tests
+            assert program == "neurun"
+            neurun(*words)
     for code in blocks(name, "python"):
         exec(code, {})
     for text in blocks(name, "yaml"):
