@@ -1,6 +1,7 @@
 """ONNX's own node suite, through the standard backend interface: every case passes or is refused as unsupported."""
 
 import pathlib
+import re
 import warnings
 
 import numpy as np
@@ -16,12 +17,16 @@ from support.shared import TEST_SCALE
 
 # Of the 2,228 cases of onnx 1.24. Older releases have fewer, and so the floor is a share.
 LEAST_PASSING_SHARE = 0.7
+# Before 1.24, the suite expected other values for these six than ONNX Runtime gives.
+SINCE_CORRECTED = re.compile(r"test_(resize_downsample_scales_(linear|cubic)_align_corners|qlinearmatmul_.D_int8_.*)")
 
 
 @pytest.fixture(scope="module")
 def cases():
     with warnings.catch_warnings(action="ignore"):
-        return load_model_tests(kind="node")
+        found = load_model_tests(kind="node")
+    is_old = tuple(map(int, onnx.__version__.split(".")[:2])) < (1, 24)
+    return [case for case in found if not (is_old and SINCE_CORRECTED.fullmatch(case.name))]
 
 
 def as_array(value):

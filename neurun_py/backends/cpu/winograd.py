@@ -39,7 +39,9 @@ LEAST_CHUNK_TILES = 24
 TRANSFORM_MACS = 7
 # Weights this large come from main memory, at about this rate.
 COLD_WEIGHT_BYTES = 2 << 20
-COLD_BYTES_PER_SECOND = 14e9
+COLD_BYTES_PER_SECOND = 20e9
+
+TILE_SIZES = (2, 4)
 
 ALL_PHASES, INPUTS, PRODUCTS, OUTPUTS = range(4)
 
@@ -142,7 +144,7 @@ def best_scheme(node: Node) -> Scheme | None:
     if weights.constant is None or weights.dtype != FLOAT32 or min(channels, depth) < LANES:
         return None
     images, height, width, _ = node.output.shape
-    grids = [(size, -(-height // size), -(-width // size)) for size in (2, 4)]
+    grids = [(size, -(-height // size), -(-width // size)) for size in TILE_SIZES]
     schemes = [
         Scheme(size, down, across, Matrix(images * down * across, channels, depth)) for size, down, across in grids
     ]

@@ -7,7 +7,7 @@ import pytest
 
 from neurun_py import ConfigError
 from neurun_py.backends import Options
-from neurun_py.backends.cpu import depthwise, separable, winograd
+from neurun_py.backends.cpu import convolution, depthwise, separable, winograd
 from neurun_py.ir import Quantization, ops
 from neurun_py.kernels.dense import planning
 from neurun_py.program import build_program
@@ -119,7 +119,8 @@ def test_hybrid_weights_count_as_their_real_values(zero_point):
 )
 def test_winograd(shape, channels, padding, size, monkeypatch):
     monkeypatch.setattr("neurun_py.program.options_of", lambda config: Options(threads=config.threads))
-    monkeypatch.setattr(winograd, "COLD_WEIGHT_BYTES", 1 << 20 if size == 2 else 1 << 30)
+    monkeypatch.setattr(winograd, "TILE_SIZES", [size])
+    monkeypatch.setattr(convolution, "WINOGRAD_MARGIN", math.inf)
     net = Net()
     y = net.conv(net.input(*shape), channels, 3, padding=padding)
     (step,) = check_graph(net.done(net(ops.Add(clamp=(0, math.inf)), y, net.input(*y.shape))), tolerance=2e-5)
