@@ -8,6 +8,7 @@ import numpy as np
 from neurun_py.program import Program
 
 FEWEST_RUNS = 5
+FEWEST_ROUNDS = 3
 MOST_RUNS = 200_000
 TURN_SECONDS = 0.02
 
@@ -33,6 +34,19 @@ def interleaved(calls: Sequence[Callable[[], object]], seconds: float, runs: int
                 if now > turn_ends:
                     break
     return samples
+
+
+def race(calls: Sequence[Callable[[], object]], seconds: float) -> list[float]:
+    """The time of each call, for choosing among them. Each is judged against the others of its own round.
+
+    Medians over all runs would not do: where the machine changes speed, two of them can come from different spells.
+    """
+    rounds: list[list[float]] = []
+    deadline = time.perf_counter() + seconds * len(calls)
+    while len(rounds) < FEWEST_ROUNDS or time.perf_counter() < deadline:
+        rounds.append([float(np.median(times)) for times in interleaved(calls, 0)])
+    levels = np.mean(rounds, axis=1, keepdims=True)
+    return list(map(float, np.median(np.array(rounds) / levels, axis=0) * np.median(levels)))
 
 
 def profile(program: Program, feed: Mapping[str, np.ndarray], seconds: float) -> list[float]:

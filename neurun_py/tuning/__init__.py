@@ -1,7 +1,6 @@
 """Find the fastest placement by measuring: profile each backend, solve, then race the plans end to end."""
 
 import logging
-import statistics
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
@@ -108,10 +107,10 @@ def _race(contenders: list[Contender], feed: Mapping[str, np.ndarray], seconds: 
     for each in contenders:
         plan = tuple((facts.step_title(s), s.node.sources, facts.place(s.node)) for s in each.program.plan.steps)
         by_plan.setdefault(plan, []).append(each)
-    samples = timing.interleaved([partial(same[0].program.run, feed) for same in by_plan.values()], seconds)
-    for same, times in zip(by_plan.values(), samples, strict=True):
+    results = timing.race([partial(same[0].program.run, feed) for same in by_plan.values()], seconds)
+    for same, result in zip(by_plan.values(), results, strict=True):
         for each in same:
-            each.seconds = statistics.median(times)
+            each.seconds = result
 
 
 def _remark(node: Node, backends: tuple[str, ...], costs: MeasuredCosts) -> str:
