@@ -28,11 +28,11 @@ from neurun_py.simd import (
     store_partial,
     unrolled,
 )
+from neurun_py.simd.kernel import CACHE_LINE
 
 # Shuffles are cheap within this many bytes of a register, and dear across them.
 SEGMENT_BYTES = 16
 SEGMENTS = 2 if LANES >= 8 else 1
-LINE_BYTES = 64
 CACHE_WAYS = 8
 FEW = 4  # up to this many rows or columns, LLVM finds good shuffles for a whole tile by itself
 BLOCK_BYTES = 16 << 10
@@ -155,7 +155,7 @@ def transpose_kernel(x: Pointer, y: Pointer, shape: Shape, permutation: Permutat
     columns = axes.pop([axis.strides[0] for axis in axes].index(1))
     x_pitch, y_pitch, side = rows.strides[0], columns.strides[1], SEGMENT_BYTES // size
     # Along the longer axis a tile takes whole cache lines. Across it, it touches no more of them than a set holds.
-    along, across = LINE_BYTES // size, CACHE_WAYS if min(rows.extent, columns.extent) < 128 else 2 * CACHE_WAYS
+    along, across = CACHE_LINE // size, CACHE_WAYS if min(rows.extent, columns.extent) < 128 else 2 * CACHE_WAYS
     tall = rows.extent > columns.extent
     height = _tile_extent(rows.extent, side, min(along, 32) if tall else across, y_pitch == rows.extent)
     width = _tile_extent(columns.extent, side, across if tall else min(along, 16), x_pitch == columns.extent)

@@ -7,7 +7,8 @@ from typing import Any, TypeVar, dataclass_transform
 
 import numpy as np
 
-ALIGNMENT = 64
+CACHE_LINE = 64  # bytes
+ALIGNMENT = CACHE_LINE
 # A kernel may read this many bytes before or after any buffer, if it discards those lanes. It may write none.
 SLACK = 64
 

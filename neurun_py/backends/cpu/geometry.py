@@ -2,8 +2,9 @@
 
 from neurun_py.ir import Node, ops
 from neurun_py.simd import LANES
+from neurun_py.simd.kernel import CACHE_LINE
 
-LINE_FLOATS = 16
+LINE_FLOATS = CACHE_LINE // 4
 
 
 def is_pointwise(node: Node) -> bool:

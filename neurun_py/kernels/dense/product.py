@@ -30,8 +30,7 @@ from neurun_py.simd import (
     where,
     zeros,
 )
-
-CACHE_LINE = 64
+from neurun_py.simd.kernel import CACHE_LINE
 
 
 @parameters
@@ -90,10 +89,15 @@ class Product(Subkernel):
             block = block_end
 
 
+def _turn_bytes(product: Product) -> int:
+    """The weights that one turn of the inner loop reads."""
+    return product.unroll * product.vectors * LANES * product.weights.dtype.itemsize
+
+
 def _fetches(product: Product) -> int:
     """Prefetches in one turn of the inner loop: for weights, enough for half of those that it reads."""
-    turn_bytes = product.unroll * product.vectors * LANES * product.weights.dtype.itemsize
-    return {"nothing": 0, "weights": ceil_div(turn_bytes, 2 * CACHE_LINE), "wanted": product.unroll}[product.fetches]
+    for_weights = ceil_div(_turn_bytes(product), 2 * CACHE_LINE)
+    return {"nothing": 0, "weights": for_weights, "wanted": product.unroll}[product.fetches]
 
 
 @unrolled
@@ -103,7 +107,7 @@ def _first_fetch(product: Product, pixels: Any, panels: Any, wanted: Pointer, wa
     if product.fetches == "nothing":
         return ahead, 0
     if product.fetches == "weights":
-        nbytes, turns = product.unroll * product.vectors * LANES * product.weights.dtype.itemsize, tiles
+        nbytes, turns = _turn_bytes(product), tiles
     else:
         nbytes, turns = 4 * wanted_size, tiles * panels * product.segments * product.depth // product.unroll
     return ahead, minimum(ceil_div(nbytes, turns * _fetches(product)), CACHE_LINE)
