@@ -2,8 +2,6 @@
 
 import functools
 import importlib
-import importlib.metadata
-import multiprocessing
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from importlib.machinery import ModuleSpec
@@ -45,6 +43,8 @@ def install(config: "ConfigLike" = None) -> None:
     They need not be installed, and may have been imported already. `config` is as for `neurun_py.load`, and applies to
     each model that is loaded from now on. A later call that gives none keeps the earlier one.
     """
+    import multiprocessing  # like `importlib.metadata`, too slow to import for a program that only uses the adapters
+
     global _config
     if config is not None:
         from neurun_py.config import Config
@@ -140,10 +140,10 @@ class _Finder:
             real.loader = _AfterLoading(real.loader, _take_over)  # type: ignore[assignment]
         return real
 
-    def find_distributions(self, context: Any = None) -> Iterator[importlib.metadata.Distribution]:
+    def find_distributions(self, context: Any = None) -> Iterator[Any]:
         """Clients ask `importlib.metadata` whether ONNX Runtime is there, and in which version."""
         if getattr(context, "name", None) == "onnxruntime" and not any(self._real_specs("onnxruntime", None)):
-            yield _Distribution()
+            yield _distribution()
 
     def _real_specs(self, name: str, path: Sequence[str] | None) -> Iterator[ModuleSpec]:
         finders = (finder for finder in sys.meta_path if finder is not self and hasattr(finder, "find_spec"))
@@ -177,13 +177,18 @@ class _AfterLoading:
         return getattr(self._loader, name)
 
 
-class _Distribution(importlib.metadata.Distribution):
-    def read_text(self, filename: str) -> str | None:
-        fields = f"Metadata-Version: 2.1\nName: onnxruntime\nVersion: {ONNX_RUNTIME_VERSION}\n"
-        return fields if filename == "METADATA" else None
+def _distribution() -> Any:
+    from importlib.metadata import Distribution
 
-    def locate_file(self, path: Any) -> Any:
-        return Path(path)
+    class StandIn(Distribution):
+        def read_text(self, filename: str) -> str | None:
+            fields = f"Metadata-Version: 2.1\nName: onnxruntime\nVersion: {ONNX_RUNTIME_VERSION}\n"
+            return fields if filename == "METADATA" else None
+
+        def locate_file(self, path: Any) -> Any:
+            return Path(path)
+
+    return StandIn()
 
 
 def _follow_into_workers(spawner: Any) -> None:

@@ -17,7 +17,7 @@ from neurun_py.runtime.executor import Executor
 from neurun_py.runtime.outside import Caches
 from neurun_py.runtime.plan import Plan, make_plan
 from neurun_py.simd.bfloat import HAS_BFLOAT16
-from neurun_py.simd.building import BUILDING
+from neurun_py.simd.building import collection_paused
 
 
 class Program:
@@ -31,7 +31,7 @@ class Program:
     def executor(self) -> Executor:
         """Made on first use, so that looking at a plan compiles no kernel."""
         if self._executor is None:
-            with BUILDING:
+            with collection_paused():
                 self._executor = self._executor or Executor(self.plan)
         return self._executor
 

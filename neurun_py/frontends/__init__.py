@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import cast
 
 from neurun_py.errors import ModelError, printable
-from neurun_py.frontends.formats import check_size, is_onnx, read_bytes
+from neurun_py.frontends.formats import check_size, may_be_mapped, read_bytes
 from neurun_py.frontends.model import Binding, Model, ValueNeeded
 from neurun_py.ir.mapped import mapped
 
@@ -47,7 +47,7 @@ def _package_or_contents(path: Path, origin: str) -> bytes | None:
         with path.open("rb", buffering=0) as file:
             if (head := file.read(8)).startswith(ZIP_MAGIC):
                 return None
-            if is_onnx(head) and (mapping := mapped(file, path)):
+            if may_be_mapped(head) and (mapping := mapped(file, path)):
                 return cast(bytes, mapping)  # the reader only slices it
             file.seek(0)
             return file.read()

@@ -40,6 +40,11 @@ def is_onnx(head: bytes) -> bool:
     return bool(head) and head[4:8] not in FLATBUFFER_READERS and head[0] in ONNX_FIRST_BYTES
 
 
+def may_be_mapped(head: bytes) -> bool:
+    """Whether the format's reader checks the file before each later look at a weight."""
+    return is_onnx(head) or FLATBUFFER_READERS.get(head[4:8]) == "tflite"
+
+
 def check_size(nbytes: int, origin: str) -> None:
     if nbytes > limits.MODEL_FILE_BYTES:
         raise ModelError(f"{origin}: its {nbytes} bytes are more than the limit of {limits.MODEL_FILE_BYTES}")

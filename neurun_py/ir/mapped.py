@@ -68,11 +68,12 @@ def mapped(file: BinaryIO, path: Path) -> MappedFile | None:
 
 
 def constant_of(array: np.ndarray, data: Any) -> Constant:
-    """For an array that was read from `data`, which may be a view of a mapped file."""
-    mapping = getattr(data, "obj", None)
+    """For an array that was read from `data`, which may be a mapped file or a view of one."""
+    mapping = getattr(data, "obj", data)
     if not isinstance(mapping, MappedFile):
         return Constant.of(array)
     if array.nbytes <= SMALL_BYTES:
+        mapping.check()
         return Constant.of(array.copy())
 
     def checked() -> np.ndarray:

@@ -33,7 +33,7 @@ def fold(op: ops.Op, inputs: Sequence[Operand], results: Sequence[TensorType]) -
     if refusal(node) or is_open(op) or isinstance(op, ops.Random | ops.Custom) or not all(x.constant for x in inputs):
         return None
     sources = [operand.constant for operand in inputs if operand.constant]
-    recipe = f"{op} {input_types} {results}"
+    recipe = f"{op} {[(x.shape, x.dtype.str, x.quantization) for x in (*input_types, *results)]}"
     return [
         Constant.derive(f"{recipe} {index}", functools.partial(_output, node, index), sources, result.nbytes)
         for index, result in enumerate(results)

@@ -43,6 +43,7 @@ def addresses(forms: Sequence[Form], cores: int = 1) -> list[int]:
         missing = {key: form for form, key in keys.items() if key not in _by_key and not _load(key)}
         if missing:
             _compile_all(missing, cores)
+        jit.release_pages()
         _by_form.update((form, _by_key[key]) for form, key in keys.items())
         return [_by_form[form] for form in forms]
 

@@ -2,6 +2,9 @@
 
 import ctypes
 import functools
+import mmap
+import re
+from pathlib import Path
 
 from llvmlite import binding
 
@@ -36,3 +39,24 @@ def link(code: bytes, symbol: str) -> int:
     engine = _engine()
     engine.add_object_file(binding.ObjectFileRef.from_data(code))
     return int(engine.get_function_address(symbol))
+
+
+def release_pages() -> None:
+    """Unmap the pages of LLVM's library. Linux maps some 70 MB of its file around the little that linking runs."""
+    for start, stop in _as_in_the_file():
+        ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(stop - start), mmap.MADV_DONTNEED)
+
+
+@functools.cache
+def _as_in_the_file() -> list[tuple[int, int]]:
+    """The read-only parts of the library that the loader has not written to, so their pages come back unchanged."""
+    try:
+        maps = Path("/proc/self/smaps").read_bytes()
+    except OSError:
+        return []
+    found = re.findall(rb"(?m)^(\w+)-(\w+) r-.p .*/libllvmlite\.so\n((?:[A-Z].*\n)+)", maps)
+    is_unwritten = re.compile(rb"(?ms)^Anonymous: +0 kB.*^Swap: +0 kB").search
+    return [(int(start, 16), int(stop, 16)) for start, stop, counts in found if is_unwritten(counts)]
+
+
+release_pages()

@@ -1,15 +1,15 @@
 """How a kernel is declared: a class whose fields are its parameters and whose `run` numba compiles."""
 
-import functools
 import math
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from dataclasses import MISSING, dataclass, field, fields
+from dataclasses import dataclass, field
 from types import SimpleNamespace
 from typing import Any, TypeVar, dataclass_transform
 
 import numpy as np
 
 from neurun_py.ir.arithmetic import round_up
+from neurun_py.ir.records import with_shared_methods
 from neurun_py.ir.symbolic import deferred, is_open, settled
 
 CACHE_LINE = 64  # bytes
@@ -118,22 +118,7 @@ def parameters(cls: type[_Class]) -> type[_Class]:
     pointer, and None, tuples and nested blocks as themselves. A `static` field is its Python value. Any other may
     be symbolic: a `Dim` for an int, a `Real` for a float, a `Table` for an array.
     """
-    # Making an `__init__` and a docstring for each of so many classes would be a tenth of a warm start.
-    cls.__doc__, cls.__init__ = cls.__doc__ or cls.__name__, _initialize  # type: ignore[assignment,method-assign]
-    return dataclass(kw_only=True, init=False, eq=False, repr=False)(cls)
-
-
-def _initialize(block: Any, /, **given: Any) -> None:
-    names, defaults = _fields_of(block.__class__)
-    block.__dict__ = defaults | given
-    if wrong := names ^ block.__dict__.keys():
-        raise TypeError(f"{type(block).__name__} lacks, or does not take, {', '.join(sorted(wrong))}")
-
-
-@functools.cache
-def _fields_of(cls: Any) -> tuple[set[str], dict[str, Any]]:
-    declared = {each.name: each.default for each in fields(cls)}
-    return set(declared), {name: default for name, default in declared.items() if default is not MISSING}
+    return with_shared_methods(cls, frozen=False)
 
 
 def unrolled(function: Callable[..., Any]) -> Callable[..., Any]:

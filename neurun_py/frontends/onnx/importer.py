@@ -1,7 +1,7 @@
 """Walks a parsed graph for one binding of its inputs, and hands each node to its converter."""
 
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
 import numpy as np
@@ -16,12 +16,15 @@ from neurun_py.frontends.onnx.parser import schema_body
 from neurun_py.frontends.onnx.scope import Scope, Value
 from neurun_py.frontends.stages import Counted
 from neurun_py.frontends.unsupported import Unsupported
-from neurun_py.ir import Graph, Operand, limits
+from neurun_py.ir import Graph, Operand, limits, ops
 from neurun_py.ir.ops import InvalidOperation, require
 from neurun_py.ir.tensor import FLOAT32
 
 # What a converter's arithmetic raises on attributes and inputs that make no sense.
 _MALFORMED = (ArithmeticError, AttributeError, LookupError, TypeError, ValueError)
+_ON_SHAPES = frozenset(
+    "Add Cast Concat ConstantOfShape Div Equal Gather Mul Reshape Shape Slice Squeeze Sub Unsqueeze Where".split()  # noqa: SIM905
+)
 
 
 class Importer:
@@ -30,6 +33,7 @@ class Importer:
         self._known = KnownValues(graph, bound_values)
         self._has_bound_values = bool(bound_values)
         self._steps = 0
+        self._sizes: dict[Hashable, Sequence[Value]] = {}
         self.seed_factor: Operand | None = None
 
     def run(
@@ -81,8 +85,10 @@ class Importer:
             results = self.run(schema_body(node, node.body, types), inputs, halves=halves)
         elif node.body:
             results = self.run(node.body, inputs, halves=halves)
+        elif node.custom:
+            results = convert_custom(builder, inputs)
         else:
-            results = (convert_custom if node.custom else CONVERTERS[node.kind])(builder, inputs)
+            results = self._converted(builder, inputs)
         require(not any(node.outputs[len(results) :]), f"it has {len(node.outputs)} outputs, but gives {len(results)}")
         if any(halves) and _keeps_float16(node, inputs, halves):
             scope.halves.update(name for name, x in zip(node.outputs, results, strict=False) if _is_float32(x))
@@ -92,6 +98,29 @@ class Importer:
                 scope[name] = value
                 if isinstance(value, Operand) and not value.name:
                     value.name = name
+
+    def _converted(self, builder: Builder, inputs: list[Value]) -> Sequence[Value]:
+        """Most nodes of an exported transformer are arithmetic on shapes, and each layer repeats the same."""
+        node, convert = builder.node, CONVERTERS[builder.node.kind]
+        if node.kind not in _ON_SHAPES or not all(given := [_known_as(x, node.kind) for x in inputs]):
+            return convert(builder, inputs)
+        key = node.kind, node.opset, *node.attributes.items(), *given
+        if (results := self._sizes.get(key)) is None:
+            results = convert(builder, inputs)
+            if all(_known_as(x, "") for x in results):
+                self._sizes[key] = results
+        return results
+
+
+def _known_as(value: Value, reader: str) -> Hashable:
+    """All that an operator reads of a value, if that is a shape or a few integers which need no run."""
+    if not isinstance(value, Operand):
+        return None
+    if reader == "Shape":
+        return ("shape", value.shape)
+    if value.constant:
+        return (value.constant.key, value.type) if value.dtype.kind in "ib" and len(value.shape) < 2 else None
+    return value if value.producer and isinstance(value.producer.op, ops.Sizes) else None
 
 
 def _is_float32(value: Value) -> bool:

@@ -18,6 +18,7 @@ from neurun_py.frontends.onnx.ordering import ordered, pruned
 from neurun_py.frontends.onnx.refusals import lacking_form
 from neurun_py.frontends.onnx.tensors import (
     DTYPES,
+    Folders,
     read_sparse_tensor,
     read_tensor,
     require_known_fields,
@@ -128,7 +129,7 @@ def _names(names: Sequence[str]) -> tuple[str, ...]:
 
 class _Parser:
     def __init__(self, folders: tuple[Path, ...], functions: Sequence[pb.FunctionProto], main_nodes: int) -> None:
-        self._folders = folders
+        self._folders = Folders(folders)
         self._functions = {(_domain(proto.domain), proto.name, proto.overload): proto for proto in functions}
         self._inner_indices = itertools.count(main_nodes)  # the nodes of subgraphs are numbered after the others
         self._count = 0

@@ -40,6 +40,23 @@ NIBBLES: dict[int, np.dtype] = {pb.TensorProto.INT4: INT8, pb.TensorProto.UINT4:
 WIDENED: dict[int, np.dtype] = {**NIBBLES, pb.TensorProto.BFLOAT16: FLOAT32}
 
 
+class Folders:
+    """Where a model's external data may lie. Its locations are relative to the first."""
+
+    def __init__(self, paths: tuple[Path, ...]) -> None:
+        self.paths = paths
+        self._found: dict[str, Path] = {}
+
+    def find(self, location: str) -> Path:
+        if location not in self._found:
+            path = (self.paths[0] / location).resolve()
+            is_inside = any(path.is_relative_to(folder.resolve()) for folder in self.paths)
+            require(is_inside, f'its data file "{location}" lies outside the model\'s folder')
+            require(path.is_file(), f'its data file "{location}" is missing')
+            self._found[location] = path
+        return self._found[location]
+
+
 def text(value: str | bytes) -> str:
     """Protobuf gives bytes for a string that is not UTF-8."""
     return value if isinstance(value, str) else value.decode(errors="replace")
@@ -69,7 +86,7 @@ def tensor_of(array: np.ndarray) -> FileTensor:
     return FileTensor(TensorType(array.shape, array.dtype), Constant.of(array), ELEMENTS[array.dtype])
 
 
-def read_tensor(proto: pb.TensorProto, folders: tuple[Path, ...], raw: memoryview | None = None) -> FileTensor:
+def read_tensor(proto: pb.TensorProto, folders: Folders, raw: memoryview | None = None) -> FileTensor:
     """`raw` is the raw data, where the message was parsed without it."""
     require_known_fields(proto)
     if proto.HasField("segment"):
@@ -98,7 +115,7 @@ def _widened(element: int, tensor: TensorType, data: np.ndarray) -> np.ndarray:
     return data.astype(tensor.dtype).reshape(tensor.shape)
 
 
-def read_sparse_tensor(proto: pb.SparseTensorProto, folders: tuple[Path, ...]) -> FileTensor:
+def read_sparse_tensor(proto: pb.SparseTensorProto, folders: Folders) -> FileTensor:
     values, indices = (read_tensor(part, folders) for part in (proto.values, proto.indices))
     shape, places = tuple(proto.dims), indices.constant.array()
     _require_possible(values.type.with_shape(shape))
@@ -115,7 +132,7 @@ def _require_possible(tensor: TensorType) -> None:
         raise InvalidOperation(problem)
 
 
-def _read_data(proto: pb.TensorProto, folders: tuple[Path, ...], raw: memoryview | bytes | None) -> memoryview | bytes:
+def _read_data(proto: pb.TensorProto, folders: Folders, raw: memoryview | bytes | None) -> memoryview | bytes:
     shape, element = tuple(proto.dims), proto.data_type
     dtype = FLOAT16 if element == pb.TensorProto.BFLOAT16 else DTYPES.get(element) or NIBBLES[element]
     nbytes = (math.prod(shape) + 1) // 2 if element in NIBBLES else math.prod(shape) * dtype.itemsize
@@ -138,15 +155,12 @@ def _listed_values(proto: pb.TensorProto, dtype: np.dtype) -> np.ndarray:
     return np.array(proto.int64_data if dtype.kind == "i" else proto.float_data or proto.double_data, dtype)
 
 
-def _read_external(proto: pb.TensorProto, folders: tuple[Path, ...], nbytes: int) -> memoryview | bytes:
+def _read_external(proto: pb.TensorProto, folders: Folders, nbytes: int) -> memoryview | bytes:
     entries = {text(entry.key): text(entry.value) for entry in proto.external_data}
     location = entries.get("location", "")
-    if not folders:
+    if not folders.paths:
         raise InvalidOperation(f'its data is in the file "{location}", so the model must be loaded from its path')
-    path = (folders[0] / location).resolve()
-    is_inside = any(path.is_relative_to(folder.resolve()) for folder in folders)
-    require(is_inside, f'its data file "{location}" lies outside the model\'s folder')
-    require(path.is_file(), f'its data file "{location}" is missing')
+    path = folders.find(location)
     offset, length = int(entries.get("offset", 0)), int(entries.get("length", nbytes))
     require(length == nbytes, f"it has {length} bytes of data, but its shape needs {nbytes}")
     require(0 <= offset <= path.stat().st_size - nbytes, f'its data file "{location}" is too short')

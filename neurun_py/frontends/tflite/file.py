@@ -99,7 +99,7 @@ class File(Flatbuffer):
         if not isinstance(vector, np.ndarray):
             return np.empty(0, np.int32)
         self.spend(vector.size)
-        return vector
+        return vector.copy()  # a mapped file may change
 
     def _numbers(self, vector: np.ndarray | int) -> tuple[Any, ...]:
         return tuple(self._array(vector).tolist())
@@ -181,6 +181,7 @@ class File(Flatbuffer):
             type_name=type_name(table.Type(), self._is_circle),
             stated_quantization=self._quantization(quantization) if quantization else None,
             stored=self._buffer(table.Buffer()),
+            file=self.data,
             sparsity=self._sparsity(sparsity) if sparsity else None,
             is_variable=table.IsVariable(),
             unknown_feature=feature,

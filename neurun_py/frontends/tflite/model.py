@@ -1,6 +1,5 @@
 """One subgraph of a file, as a `Model`."""
 
-import difflib
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 
@@ -77,6 +76,8 @@ class TfliteModel(Model):
         indices = {tensor.name: tensor.index for tensor in self.subgraph.tensors}
         for name in outputs:
             if name not in indices:
+                import difflib
+
                 close = difflib.get_close_matches(str(name), indices, 1)
                 hint = f'; did you mean "{printable(close[0])}"?' if close else ""
                 raise ConfigError(f'{self.origin}: outputs: no tensor is called "{printable(str(name))}"{hint}')

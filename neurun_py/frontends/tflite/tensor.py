@@ -1,5 +1,6 @@
 """A tensor of the file: its type in the IR, and its value if it is a weight."""
 
+import math
 import os
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -12,7 +13,9 @@ from neurun_py.errors import ModelError, printable
 from neurun_py.frontends.tflite.sparse import Sparsity
 from neurun_py.ir import Constant, Quantization, Shape, TensorSpec, TensorType
 from neurun_py.ir.arithmetic import ceil_div
+from neurun_py.ir.mapped import constant_of
 from neurun_py.ir.ops import InvalidOperation, require
+from neurun_py.ir.tensor import UINT8
 from neurun_py.ir.verifier import type_problem
 
 _CIRCLE_TYPES = {code: name.lower() for name, code in vars(circle.TensorType.TensorType).items() if name.isupper()}
@@ -52,7 +55,8 @@ class FileTensor:
     shape_signature: Shape
     type_name: str
     stated_quantization: Quantization | None
-    stored: np.ndarray  # a view of the file's bytes
+    stored: np.ndarray  # a view of the file's bytes, which `constant_of` guards
+    file: bytes
     sparsity: Sparsity | None
     is_variable: bool
     unknown_feature: str
@@ -126,6 +130,11 @@ class FileTensor:
         except InvalidOperation as error:
             raise ModelError(f"{self.origin}: {self}: {error}") from None
 
+    def part(self, shape: Shape, dtype: np.dtype) -> Constant:
+        """The first of its stored bytes, as such an array."""
+        array = self.stored[: math.prod(shape) * dtype.itemsize].view(dtype).reshape(shape)
+        return constant_of(array, self.file)
+
     def _check(self, tensor: TensorType) -> TensorType:
         if problem := type_problem(tensor):
             raise ModelError(f"{self.origin}: {self}: {problem}")
@@ -136,22 +145,23 @@ class FileTensor:
         bits = _PACKED_TYPES[self.type_name][0] if self.type_name in _PACKED_TYPES else 8 * tensor.dtype.itemsize
         nbytes = ceil_div(tensor.size * bits, 8)
         require(self.stored.size >= nbytes, f"its data has {self.stored.size} bytes, but {tensor} needs {nbytes}")
-        stored = self.stored[:nbytes]
+        if bits >= 8 and tensor.dtype.kind != "b":
+            return self.part(tensor.shape, tensor.dtype)
+        stored = self.part((nbytes,), UINT8)
         if bits < 8:
-            return Constant(os.urandom(16), lambda: _unpacked(stored, bits, tensor))
-        values = stored != 0 if tensor.dtype.kind == "b" else stored.view(tensor.dtype)
-        return Constant.of(values.reshape(tensor.shape))
+            return Constant(os.urandom(16), lambda: _unpacked(stored.array(), bits, tensor))
+        return Constant.of((stored.array() != 0).reshape(tensor.shape))
 
     def _densified(self, sparsity: Sparsity) -> Constant:
         tensor = self.type
         whole = self.type_name in _WHOLE_TYPES and self.stored.size % tensor.dtype.itemsize == 0
         require(whole, "its sparse data is not a whole number of values")
-        values = self.stored.view(tensor.dtype)
-        positions = sparsity.positions(tensor.shape, values.size)
+        count = self.stored.size // tensor.dtype.itemsize
+        values, positions = self.part((count,), tensor.dtype), sparsity.positions(tensor.shape, count)
 
         def dense() -> np.ndarray:
             result = np.zeros(tensor.size, tensor.dtype)
-            result[positions] = values
+            result[positions] = values.array()
             return result.reshape(tensor.shape)
 
         return Constant(os.urandom(16), dense)

@@ -2,12 +2,12 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import ClassVar, Self, TypeVar, dataclass_transform
 
 from neurun_py.ir import limits
 from neurun_py.ir.layout import Layout, Permutation, permute
 from neurun_py.ir.quantization import Rescale
+from neurun_py.ir.records import with_shared_methods
 from neurun_py.ir.symbolic import deciding, equal
 from neurun_py.ir.tensor import INT32, Shape, TensorType
 
@@ -59,7 +59,7 @@ class Op:
 @dataclass_transform(frozen_default=True, kw_only_default=True)
 def family(cls: type[_Declared]) -> type[_Declared]:
     """Declare attributes that several operations share."""
-    return dataclass(frozen=True, kw_only=True)(cls)
+    return with_shared_methods(cls, frozen=True)
 
 
 @dataclass_transform(frozen_default=True, kw_only_default=True)

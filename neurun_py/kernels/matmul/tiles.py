@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from neurun_py.ir.mapped import pieces
 from neurun_py.simd import LANES, REGISTERS, Pointer, Vector, fma, load, minimum, prefetch, round_up, unrolled
 from neurun_py.simd.kernel import CACHE_LINE, aligned_empty
 from neurun_py.simd.widening import widened
@@ -54,8 +55,8 @@ def pack_panels(matrix: np.ndarray, columns: int, starts: Sequence[int]) -> np.n
         # A panel's row is one item to numpy, which copies those far quicker than rows of a few numbers.
         row = np.dtype((np.void, columns * matrix.itemsize))
         source, target = matrix[..., : regular * columns, :].mT.view(row).mT, panels.view(row)[..., :regular, :, 0]
-        for first in range(0, depth, _ROWS_AT_ONCE):
-            target[..., first : first + _ROWS_AT_ONCE] = source[..., first : first + _ROWS_AT_ONCE]
+        for rows in pieces(np.moveaxis(source, -1, 0), _ROWS_AT_ONCE):
+            target[..., rows] = source[..., rows]
     else:
         panels[..., :regular, :, :] = matrix[..., : regular * columns, :].reshape(*outer, regular, columns, depth).mT
     panels[..., regular:, :, :] = 0

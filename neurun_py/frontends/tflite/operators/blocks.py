@@ -41,8 +41,8 @@ def block_weights(site: Site) -> BlockWeights | None:
     shape, values = (rows, depth // block), site.importer.value(tensors[scales], site.values)
     require(values.constant and values.type.size == rows * shape[1], f"{tensor} lacks a constant scale for each block")
     packed = TensorType((*shape, block // 2), UINT8)
-    stored = tensor.stored[: packed.nbytes].reshape(packed.shape)
-    levels = Constant(b"levels" + tensor.constant.key, lambda: stored ^ np.uint8(0x11 * _ZERO))
+    stored = tensor.part(packed.shape, UINT8)
+    levels = Constant(b"levels" + tensor.constant.key, lambda: stored.array() ^ np.uint8(0x11 * _ZERO))
     return BlockWeights(
         site.importer.graph.new_operand(packed, tensor.name, levels),
         site.add(ops.Cast(dtype=FLOAT32), site.reshape(values, shape), implied=True),

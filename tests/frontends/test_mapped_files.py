@@ -16,20 +16,28 @@ from neurun_py.kernels.matmul import embedding
 from neurun_py.session import inside
 from support.compare import assert_close
 from support.onnx_builder import OnnxBuilder
+from support.tflite_builder import TfliteBuilder
 
 pytestmark = pytest.mark.skipif(os.name == "nt", reason="Windows maps no files")
 
 
-@pytest.fixture(params=["model.onnx", "weights"])
+@pytest.fixture(params=["model.onnx", "weights", "model.tflite"])
 def saved(request, tmp_path, monkeypatch):
-    """A session that has no plan yet, the file with its weights, and what it should compute."""
+    """A session that has no plan for one row yet, the file with its weights, and what it should compute."""
     monkeypatch.setattr(mapped, "LEAST_MAPPED_BYTES", 0)
     b = OnnxBuilder()
     weights = b.noise(512, 8192)
-    model = b.model(b.MatMul(b.input((1, 512), "x", ["rows", 512]), weights), b.Identity(weights[:8]))
-    onnx.save(model, tmp_path / "model.onnx", save_as_external_data=request.param == "weights", location="weights")
-    x = b.noise(3, 512)
-    return neurun_py.load(tmp_path / "model.onnx"), tmp_path / request.param, x, {"t0": x @ weights, "t1": weights[:8]}
+    path, x = tmp_path / request.param.replace("weights", "model.onnx"), b.noise(3, 512)
+    if path.suffix == ".onnx":
+        model = b.model(b.MatMul(b.input((1, 512), "x", ["rows", 512]), weights), b.Identity(weights[:8]))
+        onnx.save(model, path, save_as_external_data=request.param == "weights", location="weights")
+    else:
+        t = TfliteBuilder()
+        product, rows = t.tensor((2, 8192), name="t0"), t.constant(weights[:8], name="t1")
+        given = t.input((2, 512))
+        given.record.shapeSignature = [-1, 512]
+        path.write_bytes(t.finish(t.op("FULLY_CONNECTED", given, weights.T.copy(), None, out=product), rows))
+    return neurun_py.load(path), tmp_path / request.param, x, {"t0": x @ weights, "t1": weights[:8]}
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
