@@ -6,6 +6,7 @@ and only that total meets the zero point and the scales.
 """
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -17,7 +18,7 @@ from neurun_py.ir.symbolic import is_open
 from neurun_py.ir.tensor import FLOAT32, INT8
 from neurun_py.kernels import budgets
 from neurun_py.kernels.epilogue import Epilogue, build_epilogue, channel_epilogue_nodes
-from neurun_py.kernels.matmul.tiles import Tile, fetch, fetch_next_panel, pack_panels, spread_panels
+from neurun_py.kernels.matmul.tiles import STREAMS, Tile, fetch, fetch_next_panel, spread_panels, whole_panels
 from neurun_py.kernels.rule import CYCLE, MACS_PER_SECOND, Context, Rule, memory_seconds
 from neurun_py.semantics.products import unpacked
 from neurun_py.simd import (
@@ -59,8 +60,8 @@ VECTORS = 2  # of a panel
 COLUMNS = VECTORS * LANES
 ROWS = 6 if REGISTERS == 32 else 3  # of a tile; each has totals for the span, and for the whole depth
 LONGEST_SPAN = 4 * MOST_STEPS
-# For one row. The scales are streams too, and the arithmetic leaves the processor little time to run ahead by itself.
-_STREAMS = 2
+# For one row. With several streams, the arithmetic leaves the processor too little time to run ahead by itself.
+_STREAMS = min(STREAMS, 2)
 _FETCH_AHEAD = 256  # words
 
 
@@ -132,9 +133,9 @@ def _cut(kernel: CutSpans, peaks: Vector, row: Any, span: Any) -> None:
 @parameters
 class BlockProduct(Kernel):
     spans: Spans
-    levels: Pointer  # [panels, depth / 4 or 8, COLUMNS] words: see `_words`
-    scales: Pointer  # [panels, blocks, COLUMNS]
-    zeros: Pointer | None  # like the scales
+    # [panels, blocks], each with a row of scales, perhaps one of zero points, and its levels: see `_words`
+    weights: Pointer
+    has_zeros: bool = static()
     bias: Pointer
     y: Pointer
     channels: int
@@ -172,6 +173,16 @@ def _span_at(kernel: BlockProduct, table: Pointer, bits: int, panel: Any, span: 
     return table + (panel * kernel.spans.count + span) * (kernel.spans.length * bits // 32 * COLUMNS)
 
 
+def _scales_at(kernel: BlockProduct, panel: Any, block: Any) -> Pointer:
+    levels = kernel.spans.in_block * (kernel.spans.length * kernel.bits // 8 // kernel.weights.dtype.itemsize)
+    return kernel.weights + (panel * kernel.blocks + block) * (1 + kernel.has_zeros + levels) * COLUMNS
+
+
+def _levels_at(kernel: BlockProduct, panel: Any, block: Any, span: Any) -> Pointer:
+    first = reinterpret(_scales_at(kernel, panel, block) + (1 + kernel.has_zeros) * COLUMNS, np.int32)
+    return _span_at(kernel, first, kernel.bits, 0, span - block * kernel.spans.in_block)
+
+
 def _four_levels(levels: Pointer, bits: int, step: int) -> list[Vector]:
     word, half = divmod(step, 8 // bits)
     vectors = [load(levels + (word * COLUMNS + number * LANES)) for number in range(VECTORS)]
@@ -186,7 +197,8 @@ def _spans_to_unpack(kernel: BlockProduct) -> Any:
 @unrolled
 def _unpack(kernel: BlockProduct, panel: Any, span: Any, worker: Any) -> None:
     if kernel.room is not None:
-        source, target = _span_at(kernel, kernel.levels, 4, panel, span), _span_at(kernel, kernel.room, 8, worker, span)
+        source = _levels_at(kernel, panel, span // kernel.spans.in_block, span)
+        target = _span_at(kernel, kernel.room, 8, worker, span)
         for step in range(kernel.spans.length // 4):
             store(target + step * COLUMNS, join(_four_levels(source, 4, step)))
 
@@ -234,17 +246,17 @@ def _add_span(
     places = [row * spans.count + span * spans.tile_rows + number for number in range(spans.tile_rows)]
     rows = [spans.values + place * spans.length for place in places]
     for number, panel in enumerate(panels):
-        levels, bits = _span_at(kernel, kernel.levels, kernel.bits, panel, span), kernel.bits
+        levels, bits = _levels_at(kernel, panel, block, span), kernel.bits
         if len(rows) > 1:
-            following = _span_at(kernel, kernel.levels, bits, panel + 1, span)
+            following = _levels_at(kernel, panel + 1, block, span)
             fetch_next_panel(following, spans.length * bits // 32 * COLUMNS, row // len(rows))
-        else:
+        elif len(panels) > 1:
             fetch(levels + _FETCH_AHEAD, spans.length * bits // 32 * COLUMNS)
         if kernel.room is not None:
             levels, bits = _span_at(kernel, kernel.room, 8, worker, span), 8
         sums = (_integer_totals if spans.values.dtype == INT8 else _float_totals)(spans.length, rows, levels, bits)
-        own = panel * kernel.blocks + block
-        scales, offsets = _columns(kernel.scales, own), kernel.zeros and _columns(kernel.zeros, own)
+        head = _scales_at(kernel, panel, block)
+        scales, offsets = _columns(head, 0), _columns(head, 1) if kernel.has_zeros else None
         for place, products, totals in zip(places, sums, tile[number * len(rows) :], strict=False):
             scale, shift = (splat(spans.notes[2 * place + n]) for n in (0, 1))
             real = [fma(x, scale, shift * offsets[n] if offsets else shift) for n, x in enumerate(products)]
@@ -264,10 +276,6 @@ def _finish(kernel: BlockProduct, tile: Tile, first: Any, panels: Sequence[Any])
                 store_partial(kernel.y + (pixel * kernel.channels + channel), value, kernel.channels - channel)
 
 
-def _panels(matrix: np.ndarray) -> np.ndarray:
-    return pack_panels(matrix, COLUMNS, range(0, len(matrix), COLUMNS))
-
-
 def _words(packed: np.ndarray, bits: int, signed: bool) -> np.ndarray:
     """[channels, words]. A word's bytes are four levels, or hold four in their lower halves and the next four above."""
     packed = packed.reshape(len(packed), -1)
@@ -284,11 +292,17 @@ def _words(packed: np.ndarray, bits: int, signed: bool) -> np.ndarray:
     return words.view(np.int32)
 
 
-def _level_panels(packed: np.ndarray, bits: int, signed: bool) -> np.ndarray:
-    words = packed[0].size * max(bits, 4) // bits // 4
-    panels = aligned_empty((ceil_div(len(packed), COLUMNS), words, COLUMNS), np.int32)
-    for rows in pieces(packed, COLUMNS):
-        panels[rows.start // COLUMNS : rows.stop // COLUMNS] = _panels(_words(packed[rows], bits, signed))
+def _packed(bits: int, signed: bool, levels: np.ndarray, scales: np.ndarray, zero_points: np.ndarray) -> np.ndarray:
+    """`BlockProduct.weights`, in the type that holds the scales and the zero points."""
+    (channels, blocks), tables = scales.shape, [scales, zero_points - 128 * signed] if zero_points.shape else [scales]
+    heads = narrowest(np.stack(tables, axis=2).reshape(channels, -1))
+    rows = len(tables) + levels[0].size // blocks * max(bits, 4) // bits // heads.itemsize
+    panels = aligned_empty((ceil_div(channels, COLUMNS), blocks, rows * COLUMNS), heads.dtype)
+    head, words = panels[..., : len(tables) * COLUMNS], panels[..., len(tables) * COLUMNS :].view(np.int32)
+    for part in pieces(levels, COLUMNS):
+        own = slice(part.start // COLUMNS, part.stop // COLUMNS)
+        head[own] = whole_panels(heads[part], COLUMNS).reshape(head[own].shape)
+        words[own] = whole_panels(_words(levels[part], bits, signed), COLUMNS).reshape(words[own].shape)
     return panels
 
 
@@ -333,12 +347,9 @@ def _build(nodes: Sequence[Node], context: Context) -> CompiledStep:
     epilogue, result = build_epilogue(nodes, -1, context.weights)
     product = BlockProduct(
         spans=spans,
-        levels=packed(("levels", op.bits, signed), lambda data: _level_panels(data, op.bits, signed), levels),
-        scales=packed("block scales", lambda data: _panels(narrowest(data)), scales),
-        zeros=packed(("block zeros", signed), lambda data: _panels(narrowest(data - 128 * signed)), zero_points)
-        if zero_points.shape
-        else None,
-        bias=packed("block bias", lambda data: _panels(data[:, None]), bias),
+        weights=packed(("blocks", op.bits, signed), partial(_packed, op.bits, signed), levels, scales, zero_points),
+        has_zeros=bool(zero_points.shape),
+        bias=packed("block bias", lambda data: whole_panels(data[:, None], COLUMNS), bias),
         y=buffer(result),
         channels=channels,
         band=max(1, budgets.MATMUL_BAND // (count * (length * dtype.itemsize + 8) * tile_rows)) * tile_rows,

@@ -21,7 +21,7 @@ from neurun_py.ir.symbolic import is_open
 from neurun_py.ir.tensor import FLOAT32, INT8, INT32, UINT8
 from neurun_py.kernels import budgets
 from neurun_py.kernels.epilogue import Epilogue, build_epilogue, channel_epilogue_nodes
-from neurun_py.kernels.matmul.tiles import STREAMS, Tile, fetch, fetch_next_panel, pack_panels, spread_panels
+from neurun_py.kernels.matmul.tiles import STREAMS, Tile, fetch_next_panel, spread_panels, whole_panels
 from neurun_py.kernels.rule import CYCLE, MACS_PER_SECOND, Context, IsFree, memory_seconds
 from neurun_py.semantics.products import channel_sums
 from neurun_py.simd import (
@@ -64,6 +64,7 @@ COLUMNS = VECTORS * LANES
 ROWS = 6 if QUADS or REGISTERS == 32 else 3  # of a tile
 SPAN = 32  # inputs
 STEPS = SPAN // 4
+TERMS = 3  # what a total starts from, and what it gains times the zero point and times the row's sum
 # Each 16-bit sum has half of a span's inputs, and weights of -128 to 127. Two neighbours meet weights of 0 to 255.
 _MOST_IN_A_SUM, _MOST_IN_A_PAIR = 255, 127
 _BASE = 32  # of the digits, which lie within -15 to 16
@@ -162,10 +163,9 @@ def _list(kernel: ListSpans, head: Pointer, entry: Pointer, tile: Any, start: An
 @parameters
 class DynamicProduct(Kernel):
     lists: Lists
-    weights: Pointer  # [panels, steps, COLUMNS] words of four weights, with 128 added unless there are QUADS
+    # [panels, steps + TERMS, COLUMNS]. A step has words of four weights, with 128 added unless there are QUADS.
+    weights: Pointer
     panel_words: int
-    # [panels, 3, COLUMNS]: what a total starts from, and what it gains times the zero point and times the row's sum
-    terms: Pointer
     y: Pointer
     channels: int
     band: int  # the tiles that stay in the cache while the panels pass
@@ -179,18 +179,11 @@ class DynamicProduct(Kernel):
         for top in range(0, tiles, self.band):
             for panel in range(first, first + gap):
                 panels = spread_panels(panel, gap, last, self.streams)
-                _fetch_terms(self, panels)
                 for tile in range(top, min(top + self.band, tiles)):
                     totals, entry = _no_totals(self), _first_entry(lists, tile)
                     for _ in range(lists.words[tile * lists.pitch]):
                         totals, entry = _add_entry(self, totals, entry, panels, tile), _next_entry(lists, entry)
                     _finish(self, totals, tile, panels)
-
-
-@unrolled
-def _fetch_terms(kernel: DynamicProduct, panels: Sequence[Any]) -> None:
-    for panel in panels:
-        fetch(kernel.terms + 3 * COLUMNS * panel, 3 * COLUMNS)
 
 
 @unrolled
@@ -236,17 +229,14 @@ def _finish(kernel: DynamicProduct, tile: Tile, index: Any, panels: Sequence[Any
     for number, column in enumerate(zip(*tile, strict=True)):
         panel, offset = panels[number // VECTORS], number % VECTORS * LANES
         channel = panel * COLUMNS + offset
-        start, for_zero, for_sum = (load(kernel.terms + ((3 * panel + n) * COLUMNS + offset)) for n in range(3))
+        terms = kernel.weights + ((panel + 1) * kernel.panel_words + offset - TERMS * COLUMNS)
+        start, for_zero, for_sum = (load(terms + n * COLUMNS) for n in range(TERMS))
         for row, total in enumerate(column):
             pixel = index * lists.tile_rows + row
             with when((channel < kernel.channels) & (pixel < lists.rows)):
                 exact = total + (start + for_zero * zero) + for_sum * lists.words[index * lists.pitch + 1 + row]
                 value = kernel.epilogue.interleaved(convert(exact, FLOAT32), pixel, channel)
                 store_partial(kernel.y + (pixel * kernel.channels + channel), value, kernel.channels - channel)
-
-
-def _panels(matrix: np.ndarray) -> np.ndarray:
-    return pack_panels(matrix, COLUMNS, range(0, len(matrix), COLUMNS))
 
 
 def _words(stored: np.ndarray) -> np.ndarray:
@@ -257,27 +247,32 @@ def _words(stored: np.ndarray) -> np.ndarray:
     return (high.astype(np.uint32) << 16 | low).T
 
 
-def _packed(weights: np.ndarray) -> np.ndarray:
+def _packed(zero_points: Sequence[int], weights: np.ndarray, bias: np.ndarray, taken: np.ndarray) -> np.ndarray:
     (channels, depth), flip = weights.shape, 0x80808080 if (weights.dtype == UINT8) == bool(QUADS) else 0
-    panels = aligned_empty((ceil_div(channels, COLUMNS), round_up(depth, SPAN) // 4, COLUMNS), INT32)
+    panels = aligned_empty((ceil_div(channels, COLUMNS), round_up(depth, SPAN) // 4 + TERMS, COLUMNS), INT32)
+    sums = np.empty(channels, np.int64)
     for rows in pieces(weights, 512):
-        words = _panels(_words(weights[rows].view(UINT8))) ^ np.uint32(flip)
-        panels[rows.start // COLUMNS : rows.stop // COLUMNS] = words.view(INT32)
+        words, sums[rows] = whole_panels(_words(weights[rows].view(UINT8)), COLUMNS), channel_sums(weights[rows])
+        target = panels[rows.start // COLUMNS : rows.stop // COLUMNS, :-TERMS]
+        np.bitwise_xor(words, np.uint32(flip), out=target.view(np.uint32))
+    panels[:, -TERMS:] = whole_panels(_terms(zero_points, weights, sums, bias, taken), COLUMNS)
     return panels
 
 
-def _terms(zero_points: Sequence[int], weights: np.ndarray, bias: np.ndarray, taken: np.ndarray) -> np.ndarray:
+def _terms(
+    zero_points: Sequence[int], weights: np.ndarray, sums: np.ndarray, bias: np.ndarray, taken: np.ndarray
+) -> np.ndarray:
     """With `w` for the weights as int8, `z` for their zero point likewise, and `d = x - zero`:
 
     sum((w - z) * x) - zero * taken = sum(w * d) - z * sum(d) + zero * (sum(w - z) - taken)
     """
     depth, offset = weights.shape[1], 128 if weights.dtype == UINT8 else 0
-    own, sums = np.array(zero_points, np.int64) - offset, channel_sums(weights) - offset * depth
+    own, sums = np.array(zero_points, np.int64) - offset, sums - offset * depth
     start, for_zero = bias, sums - own * depth - taken.reshape(-1)
     if QUADS:  # it multiplies `d + zero - _SHIFT`, also where the depth is padded with stored zeros
         sums = sums - offset * (-depth % SPAN)
         start, for_zero = start + _SHIFT * sums, for_zero - sums
-    return _panels(np.stack(np.broadcast_arrays(start, for_zero, -own), axis=1).astype(INT32))
+    return np.stack(np.broadcast_arrays(start, for_zero, -own), axis=1).astype(INT32)
 
 
 def _plain_zero_points(operand: Operand) -> Sequence[int]:
@@ -330,11 +325,11 @@ def build_layer(nodes: Sequence[Node], context: Context) -> CompiledStep:
         memory_seconds(node) + rows * channels * depth / (3 * MACS_PER_SECOND),
         ceil_div(channels, COLUMNS),
     )
+    pack = functools.partial(_packed, zero_points)
     product = DynamicProduct(
         lists=lists,
-        weights=store.packed(("words", weights.dtype), _packed, weights),
-        panel_words=spans * STEPS * COLUMNS,
-        terms=store.packed(("terms", zero_points), functools.partial(_terms, zero_points), weights, bias, taken),
+        weights=store.packed(("words", weights.dtype, zero_points), pack, weights, bias, taken),
+        panel_words=(spans * STEPS + TERMS) * COLUMNS,
         y=buffer(result),
         channels=channels,
         band=max(1, budgets.MATMUL_BAND // (5 * spans * entry_words)),

@@ -34,8 +34,12 @@ def choose_tile(pixels: int, channels: int, groups: int) -> TileShape:
     widest = min(fitting, key=lambda shape: padded_work(shape, shape.rows, channels) / shape.rows)
     if pixels <= 2:
         # Two panels give enough totals to hide the latency of a multiply-add.
-        panels = 2 if groups == 1 and channels > widest.columns else 1
-        if panels > 1 and channels >= 3 * STREAMS * widest.columns and STREAMS * widest.vectors <= REGISTERS // 2:
+        panels = 2 if groups == 1 and channels > widest.columns and (STREAMS > 1 or widest.vectors < 3) else 1
+        if (
+            1 < panels < STREAMS
+            and channels >= 3 * STREAMS * widest.columns
+            and STREAMS * widest.vectors <= REGISTERS // 2
+        ):
             panels = STREAMS
         vectors = panels * widest.vectors
         return TileShape(1, vectors, vectors / (vectors + 1) / 3, panels)  # it loads a weight for each multiply-add

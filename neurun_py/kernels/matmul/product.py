@@ -195,7 +195,7 @@ def _per_channel(product: PackedProduct, table: Pointer, panels: Sequence[Any]) 
 
 @unrolled
 def _initial(product: PackedProduct, panels: Sequence[Any]) -> Tile:
-    for panel in panels if product.span == STREAMS else ():
+    for panel in panels if product.span == STREAMS > 1 else ():
         fetch(product.bias + (panel + 1) * product.vectors * LANES, product.vectors * LANES)
     if product.scales is not None:
         return [[zeros()] * product.span * product.vectors] * product.rows

@@ -12,8 +12,9 @@ from neurun_py.simd.widening import widened
 
 Tile = Sequence[Sequence[Vector]]
 
-# A product of one row reads so many panels at once. With fewer streams, a core leaves its path to memory partly idle.
-STREAMS = 4
+# A product of one row reads so many panels at once. Narrow panels need that to keep the path to memory busy. Those of
+# AVX-512 come quickest as one stream, which runs on from layer to layer and has no table beside it.
+STREAMS = 1 if LANES == 16 else 4
 _ROWS_AT_ONCE = 32  # of a matrix that is packed: so many lie far apart, and stay in the cache
 
 
@@ -64,6 +65,11 @@ def pack_panels(matrix: np.ndarray, columns: int, starts: Sequence[int]) -> np.n
         part = matrix[..., start : start + columns, :].mT
         panels[..., number, :, : part.shape[-1]] = part
     return panels
+
+
+def whole_panels(matrix: np.ndarray, columns: int) -> np.ndarray:
+    """`pack_panels` with no overlap."""
+    return pack_panels(matrix, columns, range(0, len(matrix), columns))
 
 
 @unrolled
