@@ -5,14 +5,15 @@ A kernel's pointer is an offset from the arena's start, so it reaches any memory
 
 import ctypes
 import math
+import operator
 from collections import Counter, defaultdict, deque
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Hashable, Sequence
 from typing import NamedTuple, cast
 
 import numpy as np
 
 from neurun_py.contract import CompiledStep
-from neurun_py.ir import Operand, Shape, TensorType
+from neurun_py.ir import Operand, Shape
 from neurun_py.ir.arithmetic import round_up
 from neurun_py.ir.symbolic import typical
 from neurun_py.runtime.linking import address_of
@@ -29,11 +30,12 @@ _MARGINS = 2 * SLACK + ALIGNMENT
 
 
 class Written(NamedTuple):
-    name: str
-    operand: Operand
-    is_cache: bool
-    pattern: int  # the number of its type in `Outside.patterns`
-    past: int | None  # the number among the borrowed inputs of the one that it could extend in place
+    """Outputs of one type that share an array: a decoder's many caches, or else a single one."""
+
+    names: tuple[str, ...]
+    operands: tuple[Operand, ...]
+    are_caches: bool
+    pasts: tuple[int, ...]  # the numbers among the borrowed inputs of those that they could extend in place, or none
 
 
 class Outside:
@@ -56,8 +58,8 @@ class Outside:
         # The position in the feed, and the operand.
         self.borrowed = [(n, x) for n, x in inputs if 0 < lent[x] == len(x.consumers) and not arena.guarded]
         numbers = {x: number for number, (_, x) in enumerate(self.borrowed) if lent[x] == 1}
-        self.written: list[Written] = []
-        patterns: dict[TensorType, tuple[int, Operand]] = {}
+        self.borrowed_types = [x.dtype for _, x in self.borrowed]
+        alike: dict[Hashable, list[str]] = defaultdict(list)
         homes = {name: arena.homes[x][0] for name, x in graph.outputs.items() if x in arena.homes}
         tenants = Counter(homes.values())
         for name, block in homes.items() if not (arena.guarded or graph.counts) else ():
@@ -65,11 +67,13 @@ class Outside:
             is_alone = tenants[block] == 1 and block not in in_python and arena.blocks[block].first >= 0
             is_large = graph.trace and typical(y.type.nbytes) >= LEAST_OUTPUT_BYTES
             if is_alone and (y in pasts or is_large) and arena.sizes[block] == y.type.nbytes:
-                pattern, _ = patterns.setdefault(y.type, (len(patterns), y))
-                self.written.append(Written(name, y, y in pasts, pattern, numbers.get(pasts.get(y, y))))
-        # One written output of each type, since a decoder's many caches are all alike.
-        self.patterns = [y for _, y in patterns.values()]
-        self.operands = [*(x for _, x in self.borrowed), *(each.operand for each in self.written)]
+                alike[(y.type, pasts[y] in numbers) if y in pasts else name].append(name)
+        self.written: list[Written] = []
+        for names in alike.values():
+            ys = tuple(graph.outputs[name] for name in names)
+            extended = tuple(numbers[pasts[y]] for y in ys if pasts.get(y) in numbers)
+            self.written.append(Written(tuple(names), ys, ys[0] in pasts, extended))
+        self.operands = [*(x for _, x in self.borrowed), *(y for each in self.written for y in each.operands)]
         self.blocks = [arena.homes[x][0] for x in self.operands]
 
 
@@ -81,11 +85,16 @@ def _address(array: np.ndarray) -> int:
         return address_of(array)
 
 
-def _with_slack(shape: Shape, dtype: np.dtype) -> tuple[np.ndarray, int]:
-    memory = np.empty(math.prod(shape) * dtype.itemsize + _MARGINS, np.uint8)
-    address = _address(memory)
+def _pitch(shape: Shape, dtype: np.dtype) -> int:
+    return round_up(math.prod(shape) * dtype.itemsize, ALIGNMENT)
+
+
+def _stacked(memory: np.ndarray, count: int, shape: Shape, dtype: np.dtype) -> tuple[np.ndarray, list[int]]:
+    """So many aligned arrays in `memory`, as one, and the address of each."""
+    address, pitch = _address(memory), _pitch(shape, dtype)
     offset = SLACK + -address % ALIGNMENT
-    return np.ndarray(shape, dtype, memory, offset), address + offset
+    rows = np.ndarray((count, math.prod(shape)), dtype, memory, offset, (pitch, dtype.itemsize))
+    return rows.reshape(count, *shape), [address + offset + number * pitch for number in range(count)]
 
 
 class _Lease:
@@ -104,22 +113,27 @@ class Caches:
 
     def __init__(self, outputs: Collection[str]) -> None:
         self.outputs = frozenset(outputs)
-        # By output: the whole room, its address, and the part of it that the latest run has filled.
-        self._rooms: dict[str, tuple[np.ndarray, int, np.ndarray]] = {}
+        # By outputs: the whole rooms, their addresses, and the parts that the latest run has filled.
+        self._rooms: dict[tuple[str, ...], tuple[np.ndarray, list[int], list[np.ndarray]]] = {}
 
-    def extended(self, name: str, past: np.ndarray, shape: Shape) -> tuple[np.ndarray, int, int]:
-        """An array of that shape that begins with the past, its address, and its capacity.
+    def extended(
+        self, names: tuple[str, ...], pasts: Sequence[np.ndarray], shape: Shape
+    ) -> tuple[list[np.ndarray], list[int], int]:
+        """Arrays of that shape that begin with the pasts, their addresses, and their capacity.
 
-        Any past but the latest moves to a new room, so the state that a stream had before a failed run stays whole.
+        Any pasts but the latest move to new rooms, so the state that a stream had before a failed run stays whole.
         """
-        room, address, latest = self._rooms.get(name) or (past, 0, None)
+        rooms, addresses, latest = self._rooms.get(names) or (pasts[0], [], [])
         rows = shape[-2]
-        if past is not latest or rows > room.shape[-2]:
-            room, address = _with_slack((*shape[:-2], rows + max(rows // 2, LEAST_SPARE_ROWS), shape[-1]), past.dtype)
-            room[..., : past.shape[-2], :] = past
-        present = room[..., :rows, :]
-        self._rooms[name] = room, address, present
-        return present, address, room.shape[-2]
+        if not (latest and all(map(operator.is_, pasts, latest))) or rows > rooms.shape[-2]:
+            roomy, dtype = (*shape[:-2], rows + max(rows // 2, LEAST_SPARE_ROWS), shape[-1]), pasts[0].dtype
+            memory = np.empty(len(names) * _pitch(roomy, dtype) + _MARGINS, np.uint8)
+            rooms, addresses = _stacked(memory, len(names), roomy, dtype)
+            for room, past in zip(rooms, pasts, strict=True):
+                room[..., : past.shape[-2], :] = past
+        presents = list(rooms[..., :rows, :])
+        self._rooms[names] = rooms, addresses, presents
+        return presents, addresses, rooms.shape[-2]
 
 
 class Placed(NamedTuple):
@@ -137,44 +151,41 @@ class Placer:
         self.release_spares()
 
     def release_spares(self) -> None:
-        # What the caller has let go of, by output; None stands for all caches. New memory costs a fault on each page.
-        self._spares: dict[str | None, deque[np.ndarray]] = defaultdict(lambda: deque(maxlen=1))
+        # What the caller has let go of, by outputs. New memory costs a fault on each page.
+        self._spares: dict[tuple[str, ...], deque[np.ndarray]] = defaultdict(lambda: deque(maxlen=1))
 
     def place(self, arrays: Sequence[np.ndarray], shapes: Sequence[Shape], caches: Caches | None) -> Placed:
-        """`shapes` are those of `Outside.patterns`."""
-        outside, growing = self._outside, caches.outputs if caches else ()
-        sources = [arrays[position] for position, _ in outside.borrowed]
-        addresses, spare_rows, results = [0] * len(outside.blocks), [0] * len(outside.blocks), {}
-        types = [(shape, x.dtype) for shape, x in zip(shapes, outside.patterns, strict=True)]
-        sizes = [round_up(math.prod(shape) * dtype.itemsize, ALIGNMENT) for shape, dtype in types]
-        pools: dict[str | None, list[tuple[int, str, int]]] = defaultdict(list)
-        for number, (name, _, is_cache, pattern, past) in enumerate(outside.written, len(sources)):
-            if caches and past is not None and name in growing:
-                shape, source = shapes[pattern], sources[past]
-                results[name], address, capacity = caches.extended(name, source, shape)
-                addresses[number] = addresses[past] = address
-                spare_rows[number], spare_rows[past] = capacity - shape[-2], capacity - source.shape[-2]
+        """`shapes` are those of `Outside.written`."""
+        sources = [arrays[position] for position, _ in self._outside.borrowed]
+        addresses, spare_rows = [0] * len(sources), [0] * len(sources)
+        results: dict[str, np.ndarray] = {}
+        for written, shape in zip(self._outside.written, shapes, strict=True):
+            names, dtype, spare = written.names, written.operands[0].dtype, 0
+            if caches and written.pasts and caches.outputs.issuperset(names):
+                pasts = [sources[number] for number in written.pasts]
+                made, starts, capacity = caches.extended(names, pasts, shape)
+                spare = capacity - shape[-2]
+                for number, past, start in zip(written.pasts, pasts, starts, strict=True):
+                    addresses[number], spare_rows[number] = start, capacity - past.shape[-2]
             else:
-                pools[None if is_cache else name].append((number, name, pattern))
+                memory = self._leased(written, len(names) * _pitch(shape, dtype) + _MARGINS)
+                stack, starts = _stacked(memory, len(names), shape, dtype)
+                made = list(stack)
+            results.update(zip(names, made, strict=True))
+            addresses += starts
+            spare_rows += [spare] * len(names)
         for number, source in enumerate(sources):
             if not addresses[number]:
-                sources[number] = source = np.ascontiguousarray(source, outside.borrowed[number][1].dtype)
+                sources[number] = source = np.ascontiguousarray(source, self._outside.borrowed_types[number])
                 addresses[number] = _address(source)
-        for key, members in pools.items():
-            memory = self._leased(key, sum([sizes[pattern] for _, _, pattern in members]) + _MARGINS)
-            address = _address(memory)
-            offset = SLACK + -address % ALIGNMENT
-            for number, name, pattern in members:
-                results[name], addresses[number] = np.ndarray(*types[pattern], memory, offset), address + offset
-                offset += sizes[pattern]
         return Placed(results, addresses, spare_rows, sources)
 
-    def _leased(self, key: str | None, nbytes: int) -> np.ndarray:
-        if key is not None and nbytes < LEAST_LEASED_BYTES:
+    def _leased(self, written: Written, nbytes: int) -> np.ndarray:
+        if not written.are_caches and nbytes < LEAST_LEASED_BYTES:
             return np.empty(nbytes, np.uint8)
-        spares = self._spares[key]
+        spares = self._spares[written.names]
         memory = spares.pop() if spares else None
         if memory is None or not nbytes <= len(memory) <= 4 * nbytes:
             # Caches grow, and what is not touched costs nothing.
-            memory = np.empty(nbytes * (2 if key is None else 1), np.uint8)
+            memory = np.empty(nbytes * (2 if written.are_caches else 1), np.uint8)
         return np.asarray(_Lease(memory, spares))

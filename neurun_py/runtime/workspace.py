@@ -170,7 +170,7 @@ class Workspace:
         self._tables = linked.linker.fill_sizes(self._words, self._bases, values)
         if self.placer:
             self._unplaced = self._words[linked.outside_places[0]]
-            self._written_shapes = [self._extents(operand)[1:] for operand in linked.outside.patterns]
+            self._written_shapes = [self._extents(each.operands[0])[1:] for each in linked.outside.written]
         self.inputs = [self._view(operand) for _, operand in self._copied_in]
         self.outputs = [(name, self._view(operand)) for name, operand in self._copied_out]
         self.stretches = [(steps, self.stretch(steps)) for steps in linked.stretches]

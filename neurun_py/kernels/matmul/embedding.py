@@ -20,6 +20,7 @@ from neurun_py.simd import LANES, Kernel, Pointer, convert, load, parameters, sh
 from neurun_py.simd.widening import narrowest, widened
 
 LEAST_LEFT_IN_FILE = 64 << 20  # bytes
+_ROWS_BETWEEN_RELEASES = 8  # of the pages that were mapped to read them, up to 2 MiB for each
 
 
 @parameters
@@ -72,13 +73,18 @@ def _from_file(node: Node) -> Step:
     op, table, title = node.op, node.inputs[0].constant, str(node)
     assert isinstance(op, ops.Gather) and table
 
+    rows_read = 0
+
     def step(indices: np.ndarray) -> list[np.ndarray]:
+        nonlocal rows_read
         try:
             return [gather(op, table.array(), indices)]
         except InputError as error:
             raise InputError(f"{title}: {error}") from None
         finally:
-            release_pages()
+            if (rows_read := rows_read + indices.size) >= _ROWS_BETWEEN_RELEASES:
+                rows_read = 0
+                release_pages()
 
     return step
 
