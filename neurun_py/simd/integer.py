@@ -243,3 +243,8 @@ def least_lane(value: Vector) -> Any:
 
 def leading_zeros(value: Vector) -> Vector:
     return value.like(call_intrinsic(f"llvm.ctlz.{type_suffix(value)}", value.llvm.type, value.llvm, ir.IntType(1)(0)))
+
+
+def trailing_zeros(word: Traced) -> Traced:
+    """Of a scalar that is not 0."""
+    return word.like(call_intrinsic(f"llvm.cttz.{type_suffix(word)}", word.llvm.type, word.llvm, ir.IntType(1)(1)))

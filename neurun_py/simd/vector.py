@@ -15,6 +15,7 @@ from neurun_py.simd.values import (
     INDEX,
     LANE_INDEX,
     RAW_POINTER,
+    WORD,
     Address,
     Pointer,
     Traced,
@@ -262,6 +263,11 @@ def fold_lanes(value: Vector, combine: Callable[[Any, Any], Any]) -> Any:
 def any_lane(mask: Vector) -> Any:
     bits = ir.IntType(mask.lanes)
     return Traced(builder().icmp_unsigned("!=", builder().bitcast(mask.llvm, bits), bits(0)), BOOL)
+
+
+def lane_bits(mask: Vector) -> Any:
+    """An int64 with a bit for each lane, the first lowest."""
+    return Traced(builder().zext(builder().bitcast(mask.llvm, ir.IntType(mask.lanes)), WORD), INDEX)
 
 
 @unrolled

@@ -49,6 +49,16 @@ def _as_float16(values: np.ndarray, target: np.ndarray) -> bool:
     return bool(is_exact) and not np.bitwise_or.reduce(bits, axis=None) & 0x1FFF
 
 
+def is_finite(stored: np.ndarray) -> bool:
+    """Of what `widened` takes."""
+    if stored.dtype.kind == "i":
+        return True
+    exponent = 0x7F80 if stored.dtype == BFLOAT16 else np.array(np.inf, stored.dtype).view(f"u{stored.itemsize}").item()
+    # Signed, the largest is the positive number with the highest exponent. Unsigned, it is the negative one.
+    largest = (int(stored.view(f"{kind}{stored.itemsize}").max(initial=0)) for kind in "iu")
+    return all(bits & exponent != exponent for bits in largest)
+
+
 def widened(stored: Any) -> Any:
     """What `narrowest` has stored, or 8-bit integers, as float32."""
     if stored.dtype == BFLOAT16:

@@ -15,6 +15,7 @@ from neurun_py.kernels.epilogue import Epilogue, build_epilogue
 from neurun_py.kernels.matmul.packing import Packer
 from neurun_py.kernels.matmul.planning import Gemm, Layer, at_precision
 from neurun_py.kernels.matmul.product import Division, PackedProduct, describe_tile, divide
+from neurun_py.kernels.matmul.skipping import is_rectified
 from neurun_py.kernels.rule import Context
 from neurun_py.simd import (
     LANES,
@@ -243,7 +244,13 @@ def build_direct(nodes: Sequence[Node], context: Context) -> CompiledStep:
         image_step=height * width,
     )
     packer = Packer(context)
-    layer = Layer(weights, bias, op.channel_axis, lambda data: np.swapaxes(data, 0, op.channel_axis))
+    layer = Layer(
+        weights,
+        bias,
+        op.channel_axis,
+        lambda data: np.swapaxes(data, 0, op.channel_axis),
+        rectified=is_rectified(x),
+    )
     source, gemm, layer = at_precision(node, direct_gemm(node), layer, packer)
     epilogue, result = build_epilogue(nodes, -1, context.weights)
     kernel = sweep_kernel(source, buffer(result), sweep, layer, gemm, epilogue, packer)

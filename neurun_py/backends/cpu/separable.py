@@ -23,6 +23,7 @@ from neurun_py.kernels.matmul.fully_connected import pointwise_gemm
 from neurun_py.kernels.matmul.packing import Packer, needs_float_layer
 from neurun_py.kernels.matmul.planning import Layer
 from neurun_py.kernels.matmul.product import PackedProduct
+from neurun_py.kernels.matmul.skipping import is_rectified
 from neurun_py.kernels.rule import Context, IsFree, Rule
 from neurun_py.simd import (
     LANES,
@@ -212,9 +213,9 @@ def _stages(nodes: Sequence[Node]) -> tuple[list[Node], list[Node], list[Node]]:
 
 def _pointwise(chain: Sequence[Node], packer: Packer) -> tuple[PackedProduct, Operand]:
     epilogue, result = build_epilogue(chain, -1, packer.context.weights)
-    _, weights, bias = chain[0].inputs
+    x, weights, bias = chain[0].inputs
     gemm, width = pointwise_gemm(chain[0]), chain[0].output.shape[2]
-    return Layer(weights, bias).product(gemm, epilogue, packer, gemm.rows(width)), result
+    return Layer(weights, bias, rectified=is_rectified(x)).product(gemm, epilogue, packer, gemm.rows(width)), result
 
 
 def _build(nodes: Sequence[Node], context: Context) -> CompiledStep:
@@ -277,6 +278,7 @@ def _build(nodes: Sequence[Node], context: Context) -> CompiledStep:
         for name, chain in (("expand", before), ("depthwise", middle), ("pool" if pool else "project", after))
         if chain
     ]
+    stages += ["skips zeros"] * any(product and product.skips for product in (expand, project))
     return CompiledStep([*packer.kernels, kernel], method=", ".join(stages))
 
 

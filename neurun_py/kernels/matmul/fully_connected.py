@@ -12,6 +12,7 @@ from neurun_py.kernels.matmul.bfloat import uses_pairs
 from neurun_py.kernels.matmul.packing import LEAST_NARROWED, Packer, needs_float_layer
 from neurun_py.kernels.matmul.planning import Gemm, Layer, at_precision
 from neurun_py.kernels.matmul.product import Pointwise, describe_tile
+from neurun_py.kernels.matmul.skipping import is_rectified
 from neurun_py.kernels.rule import Context, Rule
 
 # Weights in 16 bits pay where reading them is the product's time: where they are many, and the rows are or may be few.
@@ -24,9 +25,10 @@ def pointwise_gemm(node: Node) -> Gemm:
 
 
 def _layer(node: Node) -> Layer:
-    (_, weights, bias), rows = node.inputs, pointwise_gemm(node).pixels
+    (x, weights, bias), rows = node.inputs, pointwise_gemm(node).pixels
     is_large = isinstance(node.op, ops.FullyConnected) and weights.type.size >= LEAST_NARROWED
-    return Layer(weights, bias, may_narrow=is_large and (is_open(rows) or rows <= MOST_NARROWED_ROWS))
+    may_narrow = is_large and (is_open(rows) or rows <= MOST_NARROWED_ROWS)
+    return Layer(weights, bias, may_narrow=may_narrow, rectified=is_rectified(x))
 
 
 def packed_weights(node: Node, context: Context) -> np.ndarray | None:

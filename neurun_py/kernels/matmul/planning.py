@@ -7,17 +7,18 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from neurun_py.ir import Node, Operand
-from neurun_py.ir.symbolic import deferred, least, reaches, typical
+from neurun_py.ir.symbolic import deferred, is_open, least, reaches, typical
 from neurun_py.kernels import budgets
 from neurun_py.kernels.epilogue import Epilogue, with_sizes
 from neurun_py.kernels.matmul.bfloat import paired_input, uses_pairs
 from neurun_py.kernels.matmul.packing import Packer, stays_8_bit
 from neurun_py.kernels.matmul.product import Division, PackedProduct, RowWalk, Walk
+from neurun_py.kernels.matmul.skipping import LEAST_CHANNELS, LEAST_DEPTH, MARK_BITS, MOST_MARKS
 from neurun_py.kernels.matmul.tiles import STREAMS, TILE_SHAPES, TileShape, pack_panels, padded_work
 from neurun_py.kernels.rule import BYTES_PER_SECOND, MACS_PER_SECOND, STEP_SECONDS, Context
 from neurun_py.simd import LANES, REGISTERS, Fixed, Pointer, aligned, ceil_div, round_up, table
 from neurun_py.simd.bfloat import paired_array
-from neurun_py.simd.widening import narrowest
+from neurun_py.simd.widening import is_finite, narrowest
 
 # Loading the bias and storing the totals take about as long as this many steps along the depth.
 TILE_OVERHEAD = 3
@@ -135,6 +136,7 @@ class Gemm:
             unroll=self._unroll(depth),
             narrow=narrow,
             fetches="weights" if self.panels * panel_bytes > budgets.WEIGHT_BLOCK and tile.rows > 1 else "nothing",
+            skips=False,
             walk=walk,
             epilogue=with_sizes(epilogue, self.size),
             weights=weights,
@@ -167,6 +169,7 @@ class Layer:
     as_matrix: Callable[[np.ndarray], np.ndarray] = np.asarray
     per_channel: Callable[[np.ndarray], np.ndarray] = np.asarray
     may_narrow: bool = False  # whether weights that fit 16 bits are stored so
+    rectified: bool = False  # whether many of its inputs are likely to be zero
 
     def panels(self, gemm: Gemm, packer: Packer) -> Pointer:
         """Float weights, packed."""
@@ -188,11 +191,24 @@ class Layer:
 
         bias = packer.floats(("panel bias", recipe), pack_vector, self.bias)
         if not stays_8_bit(self.weights):
-            return gemm.product(self.panels(gemm, packer), bias, epilogue, walk, offsets)
+            return self._skipping(gemm.product(self.panels(gemm, packer), bias, epilogue, walk, offsets), gemm, packer)
         assert self.weights.quantization
         scales = np.broadcast_to(np.array(self.weights.quantization.scales, np.float32), self.bias.shape)
         weights = store.packed(("8-bit panels", recipe), lambda data: gemm.pack(self.as_matrix(data)), self.weights)
-        return gemm.product(weights, bias, epilogue, walk, offsets, aligned(pack_vector(scales)))
+        product = gemm.product(weights, bias, epilogue, walk, offsets, aligned(pack_vector(scales)))
+        return self._skipping(product, gemm, packer)
+
+    def _skipping(self, product: PackedProduct, gemm: Gemm, packer: Packer) -> PackedProduct:
+        constant, context = self.weights.constant, packer.context
+        if not (self.rectified and constant and context.options.sparse_kernels) or is_open((gemm.channels, gemm.depth)):
+            return product
+        fits = gemm.groups == 1 and product.segments * ceil_div(product.depth, MARK_BITS) <= MOST_MARKS
+        if not fits or gemm.channels < LEAST_CHANNELS or product.depth < LEAST_DEPTH:
+            return product
+        # Zero times an infinite weight is NaN. The verdict is kept beside the weights, for later plans.
+        key = "finite", constant.key, self.weights.quantization
+        finite = context.weights.packed(key, lambda: np.array([is_finite(product.weights)]))
+        return replace(product, skips=True, unroll=1, finite=finite) if finite[0] else product
 
 
 def at_precision(node: Node, gemm: Gemm, layer: Layer, packer: Packer) -> tuple[Pointer, Gemm, Layer]:
@@ -200,4 +216,5 @@ def at_precision(node: Node, gemm: Gemm, layer: Layer, packer: Packer) -> tuple[
     if not uses_pairs(node, packer.context.options):
         return packer.context.weights.address(node.inputs[0]), gemm, layer
     paired = replace(layer, recipe=("pairs", layer.recipe), as_matrix=lambda data: paired_array(layer.as_matrix(data)))
+    paired = replace(paired, rectified=False)
     return paired_input(node.inputs[0], packer), replace(gemm, depth=gemm.depth // 2), paired

@@ -5,6 +5,7 @@ from typing import Any, Literal, Protocol
 
 from neurun_py.kernels.epilogue import Epilogue
 from neurun_py.kernels.matmul.bfloat import multiply_add_pairs
+from neurun_py.kernels.matmul.skipping import MARK_BITS, MOST_MARKS, mark_inputs, take_lowest
 from neurun_py.kernels.matmul.tiles import STREAMS, Tile, fetch, multiply_add, panel_vectors, spread_panels
 from neurun_py.simd import (
     LANES,
@@ -16,6 +17,7 @@ from neurun_py.simd import (
     finished,
     fma,
     keep_order,
+    local,
     minimum,
     parameters,
     prefetch,
@@ -69,6 +71,7 @@ class PackedProduct(Subkernel):
     narrow: bool = static()  # a group has fewer channels than a panel has columns
     # What it fetches into the cache as it goes: the next block of weights, or the floats that its caller wants next.
     fetches: Literal["nothing", "weights", "wanted"] = static()
+    skips: bool = static()  # inputs that are zero throughout a tile
     walk: Walk
     epilogue: Epilogue
     weights: Pointer  # [panels, segments, depth, columns]: floats of 32 or 16 bits, 8-bit integers or pairs of bfloat16
@@ -84,6 +87,7 @@ class PackedProduct(Subkernel):
     block: int  # the panels that stay in the cache together
     output_pitch: int
     group_channels: int
+    finite: Pointer | None = None  # only held
 
     def run(
         self,
@@ -98,7 +102,7 @@ class PackedProduct(Subkernel):
     ) -> None:
         """Pixels `first` to `last`. The walk says what `x` points to."""
         ahead, step = _first_fetch(self, last - first, last_panel - first_panel, wanted, wanted_size)
-        block = first_panel
+        block, marks = first_panel, _room_for_marks(self)
         while block < last_panel:
             block_end = min(block + self.block, last_panel)
             ahead, step = _block_fetch(self, ahead, step, block_end)
@@ -106,15 +110,52 @@ class PackedProduct(Subkernel):
             start, place = first, _begin(self, first)
             while start < last:
                 inputs, pixels, start, place = _next_tile(self, x, start, place, last)
+                if self.skips:
+                    _mark(self, inputs, marks)
                 for panel in range(block, block + gap):
                     panels = spread_panels(panel, gap, block_end, self.span)
                     tile, weights = _initial(self, panels), _weights(self, panels)
-                    for segment in range(self.segments):
-                        sources = _segment(self, inputs, panel, segment)
-                        for index in range(0, self.depth, self.unroll):
-                            tile, weights, ahead = _accumulate(self, tile, sources, index, weights, ahead, step)
+                    if self.skips:
+                        tile, ahead = _add_marked(self, tile, inputs, marks, weights, ahead, step)
+                    else:
+                        for segment in range(self.segments):
+                            sources = _segment(self, inputs, panel, segment)
+                            for index in range(0, self.depth, self.unroll):
+                                tile, weights, ahead = _accumulate(self, tile, sources, index, weights, ahead, step)
                     _finish(self, tile, y, pixels, panels)
             block = block_end
+
+
+@unrolled
+def _room_for_marks(product: PackedProduct) -> Any:
+    return local(MOST_MARKS, "int64") if product.skips else 0
+
+
+@routine
+def _mark(product: PackedProduct, inputs: Sequence[Pointer], marks: Pointer) -> None:
+    for segment in range(product.segments):
+        marks = mark_inputs(_segment(product, inputs, 0, segment), product.depth, marks)
+
+
+@routine
+def _add_marked(
+    product: PackedProduct, tile: Tile, inputs: Any, marks: Pointer, weights: Any, ahead: Pointer, step: int
+) -> tuple[Tile, Pointer]:
+    for segment in range(product.segments):
+        for first in range(0, product.depth, MARK_BITS):
+            sources = _moved(_segment(product, inputs, 0, segment), first)
+            rows, mark = _moved(weights, (segment * product.depth + first) * product.vectors * LANES), marks[0]
+            marks += 1
+            while mark:
+                index, mark = take_lowest(mark)
+                own = _moved(rows, index * product.vectors * LANES)
+                tile, _, ahead = _accumulate(product, tile, sources, index, own, ahead, step)
+    return tile, ahead
+
+
+@unrolled
+def _moved(pointers: Sequence[Pointer], count: Any) -> list[Pointer]:
+    return [pointer + count for pointer in pointers]
 
 
 def _turn_bytes(product: PackedProduct) -> int:
@@ -140,6 +181,7 @@ def _first_fetch(
         nbytes, turns = _turn_bytes(product), tiles
     else:
         nbytes, turns = 4 * wanted_size, tiles * panels * product.segments * product.depth // product.unroll
+    nbytes = nbytes * 3 // 2 if product.skips else nbytes  # it takes fewer turns
     return ahead, minimum(ceil_div(nbytes, turns * _fetches(product)), CACHE_LINE)
 
 
@@ -257,4 +299,4 @@ _STORAGE = {"uint32": ", bf16", "uint16": ", weights stored as bfloat16", "float
 
 def describe_tile(product: PackedProduct) -> str:
     storage = _STORAGE.get(product.weights.dtype.name, "")
-    return f"tile {product.rows}x{product.span * product.vectors * LANES}{storage}"
+    return f"tile {product.rows}x{product.span * product.vectors * LANES}{storage}{', skips zeros' * product.skips}"
