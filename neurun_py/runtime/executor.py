@@ -61,11 +61,14 @@ class Executor:
                 placed = None
                 for view, array in zip(space.inputs, arrays):  # noqa: B905 (strict costs as much as a small layer)
                     view[...] = array
+            shares = (pace := space.pace) and pace.start()
             for steps, stretch in space.stretches:
-                if self.threads > 1:
+                if shares:
                     POOL.wake(self.threads)
                 if failed := stretch():
                     raise self._failure(steps, failed, sizes)
+            if pace:
+                pace.stop()
             if space.guard:
                 space.guard.check()
             results = {name: view.copy() for name, view in (self._cut(space) if self._counts else space.outputs)}

@@ -63,13 +63,13 @@ class RunCalls(Kernel):
     count: int
     arena: int  # the address of the arena
     pool: Pointer
-    shares_work: bool
+    shares_work: Pointer  # one word
     yield_core: int  # the address of the system's function for that
 
     def run(self, worker: int, workers: int) -> int:
         pool = self.pool
         # While another run has the pool, this one works alone.
-        has_pool = self.shares_work != 0 and raise_to(pool + BUSY, 1)
+        has_pool = self.shares_work[0] != 0 and raise_to(pool + BUSY, 1)
         failed = 0
         for number in range(self.count):
             row = words_at(self.table) + number * ROW_WORDS
@@ -115,7 +115,7 @@ class Help(Kernel):
 def loop_forms() -> list[Form]:
     pool = np.zeros(0, np.int64)
     loops = (
-        RunCalls(table=0, count=0, arena=0, pool=pool, shares_work=True, yield_core=0),
+        RunCalls(table=0, count=0, arena=0, pool=pool, shares_work=pool, yield_core=0),
         Help(pool=pool, yield_core=0),
     )
     return [flatten(loop, []) for loop in loops]

@@ -20,14 +20,16 @@ from neurun_py.runtime.handles import Handles, last_uses
 from neurun_py.runtime.linking import Linker, address_of, callable_of
 from neurun_py.runtime.loop import ROW_WORDS, RunCalls
 from neurun_py.runtime.outside import Caches, Outside, Placed, Placer
+from neurun_py.runtime.pace import Pace
 from neurun_py.runtime.plan import Plan, PlannedStep, check_size
 from neurun_py.runtime.threads import POOL, yield_core_address
-from neurun_py.simd.kernel import ALIGNMENT, SLACK
+from neurun_py.simd.kernel import ALIGNMENT, SLACK, aligned
 
 # It returns None or 0, or the failed call's number plus one.
 Stretch = Callable[[], int | None]
 
 _SMALL_BLOCK = 1 << 18  # bytes
+_NEVER = aligned(np.zeros(1, np.int64))
 
 
 class LinkedPlan:
@@ -83,6 +85,7 @@ class Workspace:
         self.sizes: Sizes | None = None  # those that it is bound to
         self.touched_bytes = 0
         self.guard: Guard | None = None
+        self.pace = Pace() if linked.threads > 1 else None
         self.handles = Handles(self._plan.steps)
         if not linked.tape:
             self._lay_out([block.offset for block in self._plan.blocks], self._plan.arena_bytes, self._plan.arena)
@@ -94,6 +97,8 @@ class Workspace:
         if not self._plan.range.holds(sizes):  # kernels check no bounds
             raise ValueError(f"{self._plan.graph.origin}: the plan does not serve these shapes")
         self.sizes, self._next_sizes = None, sizes
+        if self.pace:
+            self.pace.forget()
         values = linked.tape.run(sizes)
         if not self._has_room_for(values):
             self._make_room(values)
@@ -124,7 +129,7 @@ class Workspace:
                 count=stop - first,
                 arena=self._address,
                 pool=POOL.words,
-                shares_work=self._linked.threads > 1,
+                shares_work=self.pace.word if self.pace else _NEVER,
                 yield_core=yield_core_address(),
             )
             self._loops[steps] = callable_of(loop)
