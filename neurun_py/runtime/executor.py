@@ -24,6 +24,7 @@ class Executor:
         self.plan = plan
         self.linked = LinkedPlan(plan)
         self.threads = self.linked.threads
+        self._has_devices = self.linked.has_devices
         self._counts = plan.graph.counts
         self._in_order: dict[str, Any] = dict.fromkeys(plan.graph.outputs)
         self._idle = [Workspace(self.linked, borrows=True)]
@@ -59,8 +60,8 @@ class Executor:
                 placed = space.place(arrays, caches)
             else:
                 placed = None
-                for view, array in zip(space.inputs, arrays):  # noqa: B905 (strict costs as much as a small layer)
-                    view[...] = array
+                for position, view in space.fed:
+                    view[...] = arrays[position]
             shares = (pace := space.pace) and pace.start()
             for steps, stretch in space.stretches:
                 if shares:
@@ -71,14 +72,16 @@ class Executor:
                 pace.stop()
             if space.guard:
                 space.guard.check()
-            results = {name: view.copy() for name, view in (self._cut(space) if self._counts else space.outputs)}
+            results = {}  # a comprehension would cost as much as a small layer
+            for name, view in self._cut(space) if self._counts else space.outputs:
+                results[name] = view.copy()
             return self._in_order | results | placed.results if placed else results
         except MemoryError:
             raise ModelError(f"{self.plan.graph.origin}: there is not enough memory for its results") from None
         except BackendError as error:
             raise self._traced_back(error, space, arrays) from error.__cause__
         finally:
-            if space.handles:
+            if self._has_devices:
                 space.handles.release_all()
             self._idle.append(space)
 

@@ -64,7 +64,7 @@ class Resident:
 
     def __init__(self, executor: Executor, space: Workspace) -> None:
         self._threads, self._space = executor.threads, space
-        self.inputs = dict(zip(executor.plan.graph.inputs, space.inputs, strict=True))
+        self.inputs = dict(zip(executor.plan.graph.inputs, [view for _, view in space.fed], strict=True))
         self.outputs = {name: np.require(view, requirements="C") for name, view in space.outputs}
 
     @classmethod

@@ -107,7 +107,7 @@ class Workspace:
 
     def place(self, arrays: Sequence[np.ndarray], caches: Caches | None) -> Placed | None:
         """Copy the inputs that have a place here, and point the kernels at the others and at new outputs."""
-        for view, (position, _) in zip(self.inputs, self._copied_in, strict=True):
+        for position, view in self.fed:
             view[...] = arrays[position]
         if not self.placer:
             return None
@@ -176,7 +176,7 @@ class Workspace:
         if self.placer:
             self._unplaced = self._words[linked.outside_places[0]]
             self._written_shapes = [self._extents(each.operands[0])[1:] for each in linked.outside.written]
-        self.inputs = [self._view(operand) for _, operand in self._copied_in]
+        self.fed = [(position, self._view(operand)) for position, operand in self._copied_in]
         self.outputs = [(name, self._view(operand)) for name, operand in self._copied_out]
         self.stretches = [(steps, self.stretch(steps)) for steps in linked.stretches]
 

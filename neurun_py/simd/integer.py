@@ -166,15 +166,17 @@ def with_sign(magnitude: Vector, sign: Vector) -> Vector:
     return where(sign < 0, -magnitude, magnitude)
 
 
-def narrow(vectors: Sequence[Vector], offset: Any, order: Sequence[int] = STRAIGHT) -> list[Vector]:
-    """`clip(lane + offset, 0, 255)` of int32 vectors in `order`, as uint8. Each four vectors give one."""
+def narrow(
+    vectors: Sequence[Vector], offset: Any, order: Sequence[int] = STRAIGHT, signed: bool = False
+) -> list[Vector]:
+    """`lane + offset` of int32 vectors in `order`, clipped to uint8 or int8, as bytes. Each four vectors give one."""
     registers = [register for vector in vectors for register in _registers(vector)]
     registers += registers[-1:] * (-len(vectors) % 4 * LANES // _NATIVE)
-    packed = [_narrow(registers[start : start + 4], offset, order) for start in range(0, len(registers), 4)]
+    packed = [_narrow(registers[start : start + 4], offset, order, signed) for start in range(0, len(registers), 4)]
     return [join(packed[start : start + LANES // _NATIVE]) for start in range(0, len(packed), LANES // _NATIVE)]
 
 
-def _narrow(registers: Sequence[Vector], offset: Any, order: Sequence[int]) -> Vector:
+def _narrow(registers: Sequence[Vector], offset: Any, order: Sequence[int], signed: bool) -> Vector:
     def saturate(first: Vector, second: Vector, dtype: Any, operation: str) -> Vector:
         if _X86:
             return _x86(operation, dtype, first, second)
@@ -183,12 +185,29 @@ def _narrow(registers: Sequence[Vector], offset: Any, order: Sequence[int]) -> V
     halves = [saturate(registers[start], registers[start + 1], np.int16, "packssdw") for start in (0, 2)]
     offset = as_value(offset, np.int16, halves[0].lanes)
     first, second = (_call(f"llvm.sadd.sat.{type_suffix(half)}", np.int16, half, offset) for half in halves)
-    result = saturate(first, second, np.uint8, "packuswb")
+    result = saturate(first, second, *((np.int8, "packsswb") if signed else (np.uint8, "packuswb")))
     if tuple(order) != STRAIGHT:
         result = _pick(result, [order[lane % 4] + lane // 4 * 4 for lane in range(result.lanes)])
     # x86 packs each 128 bits apart.
     words = [4 * part + register for register in range(4) for part in range(_NATIVE // 4)]
     return reinterpret(_pick(reinterpret(result, np.int32), words), np.uint8)
+
+
+# Whether one instruction can round downward, whatever the mode of the thread.
+ROUNDS_DOWN = TARGET.has("avx512f") and LANES == 16
+_DOWNWARD = 9  # and without exceptions
+
+
+def fma_down(a: Vector, b: Vector, c: Vector) -> Vector:
+    """`a * b + c` in float32, rounded once and downward."""
+    return _call("llvm.x86.avx512.vfmadd.ps.512", np.float32, a, b, c, as_value(_DOWNWARD, np.int32))
+
+
+def floor_of_sum(a: Vector, b: Vector) -> Vector:
+    """Exactly, as int32."""
+    mode, unused, every_lane = as_value(_DOWNWARD, np.int32), as_value(0, np.int32, 16), as_value(-1, np.int16)
+    total = _call("llvm.x86.avx512.add.ps.512", np.float32, a, b, mode)
+    return _call("llvm.x86.avx512.mask.cvtps2dq.512", np.int32, total, unused, every_lane, mode)
 
 
 def interleave(rows: Sequence[Vector]) -> Vector:

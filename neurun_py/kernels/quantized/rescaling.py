@@ -2,7 +2,8 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from functools import partial
+from typing import Any, Literal
 
 import numpy as np
 
@@ -28,22 +29,40 @@ from neurun_py.simd import (
     take,
     where,
 )
-from neurun_py.simd.integer import HIGH_ORDER, STRAIGHT, bits_of, high_halves, wide_parts, wide_products, with_sign
+from neurun_py.simd.integer import (
+    HIGH_ORDER,
+    ROUNDS_DOWN,
+    STRAIGHT,
+    bits_of,
+    floor_of_sum,
+    fma_down,
+    high_halves,
+    narrow,
+    wide_parts,
+    wide_products,
+    with_sign,
+)
 
 # Gives a form's constant of that number, as a vector of that type.
 Constants = Callable[[int, Any], Vector]
 
 _FAR = 1 << 20  # any result beyond this saturates
+_MOST_SPLIT_SHIFT = 13  # up to this, a total of 2 ** 23 saturates
+_MOST_ADDING_SHIFT = 22  # up to this, a zero point fits into an addend of 64 bits
 
 
 @dataclass(frozen=True)
 class RescaleMethod:
-    """`lay_out(rescale, channels)` gives `fields` arrays, each row of which fills one vector for `apply`."""
+    """`lay_out(rescale, channels)` gives `fields` arrays, each row of which fills one vector for `apply`.
+
+    With `adds`, that takes a third argument: a number that `apply` then adds at no cost.
+    """
 
     fields: int
-    lay_out: Callable[[Rescale, np.ndarray], list[np.ndarray]]
+    lay_out: Callable[..., list[np.ndarray]]
     apply: Callable[[Vector, Constants], Vector]
     order: tuple[int, ...] = STRAIGHT  # of the lanes that `apply` gives
+    adds: bool = False
 
 
 def _of_channels(values: Sequence[float], channels: np.ndarray) -> np.ndarray:
@@ -54,10 +73,10 @@ def _halves(values: np.ndarray) -> list[np.ndarray]:
     return np.split(values, 2, axis=-1)
 
 
-def _lay_out_floor(rescale: Rescale, channels: np.ndarray) -> list[np.ndarray]:
+def _lay_out_floor(rescale: Rescale, channels: np.ndarray, added: int = 0) -> list[np.ndarray]:
     multipliers, right = _of_channels(rescale.multipliers, channels), -_of_channels(rescale.shifts, channels)
     right = np.maximum(right, 1)  # changes only a multiplier of zero
-    addends = (1 << 30 + right) + (1 << 30 if rescale.rounding == Rounding.DOUBLE else 0)
+    addends = (1 << 30 + right) + (1 << 30 if rescale.rounding == Rounding.DOUBLE else 0) + (added << 31 + right)
     lanes = np.arange(channels.shape[-1])
     order = np.minimum(lanes // 4 * 4 + np.array(HIGH_ORDER)[lanes % 4], lanes[-1])
     return [*wide_parts(multipliers), *wide_parts(addends), (right - 1)[..., order].astype(np.int32)]
@@ -67,6 +86,24 @@ def _floor(total: Vector, constant: Constants) -> Vector:
     """`(total * multiplier + addend) >> (32 + shift)`: one rounding, or two where only ties upward matter."""
     first, second = wide_products(total, constant(0, np.int32), constant(1, np.int32))
     return high_halves(first + constant(2, np.int64), second + constant(3, np.int64)) >> constant(4, np.int32)
+
+
+def _lay_out_split(rescale: Rescale, channels: np.ndarray, added: int = 0) -> list[np.ndarray]:
+    multipliers, right = _of_channels(rescale.multipliers, channels), -_of_channels(rescale.shifts, channels)
+    right = right.clip(1, _MOST_SPLIT_SHIFT)  # changes only a multiplier of zero
+    high, low = (np.ldexp(part.astype(np.float64), -31 - right) for part in (multipliers & ~127, multipliers & 127))
+    nudge = np.ldexp(float(rescale.rounding == Rounding.DOUBLE), -1 - right)
+    return [field.astype(np.float32) for field in (high, low, nudge, np.full(channels.shape, added + 0.5))]
+
+
+def _split(total: Vector, constant: Constants, signed: bool = False) -> Vector:
+    """`floor(total * scale + nudge + 1/2)` in float32, with the scale in two parts. The nudge is the first rounding.
+
+    It is exact. The larger product is a multiple of `2 ** -(24 + shift)`. For totals up to `2 ** 23`, the smaller with
+    the nudge stays below `2 ** -shift`, so it is rounded down by less than that unit. Larger totals saturate.
+    """
+    x, (high, low, nudge, half) = convert(total, np.float32), (constant(n, np.float32) for n in range(4))
+    return floor_of_sum(fma_down(x, high, fma_down(x, low, copysign(nudge, x) if signed else nudge)), half)
 
 
 def lay_out_double(rescale: Rescale, channels: np.ndarray) -> list[np.ndarray]:
@@ -137,7 +174,10 @@ def _float64_away(total: Vector, constant: Constants) -> Vector:
     return _by_halves(total, lambda half, n: away_from_zero(convert(half, np.float64) * constant(n, np.float64)))
 
 
-_FLOOR = RescaleMethod(5, _lay_out_floor, _floor, HIGH_ORDER)
+_FLOOR = RescaleMethod(5, _lay_out_floor, _floor, HIGH_ORDER, adds=True)
+_SPLIT, _SIGNED_SPLIT = (
+    RescaleMethod(4, _lay_out_split, partial(_split, signed=each), adds=True) for each in (False, True)
+)
 _FORMS = {
     Rounding.DOUBLE: RescaleMethod(5, lay_out_double, round_twice),
     Rounding.SINGLE: RescaleMethod(4, _lay_out_single, _single),
@@ -161,8 +201,12 @@ def _form_of(rescale: Rescale, negatives_clamp: bool) -> RescaleMethod:
     above 0. So under a clamp at the zero point, both roundings are one addend.
     """
     rounds_upward = rescale.rounding == Rounding.SINGLE or (rescale.rounding == Rounding.DOUBLE and negatives_clamp)
-    pairs = zip(rescale.multipliers, rescale.shifts, strict=True)
-    if rounds_upward and not is_open(rescale) and all((shift < 0 < factor) or not factor for factor, shift in pairs):
+    if is_open(rescale) or not (rounds_upward or rescale.rounding == Rounding.DOUBLE):
+        return _FORMS[rescale.rounding]
+    pairs = [pair for pair in zip(rescale.multipliers, rescale.shifts, strict=True) if pair[0]]
+    if ROUNDS_DOWN and all(factor >= 1 << 30 and -_MOST_SPLIT_SHIFT <= shift < 0 for factor, shift in pairs):
+        return _SPLIT if rounds_upward else _SIGNED_SPLIT
+    if rounds_upward and all(shift < 0 < factor for factor, shift in pairs):
         return _FLOOR
     return _FORMS[rescale.rounding]
 
@@ -174,6 +218,8 @@ class Finish:
     form: RescaleMethod | None = static()
     constants: Pointer  # int64
     encoder: Encoder
+    # The type of the results, where the form has added their zero point and no clamp is narrower than that type.
+    saturates_to: Literal["int8", "uint8"] | None = static(default=None)
 
     @property
     def itemsize(self) -> int:
@@ -198,7 +244,9 @@ class Finish:
         """The bytes to store for each row of rescaled totals."""
         if not self.form:
             return [reinterpret(join(row), np.uint8) for row in rows]
-        encoded = self.encoder.encode([steps for row in rows for steps in row], self.form.order)
+        flat, order = [steps for row in rows for steps in row], self.form.order
+        is_signed = self.saturates_to == "int8"
+        encoded = narrow(flat, 0, order, is_signed) if self.saturates_to else self.encoder.encode(flat, order)
         pieces = (take(four, number * LANES, LANES) for four in encoded for number in range(4))
         return [join([next(pieces) for _ in row]) for row in rows]
 
@@ -215,8 +263,15 @@ def finish_of(
     if rescale is None:
         return Finish(form=None, constants=aligned(np.zeros(0, np.int64)), encoder=encoder)
     form = _form_of(rescale, encoder.low >= encoder.zero)
+    is_plain = (
+        form.adds and not is_open(encoder) and (encoder.low, encoder.high) == (0, 255) and 0 <= encoder.zero < 256
+    )
+    if is_plain and min(rescale.shifts) >= -_MOST_ADDING_SHIFT:
+        constants = table_of(deferred(_constants, form, rescale, channels, encoder.zero - encoder.flip))
+        return Finish(form=form, constants=constants, encoder=encoder, saturates_to="int8" if encoder.flip else "uint8")
     return Finish(form=form, constants=table_of(deferred(_constants, form, rescale, channels)), encoder=encoder)
 
 
-def _constants(form: RescaleMethod, rescale: Rescale, channels: np.ndarray) -> np.ndarray:
-    return np.stack([np.ascontiguousarray(field).view(np.int64) for field in form.lay_out(rescale, channels)], axis=-2)
+def _constants(form: RescaleMethod, rescale: Rescale, channels: np.ndarray, *added: int) -> np.ndarray:
+    fields = form.lay_out(rescale, channels, *added)
+    return np.stack([np.ascontiguousarray(field).view(np.int64) for field in fields], axis=-2)

@@ -35,6 +35,19 @@ def test_depthwise_convolutions(backend):
         net.check(backend)
 
 
+@pytest.mark.parametrize(("window", "stride"), [((3, 3), 1), ((3, 3), 2), ((5, 5), 1), ((5, 5), 2), ((2, 4), 1)])
+def test_depthwise_convolutions_with_the_usual_windows(window, stride):
+    for seed in seeds(10):
+        net = QuantizedNet(seed)
+        gap, channels = net.pick(1, 1, 2, 7) if stride == 1 else 1, net.pick(LANES, 2 * LANES, net.between(17, 80))
+        padding = net.pick(ops.NO_PADDING, (0, 1, 0, 1), (*net.pair(0, 8), *net.pair(0, 8)))
+        reach = [(window[a] - 1) * gap + 1 - sum(padding[2 * a : 2 * a + 2]) for a in (0, 1)]
+        x = net.tensor(net.pick(1, 2), *[max(extent, 1) + net.between(0, 9) for extent in reach], channels)
+        attributes = {"stride": (stride, stride), "dilation": (gap, gap), "padding": padding}
+        net.product(ops.DepthwiseConv2D, x, net.weights((1, *window, channels), 3, seed % 2), channels, **attributes)
+        net.check("cpu")
+
+
 def test_depthwise_convolutions_over_the_whole_image():
     for seed in seeds(12):
         net = QuantizedNet(seed)
@@ -61,6 +74,31 @@ def test_every_rounding(backend, rounding, rectified):
         x, weights = net.tensor(1, 12, 16, 3), net.weights((12 * LANES, 1, 1, 3), 0, centred=True)
         net.product(ops.Conv2D, x, weights, 12 * LANES, rounding, rectified)
         net.check(backend)
+
+
+@on_both
+@pytest.mark.parametrize("rounding", [Rounding.DOUBLE, Rounding.SINGLE])
+@pytest.mark.parametrize(
+    ("zero", "clamp"), [(-128, ops.NO_CLAMP), (127, ops.NO_CLAMP), (3, ops.NO_CLAMP), (3, (3, 99))]
+)
+@pytest.mark.parametrize("most_shift", [13, 22])
+def test_totals_on_either_side_of_a_step(backend, rounding, zero, clamp, most_shift):
+    """Each channel's multiplier is the last, or the first, that takes its bias to some level."""
+    net, count = QuantizedNet(), 4096
+    right, level = net.rng.integers(1, most_shift + 1, count), net.rng.integers(-128, 128, count) - zero
+    nudge = np.where(level > 0, 1 << 30, -(1 << 30)) * (rounding == Rounding.DOUBLE)
+    edge = ((2 * level - 1) << 30 + right) - nudge
+    totals = (edge / net.rng.uniform(1.2, 1.7, count) / 2**30).astype(np.int64)
+    totals[:4] = 1 << 23, -(1 << 23), (1 << 31) - 200, 200 - (1 << 31)
+    factors = (edge // np.where(totals, totals, 1) + net.rng.integers(0, 2, count)).clip(1 << 30, (1 << 31) - 1)
+    rescale = Rescale(tuple(factors.tolist()), tuple((-right).tolist()), rounding)
+    x = net.graph.add_constant(
+        np.arange(-2, 2, dtype=np.int8).reshape(1, 2, 2, 1), quantization=Quantization((1.0,), (0,))
+    )
+    op = ops.Conv2D(rescale=rescale, clamp=clamp)
+    y = net(op, x, np.ones((count, 1, 1, 1), np.int8), totals.astype(np.int32))
+    y.type = net.type(y.shape, np.int8, zero_point=zero)
+    net.check(backend)
 
 
 @on_both

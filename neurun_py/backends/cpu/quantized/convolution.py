@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from neurun_py.backends.cpu.quantized.depthwise import depthwise_kernels, depthwise_seconds
+from neurun_py.backends.cpu.quantized.sliding import has_sliding, sliding_kernels, sliding_seconds
 from neurun_py.backends.cpu.quantized.whole_window import has_whole_window, whole_window_kernels, whole_window_seconds
 from neurun_py.backends.cpu.quantized.winograd import has_winograd, winograd_kernels, winograd_seconds
 from neurun_py.contract import CompiledStep, Options
@@ -34,6 +35,7 @@ def _plain_kernels(product: QuantizedProduct, context: Context) -> list[Kernel]:
 
 
 _DEPTHWISE = Method("depthwise", depthwise_seconds, depthwise_kernels)
+_SLIDING = Method("depthwise, sliding", sliding_seconds, sliding_kernels)
 _WHOLE_WINDOW = Method("depthwise, whole window", whole_window_seconds, whole_window_kernels)
 _DENSE = Method("direct", dense_seconds, _plain_kernels)
 _WINOGRAD = Method("Winograd F(2x2)", winograd_seconds, winograd_kernels)
@@ -41,7 +43,7 @@ _WINOGRAD = Method("Winograd F(2x2)", winograd_seconds, winograd_kernels)
 
 def _method(product: QuantizedProduct, options: Options) -> Method:
     if product.is_depthwise and product.is_constant and not product.steps:
-        return _WHOLE_WINDOW if has_whole_window(product) else _DEPTHWISE
+        return _WHOLE_WINDOW if has_whole_window(product) else _SLIDING if has_sliding(product) else _DEPTHWISE
     if options.winograd and has_winograd(product) and winograd_seconds(product) < dense_seconds(product):
         return _WINOGRAD
     return _DENSE
