@@ -34,7 +34,7 @@ def ratio_to_copy(shape: Shape, permutation: Permutation, dtype: np.dtype, turns
     x = graph.add_input("x", TensorType(shape, dtype))
     graph.set_output("y", graph.add(ops.Transpose(permutation=permutation), [x]).output)
     space = Workspace(build_program(graph, {"backends": ["cpu"], "threads": 1}).executor.linked)
-    source, (_, target) = space.inputs[0], space.outputs[0]
+    (_, source), (_, target) = space.fed[0], space.outputs[0]
     source[...] = np.random.default_rng(0).integers(0, 100, shape)
     repeats = max(2, BYTES_IN_A_TURN // source.nbytes)
 

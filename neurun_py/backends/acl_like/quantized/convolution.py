@@ -8,6 +8,7 @@ import numpy as np
 
 from neurun_py.backends.acl_like.quantized.product import ByteDestination, PlanarProduct, PlanarTiles
 from neurun_py.backends.acl_like.quantized.staging import StagedGeometry
+from neurun_py.backends.acl_like.quantized.turning import can_turn, turned_kernels, turned_seconds
 from neurun_py.contract import CompiledStep, Options
 from neurun_py.ir import Node, ops
 from neurun_py.ir.symbolic import deferred, typical
@@ -170,8 +171,19 @@ def _kernels(product: QuantizedProduct, context: Context) -> list[Kernel]:
     return [*fill_offsets, kernel]
 
 
+def _planar_seconds(product: QuantizedProduct) -> float:
+    geometry = _geometry(product)
+    return _seconds(geometry, _shape(geometry))
+
+
+def _turns(product: QuantizedProduct) -> bool:
+    return can_turn(product) and turned_seconds(product) < _planar_seconds(product)
+
+
 def _build(nodes: Sequence[Node], context: Context) -> CompiledStep:
     products = [with_epilogue(product, nodes[1:], context) for product in convolution_products(nodes[0])]
+    if _turns(products[0]):
+        return CompiledStep(turned_kernels(products[0], context), method="with interleaved channels")
     return CompiledStep([kernel for product in products for kernel in _kernels(product, context)])
 
 
@@ -181,7 +193,7 @@ def _refusal(node: Node) -> str | None:
 
 
 def _cost(node: Node, options: Options) -> float:
-    return sum(_seconds(geometry, _shape(geometry)) for geometry in map(_geometry, convolution_products(node)))
+    return sum((turned_seconds if _turns(each) else _planar_seconds)(each) for each in convolution_products(node))
 
 
 RULE = Rule(

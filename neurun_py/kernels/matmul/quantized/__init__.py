@@ -2,7 +2,10 @@
 
 product      what is multiplied: any convolution or matrix product, described as a grouped convolution
 rule         the rule for FullyConnected and BatchMatMul
+methods      the ways to run a convolution
 dense        the choice of a tile, and the staging of input rows
+depthwise    the same for a depthwise convolution
+sliding      a depthwise convolution that stays in registers
 tiling       panels, bands and the workers' shares
 bands        the kernel, which runs band by band
 tiles        its register tile

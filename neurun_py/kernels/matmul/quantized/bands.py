@@ -7,7 +7,6 @@ import numpy as np
 from neurun_py.ir.symbolic import is_open
 from neurun_py.kernels.matmul.quantized.product import QuantizedProduct
 from neurun_py.kernels.quantized.bytewise import Bytewise
-from neurun_py.kernels.quantized.encoding import bytes_of
 from neurun_py.kernels.rule import Context
 from neurun_py.simd import Kernel, Pointer, Subkernel, call, parameters, scratch, share
 
@@ -60,7 +59,7 @@ class Cut(NamedTuple):
 def banded_kernels(
     product: QuantizedProduct, stage: Subkernel, tiles: Subkernel, cut: Cut, context: Context
 ) -> list[Kernel]:
-    y, epilogue = bytes_of(product.target, context.weights, product.first * product.channels), product.epilogue
+    y, epilogue = product.result_bytes(context), product.epilogue
     row_step = product.steps[0] if product.steps else product.size[1]
     kernel = BandedProduct(
         stage=stage,

@@ -16,7 +16,6 @@ from neurun_py.kernels.matmul.quantized.splitting import by_words, joined, parte
 from neurun_py.kernels.matmul.quantized.tiles import FurtherSteps
 from neurun_py.kernels.matmul.quantized.tiling import QuantizedTiling, Staging, tiled_kernels
 from neurun_py.kernels.matmul.tiles import TileShape
-from neurun_py.kernels.quantized.encoding import bytes_of
 from neurun_py.kernels.rule import BYTES_PER_SECOND, Context
 from neurun_py.simd import (
     LANES,
@@ -146,16 +145,14 @@ def dense_seconds(product: QuantizedProduct) -> float:
     return _tiling(product).seconds + moved / BYTES_PER_SECOND + packing_seconds(product)
 
 
-def rows_of(
-    product: QuantizedProduct, context: Context, x: Pointer | None = None, images: Pointer | None = None
-) -> StageRows:
+def rows_of(product: QuantizedProduct, context: Context, images: Pointer | None = None) -> StageRows:
     (height, width), (top, left), depth = product.image, product.before, product.groups * product.depth
     columns = (product.size[1] - 1) * product.stride[1] + product.reach[1]
     before, skip = smaller(larger(left, 0), columns), larger(-left, 0)
     return StageRows(
         dot=product.dot,
         lanes=BYTES // product.dot.activation.itemsize,
-        x=bytes_of(product.x, context.weights) if x is None else x,
+        x=product.input_bytes(context),
         images=images,
         height=height,
         length=width * depth,
@@ -216,10 +213,8 @@ def _packed(product: QuantizedProduct, context: Context) -> tuple[QuantizedProdu
     return product, data, FurtherSteps(start=start, firsts=firsts, steps=steps)
 
 
-def dense_kernels(
-    product: QuantizedProduct, context: Context, x: Pointer | None = None, pairs: Sequence[Pointer] | None = None
-) -> list[Kernel]:
-    """`x` stands in for the product's input. `pairs` says which input each image takes, and which weights."""
+def dense_kernels(product: QuantizedProduct, context: Context, pairs: Sequence[Pointer] | None = None) -> list[Kernel]:
+    """`pairs` says which input each image takes, and which weights."""
     product, further = _summing(product), None
     if is_packed := pairs is None and product.is_constant:
         product, data, further = _packed(product, context)
@@ -234,7 +229,7 @@ def dense_kernels(
         packer = pack_at_run_time(product, tiling, matrix, None if pairs is None else pairs[1], context)
         kernels, data, starts = [packer], packer.data, packer.starts
 
-    rows = rows_of(product, context, x, None if pairs is None else pairs[0])
+    rows = rows_of(product, context, None if pairs is None else pairs[0])
     row_pitch, pixel_pitch = rows.pitch * itemsize, depth * itemsize
     taps = [tap * product.dilation[1] * pixel_pitch for tap in range(runs // product.window[0])]
     offsets = Grid(product.window[0], product.dilation[0] * row_pitch, taps, ceil_div(length, dot.depth), dot.nbytes)

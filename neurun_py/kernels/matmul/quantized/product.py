@@ -12,11 +12,11 @@ from neurun_py.ir import Node, Operand, Rescale, ops
 from neurun_py.ir.symbolic import is_open, typical
 from neurun_py.ir.tensor import INT32
 from neurun_py.kernels.geometry import stride_phases
-from neurun_py.kernels.quantized.encoding import flip_of, is_bytes, needs_bytes, zero_of
+from neurun_py.kernels.quantized.encoding import bytes_of, flip_of, is_bytes, needs_bytes, zero_of
 from neurun_py.kernels.quantized.epilogue import byte_function
 from neurun_py.kernels.quantized.rescaling import rescale_refusal
 from neurun_py.kernels.rule import Context
-from neurun_py.simd import TARGET, Subkernel
+from neurun_py.simd import TARGET, Buffer, Pointer, Subkernel
 from neurun_py.simd.integer import PAIRS, QUADS, Dot
 
 # Without VNNI, a dot product is a multiply and an add. With it, only half of the vector units take one.
@@ -55,6 +55,9 @@ class QuantizedProduct:
     # What is applied to the stored result, and the operand that then holds it in place of `y`.
     epilogue: Subkernel | None = None
     epilogue_output: Operand | None = None
+    # Scratch that stands in for the input, and for the result.
+    source: Buffer | None = None
+    sink: Buffer | None = None
     has_cold_weights: bool = False  # they serve few rows, so the wait for memory shows
     may_sum_inputs: bool = False  # see `input_sums`
     saturating: Dot | None = None  # see `splitting`
@@ -62,6 +65,12 @@ class QuantizedProduct:
     @property
     def target(self) -> Operand:
         return self.epilogue_output or self.y
+
+    def input_bytes(self, context: Context) -> Pointer:
+        return self.source or bytes_of(self.x, context.weights)
+
+    def result_bytes(self, context: Context) -> Pointer:
+        return self.sink or bytes_of(self.target, context.weights, self.first * self.channels)
 
     @property
     def reach(self) -> ops.Pair:

@@ -85,13 +85,14 @@ def matrix_pairs(node: Node) -> list[Any] | None:
 
 def _build(nodes: Sequence[Node], context: Context) -> CompiledStep:
     node = nodes[0]
-    product, x = by_matrices(with_epilogue(matrix_product(node), nodes[1:], context), node), None
+    product = by_matrices(with_epilogue(matrix_product(node), nodes[1:], context), node)
     kernels: list[Kernel] = []
     if getattr(node.op, "transpose_lhs", False):
         *outer, depth, rows = product.x.shape
         x, source = scratch(product.x.type.size, np.uint8), bytes_of(product.x, context.weights)
         kernels.append(transpose_kernel(source, x, (math.prod(outer), depth, rows), (0, 2, 1), context))
-    return CompiledStep([*kernels, *dense_kernels(product, context, x, matrix_pairs(node))])
+        product = replace(product, source=x)
+    return CompiledStep([*kernels, *dense_kernels(product, context, matrix_pairs(node))])
 
 
 RULE = Rule(

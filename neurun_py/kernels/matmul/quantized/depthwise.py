@@ -16,7 +16,7 @@ from neurun_py.kernels.matmul.quantized.product import QuantizedProduct
 from neurun_py.kernels.matmul.quantized.tiling import QuantizedTiling, Staging, tiled_kernels
 from neurun_py.kernels.matmul.quantized.words import stage_words
 from neurun_py.kernels.matmul.tiles import TileShape
-from neurun_py.kernels.quantized.encoding import bytes_of, table_of
+from neurun_py.kernels.quantized.encoding import table_of
 from neurun_py.kernels.rule import INSTRUCTIONS_PER_SECOND, Context
 from neurun_py.simd import (
     LANES,
@@ -175,7 +175,7 @@ def depthwise_kernels(product: QuantizedProduct, context: Context) -> list[Kerne
 
     segments = Segments(
         dot=dot,
-        x=bytes_of(product.x, context.weights),
+        x=product.input_bytes(context),
         height=product.image[0],
         length=product.image[1] * product.channels,
         top=product.before[0],

@@ -14,7 +14,7 @@ import numpy as np
 from neurun_py.ir.symbolic import is_open, typical
 from neurun_py.kernels.matmul.quantized.product import INSTRUCTIONS_TO_FINISH, QuantizedProduct
 from neurun_py.kernels.quantized.bytewise import Bytewise
-from neurun_py.kernels.quantized.encoding import bytes_of, table_of
+from neurun_py.kernels.quantized.encoding import table_of
 from neurun_py.kernels.quantized.rescaling import Finish, finish_of
 from neurun_py.kernels.rule import INSTRUCTIONS_PER_SECOND, STEP_SECONDS, Context
 from neurun_py.simd import (
@@ -226,7 +226,7 @@ def _packed(product: QuantizedProduct, channels: np.ndarray, *arrays: np.ndarray
 def sliding_kernels(product: QuantizedProduct, context: Context) -> list[Kernel]:
     assert QUADS
     window, vectors, digits = _form(product)
-    lanes, y = vectors * LANES, bytes_of(product.target, context.weights)
+    lanes, y = vectors * LANES, product.result_bytes(context)
     channels = np.minimum(np.arange(0, product.channels, lanes), product.channels - lanes)[:, None] + np.arange(lanes)
     key = product.key("sliding", window, product.staged_zero(QUADS))
     parts = context.parts(sliding_seconds(product), product.batch * ceil_div(product.size[0], 2))
@@ -234,7 +234,7 @@ def sliding_kernels(product: QuantizedProduct, context: Context) -> list[Kernel]
         window=window,
         vectors=vectors,
         digits=digits,
-        x=bytes_of(product.x, context.weights),
+        x=product.input_bytes(context),
         y=y,
         weights=context.weights.packed(key, functools.partial(_packed, product, channels), *product.constants),
         finish=finish_of(product.rescale, product.y, product.clamp, channels.reshape(-1, LANES)),
