@@ -29,13 +29,13 @@ from neurun_py.simd import (
     static,
     store,
     store_partial,
+    take,
     unrolled,
 )
 from neurun_py.simd.kernel import CACHE_LINE
 
 # Shuffles are cheap within this many bytes of a register, and dear across them.
 SEGMENT_BYTES = 16
-SEGMENTS = 2 if LANES >= 8 else 1
 CACHE_WAYS = 8
 LEAST_BORROWED_BYTES = 512 << 10  # a smaller input is copied in less time than it takes to point a kernel at it
 FEW = 4  # up to this many rows or columns, LLVM finds good shuffles for a whole tile by itself
@@ -107,6 +107,11 @@ def _move_block(kernel: Transposing, x: Pointer, y: Pointer, line: int, start: i
         line += outer.tile
 
 
+def _segments(size: int) -> int:
+    """Of a register. Bytes take so many shuffles that the widest registers pay."""
+    return 4 if size == 1 and LANES == 16 else 2 if LANES >= 8 else 1
+
+
 def _transposed_segments(vectors: Sequence[Vector]) -> Sequence[Vector]:
     """Transpose the squares that the segments of the vectors form, side by side, by repeated zipping."""
     side, lanes = len(vectors), vectors[0].lanes
@@ -130,7 +135,16 @@ def _move_tile(kernel: Transposing, x: Pointer, y: Pointer) -> None:
         return
     # A tile that is no whole number of squares reads too much: its last row again, or what follows its columns.
     lines += lines[-1:] * (-rows % side)
-    height = min(len(lines), SEGMENTS * side)
+    segments = _segments(x.dtype.itemsize)
+    if (
+        x.dtype.itemsize == 1 and len(lines) == side and columns == segments * side > side
+    ):  # a single row of squares, which lie side by side
+        turned = _transposed_segments([load(line, columns) for line in lines])
+        for column in range(columns):
+            room = (columns - column) * rows if kernel.packed_columns else rows
+            store_partial(y + column * kernel.y_pitch, take(turned[column % side], column // side * side, side), room)
+        return
+    height = min(len(lines), segments * side)
     tops, lefts = range(0, rows, height), range(0, columns, side)
     # Lines that are far apart may share a cache set, so the walk along them comes first, and uses each line up.
     for some_tops, left in itertools.product(
@@ -171,9 +185,10 @@ def transpose_kernel(x: Pointer, y: Pointer, shape: Shape, permutation: Permutat
     row_count, column_count = typical((rows.extent, columns.extent))
     # Along the longer axis a tile takes whole cache lines. Across it, it touches no more of them than a set holds.
     along, across = CACHE_LINE // size, CACHE_WAYS if min(row_count, column_count) < 128 else 2 * CACHE_WAYS
-    tall = row_count > column_count
-    height = _tile_extent(rows.extent, side, min(along, 32) if tall else across, y_pitch == rows.extent)
-    width = _tile_extent(columns.extent, side, across if tall else min(along, 16), x_pitch == columns.extent)
+    tall, widest = row_count > column_count, _segments(size) * side
+    height = _tile_extent(rows.extent, side, min(along, max(32, widest)) if tall else across, y_pitch == rows.extent)
+    wide = widest if size == 1 and FEW < height <= side else min(along, 16)
+    width = _tile_extent(columns.extent, side, across if tall else wide, x_pitch == columns.extent)
     (short, short_tile), (long, long_tile) = [(rows, height), (columns, width)][:: -1 if tall else 1]
     block = max(budgets.TRANSPOSE_BLOCK // (size * min(row_count, column_count)), 4 * along) // long_tile * long_tile
     outer, inner = _walk(short, short_tile, min(row_count, column_count, 256)), _walk(long, long_tile, block)

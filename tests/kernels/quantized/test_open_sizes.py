@@ -125,7 +125,7 @@ def test_the_rest(layers):
 
 def test_winograd(monkeypatch):
     monkeypatch.setattr("neurun_py.compiler.program.options_of", lambda config: Options(threads=config.threads))
-    monkeypatch.setattr("neurun_py.backends.cpu.quantized.convolution.dense_seconds", lambda product: 1e9)
+    monkeypatch.setattr("neurun_py.backends.cpu.quantized.convolution.winograd_seconds", lambda product: 0)
 
     def layers(net, batch, height, width):
         depth, channels = net.pick(8, 61), net.pick(4, 6) * LANES - net.pick(0, 3)
