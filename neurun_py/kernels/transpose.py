@@ -136,9 +136,7 @@ def _move_tile(kernel: Transposing, x: Pointer, y: Pointer) -> None:
     # A tile that is no whole number of squares reads too much: its last row again, or what follows its columns.
     lines += lines[-1:] * (-rows % side)
     segments = _segments(x.dtype.itemsize)
-    if (
-        x.dtype.itemsize == 1 and len(lines) == side and columns == segments * side > side
-    ):  # a single row of squares, which lie side by side
+    if x.dtype.itemsize == 1 and len(lines) == side and columns == segments * side > side:  # squares side by side
         turned = _transposed_segments([load(line, columns) for line in lines])
         for column in range(columns):
             room = (columns - column) * rows if kernel.packed_columns else rows

@@ -135,6 +135,7 @@ class Gemm:
             span=tile.panels,
             unroll=self._unroll(depth),
             narrow=narrow,
+            halved=narrow and LANES == 16 and tile.rows > 1 and self.channels <= tile.columns - LANES // 2,
             fetches="weights" if self.panels * panel_bytes > budgets.WEIGHT_BLOCK and tile.rows > 1 else "nothing",
             skips=False,
             walk=walk,

@@ -27,6 +27,7 @@ from neurun_py.simd import (
     static,
     store,
     store_partial,
+    take,
     unrolled,
     where,
     zeros,
@@ -69,6 +70,7 @@ class PackedProduct(Subkernel):
     span: int = static()  # the panels of a tile, which belong to one group
     unroll: int = static()  # it divides `depth`
     narrow: bool = static()  # a group has fewer channels than a panel has columns
+    halved: bool = static()  # then half of the last vector is enough, which some processors do twice as fast
     # What it fetches into the cache as it goes: the next block of weights, or the floats that its caller wants next.
     fetches: Literal["nothing", "weights", "wanted"] = static()
     skips: bool = static()  # inputs that are zero throughout a tile
@@ -232,16 +234,17 @@ def _accumulate(
 
 
 def _per_channel(product: PackedProduct, table: Pointer, panels: Sequence[Any]) -> list[Any]:
-    return panel_vectors([table + panel * product.vectors * LANES for panel in panels], product.span * product.vectors)
+    starts = [table + panel * product.vectors * LANES for panel in panels]
+    *vectors, last = panel_vectors(starts, product.span * product.vectors)
+    return [*vectors, take(last, 0, LANES // 2) if product.halved else last]
 
 
 @unrolled
 def _initial(product: PackedProduct, panels: Sequence[Any]) -> Tile:
     for panel in panels if product.span == STREAMS > 1 else ():
         fetch(product.bias + (panel + 1) * product.vectors * LANES, product.vectors * LANES)
-    if product.scales is not None:
-        return [[zeros()] * product.span * product.vectors] * product.rows
-    return [_per_channel(product, product.bias, panels)] * product.rows
+    starts = _per_channel(product, product.bias, panels)
+    return [starts if product.scales is None else [zeros(start.lanes) for start in starts]] * product.rows
 
 
 @unrolled

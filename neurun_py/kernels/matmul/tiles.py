@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from neurun_py.ir.mapped import pieces
-from neurun_py.simd import LANES, REGISTERS, Pointer, Vector, fma, load, minimum, prefetch, round_up, unrolled
+from neurun_py.simd import LANES, REGISTERS, Pointer, Vector, fma, load, minimum, prefetch, round_up, take, unrolled
 from neurun_py.simd.kernel import CACHE_LINE, aligned_empty
 from neurun_py.simd.widening import widened
 
@@ -97,9 +97,9 @@ def panel_vectors(panels: Sequence[Pointer], count: int, lanes: int = LANES) -> 
 
 @unrolled
 def multiply_add(tile: Tile, rows: Sequence[Pointer], index: Any, panels: Sequence[Pointer]) -> Tile:
-    """`tile[r] += rows[r][index] * (the vectors at the panels)`."""
+    """`tile[r] += rows[r][index] * (the vectors at the panels)`. A shorter total takes the first lanes."""
     vectors = [widened(vector) for vector in panel_vectors(panels, len(tile[0]))]
     return [
-        [fma(scalar, vector, total) for vector, total in zip(vectors, totals, strict=True)]
+        [fma(scalar, take(vector, 0, total.lanes), total) for vector, total in zip(vectors, totals, strict=True)]
         for scalar, totals in ((row[index], totals) for row, totals in zip(rows, tile, strict=True))
     ]
