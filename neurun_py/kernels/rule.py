@@ -18,6 +18,8 @@ MEMORY_BYTES_PER_SECOND = MACHINE.memory_bytes_per_second
 STEP_SECONDS = 137.5 * CYCLE  # to call a kernel from the compiled loop
 # Handing work to another thread costs a few hundred nanoseconds, and moves its data to another cache.
 LEAST_SECONDS_FOR_A_THREAD = 30 * STEP_SECONDS
+# A second thread pays sooner, above all by keeping its half of the rows from step to step.
+_SHARE_FOR_A_SECOND_THREAD = 0.5
 
 # Whether a node is on this backend and not yet part of another step.
 IsFree = Callable[[Node], bool]
@@ -35,7 +37,8 @@ class Context:
 
 
 def _parts(threads: int, pieces: int, seconds: float) -> int:
-    return max(1, min(threads, pieces, int(seconds / LEAST_SECONDS_FOR_A_THREAD)))
+    worth = seconds / LEAST_SECONDS_FOR_A_THREAD
+    return max(1, min(threads, pieces, max(int(worth), 2))) if worth >= _SHARE_FOR_A_SECOND_THREAD else 1
 
 
 def memory_seconds(node: Node) -> float:

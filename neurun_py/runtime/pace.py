@@ -4,6 +4,7 @@ Threads that share no cache, or no longer have a core each, can make such a plan
 they get changes whenever they sleep, so no estimate can know. Runs that follow each other closely show it.
 """
 
+import math
 from collections.abc import Callable
 from time import perf_counter
 
@@ -13,6 +14,7 @@ from neurun_py.simd import aligned
 
 LONGEST_SECONDS = 5e-3  # a longer run has work enough between its exchanges, and would be costly to try alone
 PAUSE_SECONDS = 1e-3  # after which the helpers have slept
+SECONDS_WORTH_WAKING = 2e-4  # a shorter run is over before they are up, and they would spin in vain
 LEAST_PATIENCE, MOST_PATIENCE = 16, 1024  # runs alone, before threads are tried again
 _FADING = 0.999  # of the time alone, with each shared run, so that it is measured again some day
 
@@ -23,23 +25,23 @@ class Pace:
         self.shares = True
         self._clock = clock
         self._started = self._ended = self._alone = self._shared = 0.0
-        self._runs, self._patience = 0, LEAST_PATIENCE
+        self._runs, self._patience, self._latest = 0, LEAST_PATIENCE, math.inf
 
     def forget(self) -> None:
         """The work has changed."""
-        self._alone = self._ended = 0.0
+        self._alone, self._ended, self._latest = 0.0, 0.0, math.inf
 
     def start(self) -> bool:
         """Whether this run is to be shared."""
         self._started = self._clock()
         if self._started - self._ended > PAUSE_SECONDS:
             self._patience = LEAST_PATIENCE
-            self._change(True)
+            self._change(self._latest > SECONDS_WORTH_WAKING)
         return self.shares
 
     def stop(self) -> None:
         self._ended = self._clock()
-        seconds = self._ended - self._started
+        seconds = self._latest = self._ended - self._started
         self._runs += 1
         # The first run of either kind moves the data between the caches, and any single one may be interrupted.
         if self._runs == 1:

@@ -97,12 +97,15 @@ class Resident:
         )
         call: Any = callable_of(kernel)
         call.uses = self, before, after
-        if self._threads == 1:
+        if not (pace := self._space.pace):
             return call
 
         def wake_and_call() -> int:
-            POOL.wake(self._threads)
-            return call()
+            if pace.start():
+                POOL.wake(self._threads)
+            failed: int = call()
+            pace.stop()
+            return failed
 
         return wake_and_call
 

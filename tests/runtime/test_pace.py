@@ -1,6 +1,7 @@
 """The choice between threads and one thread, on a clock that the test moves."""
 
 import numpy as np
+import pytest
 
 from neurun_py.runtime.pace import LONGEST_SECONDS, Pace
 from neurun_py.session import inside
@@ -36,8 +37,14 @@ def test_it_follows_the_quicker_way():
 def test_long_runs_and_those_after_a_pause_are_always_shared():
     assert Runs().share_alone(100, shared=2 * LONGEST_SECONDS, alone=LONGEST_SECONDS) == 0
     runs = Runs()
-    assert runs.share_alone(10, shared=3e-4, alone=2e-4) > 0
-    assert runs.share_alone(100, shared=3e-4, alone=2e-4, pause=0.03) == 0
+    assert runs.share_alone(10, shared=4e-4, alone=3e-4) > 0
+    assert runs.share_alone(100, shared=4e-4, alone=3e-4, pause=0.03) == 0
+
+
+def test_a_short_run_wakes_no_helper_until_more_follow_at_once():
+    runs = Runs()
+    assert runs.share_alone(100, shared=2e-5, alone=3e-5, pause=0.03) == pytest.approx(0.99)
+    assert runs.share_alone(1000, shared=2e-5, alone=3e-5) < 0.02
 
 
 def test_a_run_alone_gives_the_same_bits():

@@ -129,13 +129,14 @@ class Gemm:
         panel_inputs = table(group * depth for group in groups for _ in starts)
         block = max(1, budgets.WEIGHT_BLOCK // panel_bytes) if typical(self.pixels) > 1 else self.panels
         narrow = self.channels < tile.panel_columns
+        may_halve = LANES == 16 and tile.rows > 1 and weights.dtype != np.uint32
         return PackedProduct(
             rows=tile.rows,
             vectors=tile.vectors // tile.panels,
             span=tile.panels,
             unroll=self._unroll(depth),
             narrow=narrow,
-            halved=narrow and LANES == 16 and tile.rows > 1 and self.channels <= tile.columns - LANES // 2,
+            halved=narrow and may_halve and self.channels <= tile.columns - LANES // 2,
             fetches="weights" if self.panels * panel_bytes > budgets.WEIGHT_BLOCK and tile.rows > 1 else "nothing",
             skips=False,
             walk=walk,
