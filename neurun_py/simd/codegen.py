@@ -19,9 +19,11 @@ from numba.core.registry import cpu_target
 from neurun_py.simd import numba_types
 from neurun_py.simd.block import Form
 from neurun_py.simd.jit import target_machine
-from neurun_py.simd.pipeline import Pipeline
+from neurun_py.simd.pipeline import Pipeline, RememberingTypes
 from neurun_py.simd.values import FLOAT, RAW_POINTER, WORD, Pointer
 from neurun_py.simd.vector import BUILTINS
+
+_TYPES = RememberingTypes(cpu_target.typing_context)
 
 
 class _Collector(JITCodeLibrary):
@@ -57,17 +59,22 @@ def _declare(function: Callable[..., Any]) -> None:
 
 
 @functools.cache
-def _lower(function: Any, kinds: tuple[Any, ...]) -> Any:
+def _rebound(function: Any) -> Any:
+    """With our meaning of the built-in names, and with all that it calls declared."""
     scope = {**function.__globals__, **BUILTINS}
     for name in function.__code__.co_names:
         if hasattr(scope.get(name), "compiled_as"):
             _declare(scope[name])
+    return python_types.FunctionType(function.__code__, scope, function.__name__)
+
+
+@functools.cache
+def _lower(function: Any, kinds: tuple[Any, ...]) -> Any:
     flags = compiler.Flags()
     flags.no_compile = flags.no_cpython_wrapper = flags.no_cfunc_wrapper = flags.forceinline = True
     flags.nrt, flags.error_model = False, "numpy"
-    rebound = python_types.FunctionType(function.__code__, scope, function.__name__)
-    contexts = cpu_target.typing_context, cpu_target.target_context
-    return compiler.compile_extra(*contexts, rebound, kinds, None, flags, {}, _Collector(), Pipeline)
+    contexts = _TYPES, cpu_target.target_context
+    return compiler.compile_extra(*contexts, _rebound(function), kinds, None, flags, {}, _Collector(), Pipeline)
 
 
 def _call(builder: ir.IRBuilder, lowered: Any, arguments: Sequence[ir.Value]) -> ir.Value:

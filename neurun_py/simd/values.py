@@ -1,5 +1,6 @@
 """The values that an unrolled function sees: each operation on one emits LLVM IR."""
 
+import functools
 import threading
 from collections.abc import Callable
 from typing import Any, TypeAlias
@@ -22,6 +23,7 @@ def builder() -> ir.IRBuilder:
     return emission.builder
 
 
+@functools.cache
 def llvm_type(dtype: np.dtype, lanes: int | None = None) -> ir.Type:
     element: ir.Type
     if dtype.kind == "f":

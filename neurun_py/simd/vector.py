@@ -1,5 +1,6 @@
 """The operations on vectors and pointers that Python has no operator for. Most take scalars too."""
 
+import functools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -179,8 +180,14 @@ def reinterpret(value: Any, dtype: Any) -> Any:
 
 def shuffle(first: Vector, second: Vector, lanes: Iterable[int]) -> Vector:
     """The chosen lanes of two equal vectors laid end to end."""
-    picks = vector_of(lanes, np.int32)
+    picks = _picks(tuple(lanes))
     return Traced(builder().shuffle_vector(first.llvm, second.llvm, picks.llvm), first.dtype, picks.lanes)
+
+
+@functools.lru_cache(maxsize=1024)
+def _picks(lanes: tuple[int, ...]) -> Vector:
+    """A constant, which is slow to make and to spell, and belongs to no function."""
+    return vector_of(lanes, np.int32)
 
 
 @unrolled

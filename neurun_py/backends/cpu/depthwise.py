@@ -66,7 +66,7 @@ class DepthwiseRows(Subkernel):
         """Output rows `first` to `last` of an image, whose input row `r` is row `r % ring` at `x`."""
         row_offsets = local(TALLEST_WINDOW, np.int64)
         for row in range(first, last):
-            rows = skipped = 0
+            rows = skipped = 0 * row  # a literal would have `_sweep_row` compiled for it too
             for tap in range(self.window_height):
                 source = row * self.row_stride + tap * self.row_dilation - self.top
                 if source < 0:
