@@ -2,8 +2,8 @@
 
 import ctypes
 import functools
+import itertools
 import mmap
-import re
 from pathlib import Path
 
 from llvmlite import binding
@@ -48,15 +48,20 @@ def release_pages() -> None:
 
 
 @functools.cache
-def _as_in_the_file() -> list[tuple[int, int]]:
+def _as_in_the_file() -> list[tuple[int, ...]]:
     """The read-only parts of the library that the loader has not written to, so their pages come back unchanged."""
     try:
         maps = Path("/proc/self/smaps").read_bytes()
     except OSError:
         return []
-    found = re.findall(rb"(?m)^(\w+)-(\w+) r-.p .*/libllvmlite\.so\n((?:[A-Z].*\n)+)", maps)
-    is_unwritten = re.compile(rb"(?ms)^Anonymous: +0 kB.*^Swap: +0 kB").search
-    return [(int(start, 16), int(stop, 16)) for start, stop, counts in found if is_unwritten(counts)]
+    found = []
+    for before, after in itertools.pairwise(maps.split(b"/libllvmlite.so\n")):
+        span, access, *_ = before.rpartition(b"\n")[2].split()
+        counts = after.partition(b"VmFlags")[0].split()
+        is_unwritten = all(key in counts and counts[counts.index(key) + 1] == b"0" for key in (b"Anonymous:", b"Swap:"))
+        if access in (b"r--p", b"r-xp") and is_unwritten:
+            found.append(tuple(int(address, 16) for address in span.split(b"-")))
+    return found
 
 
 release_pages()

@@ -6,11 +6,11 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
-from circle_schema import circle
 from flatbuffers.table import Table
 
 from neurun_py.errors import ModelError, UnsupportedError, printable
 from neurun_py.frontends.flatbuffer import Flatbuffer
+from neurun_py.frontends.tflite.readers import circle
 from neurun_py.frontends.tflite.schema import NEWEST_FORMAT, newest_version, unknown_field
 from neurun_py.frontends.tflite.sparse import Level, Sparsity
 from neurun_py.frontends.tflite.tensor import Blocks, FileTensor, type_name

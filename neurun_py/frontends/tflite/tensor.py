@@ -7,9 +7,9 @@ from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
-from circle_schema import circle
 
 from neurun_py.errors import ModelError, printable
+from neurun_py.frontends.tflite.readers import circle
 from neurun_py.frontends.tflite.sparse import Sparsity
 from neurun_py.ir import Constant, Quantization, Shape, TensorSpec, TensorType
 from neurun_py.ir.arithmetic import ceil_div
