@@ -82,7 +82,7 @@ def _misfit(pair: Pair, declared: tuple[Any, ...]) -> str | None:
 def shape_of(value: Any) -> tuple[int, ...]:
     """What is no array gets its error where the inputs are checked."""
     try:
-        return np.shape(value)
+        return value.shape if type(value) is np.ndarray else np.shape(value)
     except (ValueError, TypeError, RuntimeError):
         return ()
 
@@ -106,14 +106,16 @@ def decoder_inputs(
     if not (len(cache) > 2 and len(tokens) == 2):
         return {}
     (batch, length), past = tokens, cache[-2]
-    mask = np.ones((batch, past + length), np.int64)
+    mask = np.empty((batch, past + length), np.int64)
+    mask[...] = 1
     if shape_of(feed.get(MASK)) == mask.shape:
         mask = np.asarray(feed[MASK]) != 0
     elif earlier_mask is not None and earlier_mask.shape == (batch, past):
         mask[:, :past] = earlier_mask
-    values = {
-        MASK: mask,
-        POSITIONS: np.maximum(np.cumsum(mask, axis=1)[:, past:] - 1, 0),
-        HAS_PAST: np.array([past > 0]),
-    }
-    return {name: value.astype(wanted[name].dtype) for name, value in values.items() if name in wanted}
+    # After a token's pass over the weights, each function of numpy's must come from main memory again.
+    values = {MASK: mask}
+    if POSITIONS in wanted:
+        values[POSITIONS] = np.maximum(mask.cumsum(1)[:, past:] - 1, 0)
+    if HAS_PAST in wanted:
+        values[HAS_PAST] = np.array([past > 0])
+    return {name: value.astype(wanted[name].dtype, copy=False) for name, value in values.items() if name in wanted}

@@ -10,6 +10,7 @@ from neurun_py.simd import (
     Pointer,
     Subkernel,
     Vector,
+    any_lane,
     convert,
     elementary,
     iota,
@@ -117,6 +118,16 @@ def row_part(row: Pointer, start: int, depth: int) -> Vector:
     return vector if start + LANES <= depth else where(iota() < depth - start, vector, 0.0)
 
 
+@unrolled
+def _hides_all(bias: Pointer) -> Any:
+    return ~any_lane(~(load(bias) <= HIDDEN))
+
+
+@unrolled
+def _adds_nothing(bias: Pointer) -> Any:
+    return ~any_lane(load(bias) != 0)
+
+
 @parameters
 class Survey(Kernel):
     """Finds the keys that each query sees. It fails where the new keys would not lie within the cache."""
@@ -142,9 +153,13 @@ class Survey(Kernel):
             if first == stop:
                 first = lowest
             else:
+                while step == 1 and stop - LANES > first and _hides_all(bias + (stop - LANES)):
+                    stop -= LANES
                 while bias[(stop - 1) * step] <= HIDDEN:
                     stop -= 1
             plain = stop if step == 0 and bias[0] == 0 else first
+            while step == 1 and plain + LANES <= stop and _adds_nothing(bias + plain):
+                plain += LANES
             while plain < stop and bias[plain * step] == 0:
                 plain += 1
             view = heads.views + row * VIEW_WORDS

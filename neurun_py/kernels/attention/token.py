@@ -25,7 +25,7 @@ from neurun_py.kernels.attention.heads import (
     start_of,
     view_of,
 )
-from neurun_py.kernels.matmul.tiles import fetch
+from neurun_py.kernels.matmul.tiles import STREAMS, fetch
 from neurun_py.simd import (
     LANES,
     REGISTERS,
@@ -155,7 +155,8 @@ def _rows(kernel: "AttendChunks", which: int, group: Any, is_moving: Any) -> Row
 def _pass_on(cache: Cache, rows: Rows, position: Any, is_moving: Any) -> None:
     """Copy one row, and ask for that of the next chunk."""
     _, origin, target = (start + position * cache.depth for start in rows)
-    fetch(origin + CHUNK * cache.depth, cache.depth)
+    if STREAMS > 1:  # otherwise the processor runs ahead better by itself
+        fetch(origin + CHUNK * cache.depth, cache.depth)
     with when(is_moving):
         for start in range(0, cache.depth // LANES * LANES, LANES):
             store_past_cache(target + start, load(origin + start))
