@@ -6,6 +6,7 @@ A kernel's pointer is an offset from the arena's start, so it reaches any memory
 import ctypes
 import math
 import operator
+import weakref
 from collections import Counter, defaultdict, deque
 from collections.abc import Collection, Hashable, Sequence
 from typing import NamedTuple, cast
@@ -27,6 +28,8 @@ LEAST_SPARE_ROWS = 128
 # The C library keeps smaller blocks for reuse itself.
 LEAST_LEASED_BYTES = 4 << 20
 _MARGINS = 2 * SLACK + ALIGNMENT
+
+_cache_spares: "weakref.WeakValueDictionary[tuple[str, ...], deque[np.ndarray]]" = weakref.WeakValueDictionary()
 
 
 class Written(NamedTuple):
@@ -152,7 +155,7 @@ class Placer:
 
     def release_spares(self) -> None:
         # What the caller has let go of, by outputs. New memory costs a fault on each page.
-        self._spares: dict[tuple[str, ...], deque[np.ndarray]] = defaultdict(lambda: deque(maxlen=1))
+        self._spares: dict[tuple[str, ...], deque[np.ndarray]] = {}
 
     def place(self, arrays: Sequence[np.ndarray], shapes: Sequence[Shape], caches: Caches | None) -> Placed:
         """`shapes` are those of `Outside.written`."""
@@ -183,8 +186,16 @@ class Placer:
     def _leased(self, written: Written, nbytes: int) -> np.ndarray:
         if not written.are_caches and nbytes < LEAST_LEASED_BYTES:
             return np.empty(nbytes, np.uint8)
-        spares = self._spares[written.names]
-        memory = spares.pop() if spares else None
+        if (spares := self._spares.get(written.names)) is None:
+            spares = deque(maxlen=1)
+            # The caches of a prompt's plan are let go of while that for further tokens runs.
+            spares = self._spares[written.names] = (
+                _cache_spares.setdefault(written.names, spares) if written.are_caches else spares
+            )
+        try:
+            memory = spares.pop()
+        except IndexError:
+            memory = None
         if memory is None or not nbytes <= len(memory) <= 4 * nbytes:
             # Caches grow, and what is not touched costs nothing.
             memory = np.empty(nbytes * (2 if written.are_caches else 1), np.uint8)
