@@ -12,9 +12,9 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from neurun_py.frontends.onnx.file import FileGraph, FileNode
+from neurun_py.frontends.onnx.file import FileGraph, FileNode, FileTensor
 from neurun_py.frontends.onnx.ordering import pruned
-from neurun_py.frontends.onnx.tensors import ELEMENTS
+from neurun_py.frontends.onnx.tensors import ELEMENTS, tensor_of
 from neurun_py.ir.tensor import FLOAT32, INT8, INT32, UINT8
 
 _QUANTIZE = ("QuantizeLinear", "com.microsoft.QuantizeLinear")
@@ -41,6 +41,7 @@ _MOVES = frozenset(
     ]
 )
 _LARGEST_TOTAL = (1 << 31) - (1 << 10)  # less what rounding a float bias may add
+_MARGIN = 0.01  # of a level, for the roundings on the way to it
 
 
 @dataclass(frozen=True)
@@ -82,7 +83,7 @@ def with_integer_nodes(graph: FileGraph) -> FileGraph:
             changes |= dict.fromkeys(absorbed)
             changes[node] = replace(integer, sources=node.sources + tuple(other.sources[0] for other in absorbed))
     nodes = tuple(filter(None, (changes.get(node, node) for node in graph.nodes)))
-    return pruned(replace(graph, nodes=nodes), graph.outputs)
+    return pruned(replace(graph, nodes=nodes, tensors={**graph.tensors, **finder.added}), graph.outputs)
 
 
 class _Finder:
@@ -90,6 +91,7 @@ class _Finder:
 
     def __init__(self, graph: FileGraph) -> None:
         self._tensors = graph.tensors
+        self.added: dict[str, FileTensor] = {}
         self._producers = {name: node for node in graph.nodes for name in node.outputs}
         self._consumers: dict[str, list[FileNode | None]] = defaultdict(list, {name: [None] for name in graph.outputs})
         for node in graph.nodes:
@@ -105,8 +107,13 @@ class _Finder:
         if not (x and y and weights and x.is_one_byte_pair and y.is_one_byte_pair and self._fits(node, weights)):
             return None
         bias = self._bias(node, x, weights)
-        if bias is None or not (x.scales[0] > 0 and y.scales[0] > 0) or self._may_overflow(node, weights, bias.sizes):
+        if bias is None or not (x.scales[0] > 0 and y.scales[0] > 0):
             return None
+        reach = self._reach(node, weights, bias.sizes)
+        if not np.all(bias.sizes + reach < _LARGEST_TOTAL):
+            steps = x.scales * weights.scales * node.attributes.get("alpha", 1)
+            if (bias := self._smaller_bias(bias, reach, steps, y, bounds)) is None:
+                return None
         factors, result = (*x.names, *weights.names), y.names[1:]
         inputs = (*factors, *{"Conv": (*result, bias.name), "Gemm": (bias.name, *result), "MatMul": result}[node.kind])
         attributes = {**node.attributes, **({"bounds": bounds} if bounds else {})}
@@ -137,20 +144,43 @@ class _Finder:
         axis = 0 if node.kind == "Conv" or node.attributes.get("transB") else stored.type.rank - 1
         return weights.node.attributes.get("axis", 1) in (axis, axis - stored.type.rank)
 
-    def _may_overflow(self, node: FileNode, weights: _Scaling, bias: np.ndarray) -> bool:
-        """Whether a channel's products and bias could leave 32 bits. A dead channel's bias alone nearly fills them."""
+    def _reach(self, node: FileNode, weights: _Scaling, bias: np.ndarray) -> np.ndarray | int:
+        """The most that each channel's products can add up to. A rough bound will do where that leaves room."""
         stored = self._tensors.get(weights.names[0])
         by_rows = node.kind == "Conv" or node.attributes.get("transB")
         shape = stored.type.shape if stored else ()
         if not stored or len(shape) < 2 or {weights.zeros.size, bias.size} - {1, shape[0 if by_rows else -1]}:
-            return not np.all(bias < _LARGEST_TOTAL // 2)  # unknown weights get the other half
+            return _LARGEST_TOTAL // 2  # unknown weights get the other half
         depth = math.prod(shape[1:]) if by_rows else shape[-2]
         if np.all(bias + depth * 255 * 255 < _LARGEST_TOTAL):
-            return False
+            return depth * 255 * 255
         values = stored.constant.array()
         columns = values.reshape(len(values), depth).T if by_rows else values
         sizes = np.abs(columns.astype(np.int16) - weights.zeros.astype(np.int16)).sum(-2, dtype=np.int64)
-        return not np.all(bias + 255 * sizes < _LARGEST_TOTAL)
+        return 255 * (sizes.max(axis=tuple(range(sizes.ndim - 1))) if sizes.ndim > 1 else sizes)
+
+    def _smaller_bias(
+        self, bias: _Bias, reach: np.ndarray | int, steps: np.ndarray, y: _Scaling, bounds: tuple[float, float] | None
+    ) -> _Bias | None:
+        """One with which no total leaves 32 bits, if that changes no result.
+
+        A quantiser gives a dead channel a bias that nearly fills them, beside which its products do not show.
+        """
+        stored = self._tensors.get(bias.name)
+        if not stored or stored.type.dtype != INT32 or np.size(reach) != stored.type.size:
+            return None
+        values, most = stored.constant.array().reshape(-1).astype(np.int64), _LARGEST_TOTAL - 1 - reach
+        smaller, limits = values.clip(-most, most), np.iinfo(y.dtype)
+        ends = np.array([np.minimum(values, smaller) - reach, np.maximum(values, smaller) + reach]) * steps
+        levels = ends.clip(*bounds or (-math.inf, math.inf)) / y.scales + y.zeros
+        lowest, highest = np.rint(levels + np.sign(steps) * np.array([[-_MARGIN], [_MARGIN]])).clip(
+            limits.min, limits.max
+        )
+        if not np.all((most > 0) & ((lowest == highest) | (smaller == values))):
+            return None
+        name = f"{bias.name}\0smaller{len(self.added)}"
+        self.added[name] = tensor_of(smaller.astype(INT32).reshape(stored.type.shape))
+        return _Bias(name, np.abs(smaller))
 
     def _bias(self, node: FileNode, x: _Scaling, weights: _Scaling) -> _Bias | None:
         """None for a bias that cannot join the 32-bit totals."""

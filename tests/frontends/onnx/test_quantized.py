@@ -137,16 +137,20 @@ def test_a_bias_in_another_scale_keeps_its_real_value():
     b.check(b.QuantizeLinear(y, 2.0**-4, np.int8(0)), tolerance=0)
 
 
-@pytest.mark.parametrize("weight", [0, 100])
-def test_a_bias_that_nearly_fills_32_bits_stays_integer_where_its_channel_is_dead(weight):
+@pytest.mark.parametrize("sign", [-1, 1])
+@pytest.mark.parametrize(
+    ("weight", "step", "is_dead"), [(0, 2.0**-4, True), (100, 2.0**-4, True), (100, 2 / 100.5, False)]
+)
+def test_a_bias_that_nearly_fills_32_bits_stays_integer_where_its_channel_is_dead(weight, step, is_dead, sign):
+    """The bias is about 2. Where that lies between two levels, the products decide."""
     b = OnnxBuilder()
     x = b.DequantizeLinear(b.input(b.noise(1, 8, 6, 6, dtype=np.int8)), 2.0**-6, np.int8(3))
     levels, scales = b.noise(2, 8, 3, 3, dtype=np.int8), np.float32([2.0**-6, 2.0**-24])
     levels[1] = weight
     weights = b.DequantizeLinear(levels, scales, np.int8([0, 0]), axis=0)
-    bias = b.DequantizeLinear(np.int32([7, 5000 - 2**31]), scales * 2.0**-6, np.int32([0, 0]), axis=0)
-    session = b.check(b.QuantizeLinear(b.Conv(x, weights, bias), 2.0**-4, np.int8(0)), tolerance=0)
-    assert ("Dequantize" in operations(session)) == bool(weight)
+    bias = b.DequantizeLinear(np.int32([7, sign * (2**31 - 5000)]), scales * 2.0**-6, np.int32([0, 0]), axis=0)
+    session = b.check(b.QuantizeLinear(b.Conv(x, weights, bias), step, np.int8(0)), tolerance=0)
+    assert ("Dequantize" not in operations(session)) == is_dead
 
 
 def test_an_inner_tensor_of_a_fused_group_can_be_selected(tmp_path):
