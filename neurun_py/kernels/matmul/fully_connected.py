@@ -1,6 +1,8 @@
 """A fully connected layer, which is also what a 1x1 convolution over NHWC is."""
 
 from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -11,9 +13,10 @@ from neurun_py.kernels.epilogue import build_epilogue, channel_epilogue_nodes
 from neurun_py.kernels.matmul.bfloat import uses_pairs
 from neurun_py.kernels.matmul.packing import LEAST_NARROWED, Packer, needs_float_layer
 from neurun_py.kernels.matmul.planning import Gemm, Layer, at_precision
-from neurun_py.kernels.matmul.product import Pointwise, describe_tile
+from neurun_py.kernels.matmul.product import FittedPointwise, Pointwise, describe_tile
 from neurun_py.kernels.matmul.skipping import is_rectified
 from neurun_py.kernels.rule import Context, Rule
+from neurun_py.simd import Kernel
 
 # Weights in 16 bits pay where reading them is the product's time: where they are many, and the rows are or may be few.
 MOST_NARROWED_ROWS = 32
@@ -44,7 +47,13 @@ def build_pointwise(nodes: Sequence[Node], context: Context) -> CompiledStep:
     epilogue, result = build_epilogue(nodes, -1, context.weights)
     product = layer.product(gemm, epilogue, packer, gemm.rows(gemm.pixels))
     parts, division = gemm.division(context)
-    kernel = Pointwise(parts=parts, product=product, division=division, x=x, y=buffer(result))
+    shared: dict[str, Any] = {"parts": parts, "division": division, "x": x, "y": buffer(result)}
+    kernel: Kernel = Pointwise(product=product, **shared)
+    is_large = isinstance(node.op, ops.FullyConnected) and node.inputs[1].type.size >= LEAST_NARROWED
+    if is_large and is_open(gemm.pixels) and product.rows > 4:
+        product = replace(product, fetches="part") if product.fetches == "weights" else product
+        shorter = replace(product, rows=product.rows - 1)
+        kernel = FittedPointwise(taller=product, shorter=shorter, rows=product.rows, block=product.block, **shared)
     return CompiledStep([*packer.kernels, kernel], method=f"product, {describe_tile(product)}")
 
 

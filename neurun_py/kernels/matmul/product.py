@@ -18,6 +18,7 @@ from neurun_py.simd import (
     fma,
     keep_order,
     local,
+    maximum,
     minimum,
     parameters,
     prefetch,
@@ -72,7 +73,8 @@ class PackedProduct(Subkernel):
     narrow: bool = static()  # a group has fewer channels than a panel has columns
     halved: bool = static()  # then half of the last vector is enough, which some processors do twice as fast
     # What it fetches into the cache as it goes: the next block of weights, or the floats that its caller wants next.
-    fetches: Literal["nothing", "weights", "wanted"] = static()
+    # Two calls may each take a "part" of that block. `wanted_size` is then the other's tiles: negative if it was first.
+    fetches: Literal["nothing", "weights", "part", "wanted"] = static()
     skips: bool = static()  # inputs that are zero throughout a tile
     walk: Walk
     epilogue: Epilogue
@@ -107,7 +109,7 @@ class PackedProduct(Subkernel):
         block, marks = first_panel, _room_for_marks(self)
         while block < last_panel:
             block_end = min(block + self.block, last_panel)
-            ahead, step = _block_fetch(self, ahead, step, block_end)
+            ahead, step = _block_fetch(self, ahead, step, block_end, wanted_size)
             gap = ceil_div(block_end - block, self.span)
             start, place = first, _begin(self, first)
             while start < last:
@@ -168,7 +170,7 @@ def _turn_bytes(product: PackedProduct) -> int:
 def _fetches(product: PackedProduct) -> int:
     """Prefetches in one turn of the inner loop: for weights, enough for half of those that it reads."""
     for_weights = ceil_div(_turn_bytes(product), 2 * CACHE_LINE)
-    return {"nothing": 0, "weights": for_weights, "wanted": product.unroll}[product.fetches]
+    return {"nothing": 0, "weights": for_weights, "part": for_weights, "wanted": product.unroll}[product.fetches]
 
 
 @unrolled
@@ -179,8 +181,11 @@ def _first_fetch(
     ahead, tiles = reinterpret(wanted, "uint8"), ceil_div(pixels, product.rows)
     if product.fetches == "nothing":
         return ahead, 0
-    if product.fetches == "weights":
-        nbytes, turns = _turn_bytes(product), tiles
+    if product.fetches != "wanted":
+        nbytes, turns = (
+            _turn_bytes(product),
+            tiles + (maximum(wanted_size, -wanted_size) if product.fetches == "part" else 0),
+        )
     else:
         nbytes, turns = 4 * wanted_size, tiles * panels * product.segments * product.depth // product.unroll
     nbytes = nbytes * 3 // 2 if product.skips else nbytes  # it takes fewer turns
@@ -188,11 +193,13 @@ def _first_fetch(
 
 
 @unrolled
-def _block_fetch(product: PackedProduct, ahead: Pointer, step: Any, block_end: Any) -> tuple[Pointer, Any]:
-    if product.fetches != "weights":
+def _block_fetch(product: PackedProduct, ahead: Pointer, step: Any, block_end: Any, other: Any) -> tuple[Pointer, Any]:
+    if product.fetches in ("nothing", "wanted"):
         return ahead, step
-    (following,) = _weights(product, [block_end])
-    return reinterpret(following, "uint8"), where(block_end < product.panels, step, 0)
+    ahead = reinterpret(_weights(product, [block_end])[0], "uint8")
+    if product.fetches == "part":
+        ahead += maximum(-other, 0) * product.block * product.depth // product.unroll * _fetches(product) * step
+    return ahead, where(block_end < product.panels, step, 0)
 
 
 @unrolled
@@ -295,6 +302,29 @@ class Pointwise(Kernel):
         first, last, first_panel, last_panel = divide(self.division, worker, workers)
         if first < last:
             call(self.product, self.x, self.y, first, last, first_panel, last_panel, self.x, 0)
+
+
+@parameters
+class FittedPointwise(Kernel):
+    """With tiles of two heights, which together cover the rows exactly. A short text would waste much of its last."""
+
+    taller: PackedProduct
+    shorter: PackedProduct  # by one row
+    rows: int  # of the taller
+    block: int
+    division: Division
+    x: Pointer
+    y: Pointer
+
+    def run(self, worker: int, workers: int) -> None:
+        first, last, first_panel, last_panel = divide(self.division, worker, workers)
+        cut = max(first, last - (first - last) % self.rows * (self.rows - 1))
+        for panel in range(first_panel, last_panel, self.block):
+            stop = min(panel + self.block, last_panel)
+            if first < cut:
+                call(self.taller, self.x, self.y, first, cut, panel, stop, self.x, ceil_div(last - cut, self.rows - 1))
+            if cut < last:
+                call(self.shorter, self.x, self.y, cut, last, panel, stop, self.x, (first - cut) // self.rows)
 
 
 _STORAGE = {"uint32": ", bf16", "uint16": ", weights stored as bfloat16", "float16": ", weights stored as float16"}
