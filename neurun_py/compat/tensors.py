@@ -16,6 +16,7 @@ from neurun_py.config import Config
 from neurun_py.errors import ModelError, NeurunError
 from neurun_py.frontends import Binding, ValueNeeded
 from neurun_py.ir import Quantization, Shape, TensorSpec, TensorType
+from neurun_py.ir.mapped import MappedConstant
 from neurun_py.ir.verifier import type_problem
 from neurun_py.session import chain
 from neurun_py.session.plans import PlanCache
@@ -118,7 +119,8 @@ class Tensors:
             return array
         tensor = self._tensor(index)
         if not tensor.lack and tensor.constant:
-            return tensor.constant.array()
+            array = tensor.constant.array()
+            return array.copy() if isinstance(tensor.constant, MappedConstant) else array  # the file may change
         advice = (
             "call invoke, or keep it with experimental_preserve_all_tensors"
             if self._allocated

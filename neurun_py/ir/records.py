@@ -8,8 +8,17 @@ from dataclasses import MISSING, dataclass, fields
 from typing import Any
 
 
+def is_ours(cls: type) -> bool:
+    return cls.__module__.startswith("neurun_py.")
+
+
 def with_shared_methods(cls: Any, frozen: bool) -> Any:
-    """A dataclass that takes keywords only. A frozen one compares by its fields, and any other by identity."""
+    """A dataclass that takes keywords only. A frozen one compares by its fields, and any other by identity.
+
+    Ours have plain fields and defaults only: no `__post_init__`, factory or cached property.
+    """
+    if not is_ours(cls):  # a plug-in may use any feature of dataclasses
+        return dataclass(cls, kw_only=True, frozen=frozen, eq=frozen)
     cls.__doc__ = cls.__doc__ or cls.__name__  # or one is made from its signature
     cls.__init__ = _initialize
     if frozen:

@@ -13,7 +13,7 @@ import numpy as np
 from neurun_py.simd import aligned
 
 LONGEST_SECONDS = 5e-3  # a longer run has work enough between its exchanges, and would be costly to try alone
-PAUSE_SECONDS = 1e-3  # after which the helpers have slept
+PAUSE_SECONDS = 1e-3  # after about so long, the helpers sleep
 SECONDS_WORTH_WAKING = 2e-4  # a shorter run is over before they are up, and they would spin in vain
 LEAST_PATIENCE, MOST_PATIENCE = 16, 1024  # runs alone, before threads are tried again
 _FADING = 0.999  # of the time alone, with each shared run, so that it is measured again some day

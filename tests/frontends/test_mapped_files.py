@@ -4,6 +4,8 @@ import os
 import pickle
 import re
 import sys
+import tracemalloc
+import zipfile
 from pathlib import Path
 
 import numpy as np
@@ -11,6 +13,8 @@ import onnx
 import pytest
 
 import neurun_py
+from neurun_py import frontends
+from neurun_py.compat import Interpreter
 from neurun_py.ir import mapped
 from neurun_py.kernels.matmul import embedding
 from neurun_py.session import inside
@@ -67,6 +71,23 @@ def test_a_file_that_is_overwritten_spoils_no_plan_and_makes_no_new_one(saved, k
     assert_close(session.run(x), expected)
     with pytest.raises(neurun_py.ModelError, match=f"{path.name}: the file has changed since it was loaded"):
         session.run(np.ones((1, 512), np.float32))
+
+
+def test_a_tflite_file_with_labels_is_not_copied_and_lends_no_view(tmp_path, monkeypatch):
+    monkeypatch.setattr(mapped, "LEAST_MAPPED_BYTES", 0)
+    t, path, weights = TfliteBuilder(), tmp_path / "model.tflite", np.ones((2048, 1024), np.float32)
+    stored = t.constant(weights)
+    path.write_bytes(t.finish(t.op("FULLY_CONNECTED", t.input((1, 1024)), stored, None)))
+    with zipfile.ZipFile(path, "a") as archive:
+        archive.writestr("labels.txt", "cat\ndog\n")
+    model = frontends.read(path)
+    tracemalloc.start()
+    labels, (_, peak) = model.labels, tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert labels == ("cat", "dog") and peak < weights.nbytes // 2
+    view = Interpreter(str(path)).tensor(stored.index)()
+    path.write_bytes(bytes(path.stat().st_size))
+    assert (view == 1).all()
 
 
 def test_a_huge_table_is_read_where_it_lies(tmp_path, monkeypatch):

@@ -136,3 +136,13 @@ def test_a_pin_that_matches_nothing_is_refused_before_the_shapes_are_known():
     b.check(result, config={"backends": ["reference"], "nodes": {dead: "cpu", 1: "reference"}})
     with pytest.raises(ConfigError, match="matches 2"):
         b.load(result, config={"nodes": {2: "cpu"}})
+
+
+def test_each_of_two_equal_shape_nodes_takes_its_own_pin():
+    b = OnnxBuilder()
+    x = b.input((2, 3), "x", ["rows", "columns"])
+    shapes = b.Shape(x), b.Shape(x)
+    for pinned in shapes:
+        session = b.check(*shapes, config={"backends": ["cpu"], "nodes": {pinned: "reference"}})
+        backends = [step["backend"] for step in session.describe()["steps"]]
+        assert backends == ["reference" if shape == pinned else "cpu" for shape in shapes]

@@ -109,7 +109,10 @@ class Importer:
             results = convert(builder, inputs)
             if all(_known_as(x, "") for x in results):
                 self._sizes[key] = results
-        return results
+            return results
+        # Each node of the file keeps one of its own, for pins and the dump.
+        made = [(x, x.producer) for x in results if isinstance(x, Operand)]
+        return [self.graph.add(p.op, [], [x.type], sources=node.sources).output if p else x for x, p in made]
 
 
 def _known_as(value: Value, reader: str) -> Hashable:
@@ -120,7 +123,7 @@ def _known_as(value: Value, reader: str) -> Hashable:
         return ("shape", value.shape)
     if value.constant:
         return (value.constant.key, value.type) if value.dtype.kind in "ib" and len(value.shape) < 2 else None
-    return value if value.producer and isinstance(value.producer.op, ops.Sizes) else None
+    return value.producer.op if value.producer and isinstance(value.producer.op, ops.Sizes) else None
 
 
 def _is_float32(value: Value) -> bool:

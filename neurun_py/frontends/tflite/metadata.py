@@ -15,6 +15,25 @@ _ZIP_END_REACH = (1 << 16) + 22
 _logger = logging.getLogger(__name__)
 
 
+class _InPlace(io.RawIOBase):
+    """`BytesIO` would copy a mapped file whole."""
+
+    def __init__(self, data: bytes) -> None:
+        self._data, self._position = data, 0
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        self._position = max(0, (0, self._position, len(self._data))[whence] + offset)
+        return self._position
+
+    def read(self, size: int = -1) -> bytes:
+        part = self._data[self._position : self._position + size if size >= 0 else None]
+        self._position += len(part)
+        return part
+
+
 def texts(file: File) -> dict[str, str]:
     """The entries that hold text, such as `min_runtime_version`."""
     found = {}
@@ -33,7 +52,7 @@ def labels(file: File) -> tuple[str, ...]:
     import zipfile
 
     try:
-        with zipfile.ZipFile(io.BytesIO(file.data)) as archive:
+        with zipfile.ZipFile(_InPlace(file.data)) as archive:
             names = [name for name in archive.namelist() if name.lower().endswith(".txt")]
             names = [name for name in names if "label" in name.lower()] or [n for n in names if "vocab" not in n]
             if not names:

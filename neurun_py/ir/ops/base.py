@@ -7,7 +7,7 @@ from typing import ClassVar, Self, TypeVar, dataclass_transform
 from neurun_py.ir import limits
 from neurun_py.ir.layout import Layout, Permutation, permute
 from neurun_py.ir.quantization import Rescale
-from neurun_py.ir.records import with_shared_methods
+from neurun_py.ir.records import is_ours, with_shared_methods
 from neurun_py.ir.symbolic import deciding, equal
 from neurun_py.ir.tensor import INT32, Shape, TensorType
 
@@ -67,7 +67,7 @@ def operation(cls: type[_Declared]) -> type[_Declared]:
     """Declare an operation. Its class name is what configs and the LIR call it."""
     cls.name = cls.__name__
     # Building a dataclass is slow, and most operations add no attribute to their family.
-    OPERATIONS[cls.name] = declared = family(cls) if cls.__annotations__ else cls
+    OPERATIONS[cls.name] = declared = family(cls) if cls.__annotations__ or not is_ours(cls) else cls
     return declared
 
 

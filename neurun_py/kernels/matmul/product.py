@@ -104,7 +104,7 @@ class PackedProduct(Subkernel):
         wanted: Pointer,
         wanted_size: int,
     ) -> None:
-        """Pixels `first` to `last`. The walk says what `x` points to."""
+        """Pixels `first` to `last`. The walk says what `x` points to, and `fetches` what is `wanted`."""
         ahead, step = _first_fetch(self, last - first, last_panel - first_panel, wanted, wanted_size)
         block, marks = first_panel, _room_for_marks(self)
         while block < last_panel:
