@@ -40,6 +40,11 @@ class InstructionSet:
     def has(self, *features: str) -> bool:
         return self.features.issuperset(features)
 
+    @property
+    def is_intel(self) -> bool:
+        """Told by an extension that only AMD has, since a virtual machine may hide the model."""
+        return self.has("avx2") and not self.has("sse4a") and not self.cpu.startswith("znver")
+
 
 def _detect() -> InstructionSet:
     """The host, unless numba's own variables ask for less. NEURUN_TILES borrows another machine's tiles, for tests."""

@@ -18,7 +18,15 @@ from neurun_py.ir.symbolic import is_open
 from neurun_py.ir.tensor import FLOAT32, INT8
 from neurun_py.kernels import budgets
 from neurun_py.kernels.epilogue import Epilogue, build_epilogue, channel_epilogue_nodes
-from neurun_py.kernels.matmul.tiles import STREAMS, Tile, fetch, fetch_next_panel, spread_panels, whole_panels
+from neurun_py.kernels.matmul.tiles import (
+    STREAM_LEAD,
+    STREAMS,
+    Tile,
+    fetch,
+    fetch_next_panel,
+    spread_panels,
+    whole_panels,
+)
 from neurun_py.kernels.rule import CYCLE, MACS_PER_SECOND, Context, Rule, memory_seconds
 from neurun_py.semantics.products import unpacked
 from neurun_py.simd import (
@@ -61,7 +69,7 @@ COLUMNS = VECTORS * LANES
 ROWS = 6 if REGISTERS == 32 else 3  # of a tile; each has totals for the span, and for the whole depth
 LONGEST_SPAN = 4 * MOST_STEPS
 # For one row. With several streams, the arithmetic leaves the processor too little time to run ahead by itself.
-_STREAMS = min(STREAMS, 2)
+_STREAMS = STREAMS if STREAM_LEAD else min(STREAMS, 2)
 _FETCH_AHEAD = 256  # words
 
 

@@ -21,7 +21,7 @@ from neurun_py.ir.symbolic import is_open
 from neurun_py.ir.tensor import FLOAT32, INT8, INT32, UINT8
 from neurun_py.kernels import budgets
 from neurun_py.kernels.epilogue import Epilogue, build_epilogue, channel_epilogue_nodes
-from neurun_py.kernels.matmul.tiles import STREAMS, Tile, fetch_next_panel, spread_panels, whole_panels
+from neurun_py.kernels.matmul.tiles import STREAMS, Tile, fetch_next_panel, fetch_stream, spread_panels, whole_panels
 from neurun_py.kernels.rule import CYCLE, MACS_PER_SECOND, Context, IsFree, memory_seconds
 from neurun_py.semantics.products import channel_sums
 from neurun_py.simd import (
@@ -199,6 +199,8 @@ def _add_entry(kernel: DynamicProduct, tile: Tile, entry: Pointer, panels: Seque
         weights = kernel.weights + (panel * kernel.panel_words + entry[PLACE])
         if len(rows) > 1:
             fetch_next_panel(weights + kernel.panel_words, STEPS * COLUMNS, turn)
+        else:
+            fetch_stream(weights, STEPS * COLUMNS)
         totals = [each[number * VECTORS : (number + 1) * VECTORS] for each in tile]
         for own, added in zip(result, _added(totals, rows, weights, entry[FACTOR]), strict=True):
             own += added

@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, replace
+from typing import Literal
 
 import numpy as np
 
@@ -14,7 +15,7 @@ from neurun_py.kernels.matmul.bfloat import paired_input, uses_pairs
 from neurun_py.kernels.matmul.packing import Packer, stays_8_bit
 from neurun_py.kernels.matmul.product import Division, PackedProduct, RowWalk, Walk
 from neurun_py.kernels.matmul.skipping import LEAST_CHANNELS, LEAST_DEPTH, MARK_BITS, MOST_MARKS
-from neurun_py.kernels.matmul.tiles import STREAMS, TILE_SHAPES, TileShape, pack_panels, padded_work
+from neurun_py.kernels.matmul.tiles import STREAM_LEAD, STREAMS, TILE_SHAPES, TileShape, pack_panels, padded_work
 from neurun_py.kernels.rule import BYTES_PER_SECOND, MACS_PER_SECOND, STEP_SECONDS, Context
 from neurun_py.simd import LANES, REGISTERS, Fixed, Pointer, aligned, ceil_div, round_up, table
 from neurun_py.simd.bfloat import paired_array
@@ -28,20 +29,25 @@ MOST_FIXED_DEPTH = 80
 LEAST_UNROLLED_MACS = 200_000
 
 
+def _streams(shape: TileShape, channels: int) -> int:
+    """How many panels a product of one row reads at once."""
+    panels = ceil_div(channels, shape.columns)
+    if STREAMS * shape.vectors <= REGISTERS // 2 and STREAMS > 1:
+        if channels >= 3 * STREAMS * shape.columns:
+            return STREAMS
+        if STREAM_LEAD and panels > 2:
+            return min((STREAMS, STREAMS - 1), key=lambda streams: round_up(panels, streams))
+    # Two panels give enough totals to hide the latency of a multiply-add.
+    return 2 if panels > 1 and (STREAMS > 1 or shape.vectors < 3) else 1
+
+
 @functools.lru_cache(maxsize=4096)
 def choose_tile(pixels: int, channels: int, groups: int) -> TileShape:
     """The panels follow from the channels alone, so that plans for other input shapes share the packed weights."""
     fitting = [shape for shape in TILE_SHAPES if shape.columns - LANES < channels]
     widest = min(fitting, key=lambda shape: padded_work(shape, shape.rows, channels) / shape.rows)
     if pixels <= 2:
-        # Two panels give enough totals to hide the latency of a multiply-add.
-        panels = 2 if groups == 1 and channels > widest.columns and (STREAMS > 1 or widest.vectors < 3) else 1
-        if (
-            1 < panels < STREAMS
-            and channels >= 3 * STREAMS * widest.columns
-            and STREAMS * widest.vectors <= REGISTERS // 2
-        ):
-            panels = STREAMS
+        panels = _streams(widest, channels) if groups == 1 else 1
         vectors = panels * widest.vectors
         return TileShape(1, vectors, vectors / (vectors + 1) / 3, panels)  # it loads a weight for each multiply-add
     shorter = [widest._replace(rows=rows, efficiency=widest.efficiency * 0.95) for rows in (widest.rows - 1, 4)]
@@ -137,7 +143,7 @@ class Gemm:
             unroll=self._unroll(depth),
             narrow=narrow,
             halved=narrow and may_halve and self.channels <= tile.columns - LANES // 2,
-            fetches="weights" if self.panels * panel_bytes > budgets.WEIGHT_BLOCK and tile.rows > 1 else "nothing",
+            fetches=self._fetches(weights),
             skips=False,
             walk=walk,
             epilogue=with_sizes(epilogue, self.size),
@@ -154,6 +160,14 @@ class Gemm:
             output_pitch=self.size(self.groups * self.channels),
             group_channels=self.size(self.channels) if narrow else self.channels,
         )
+
+    def _fetches(self, weights: np.ndarray) -> Literal["nothing", "streams", "weights"]:
+        nbytes = self.panels * self.depth * self.tile.panel_columns * weights.dtype.itemsize
+        if self.tile.rows == 1:
+            # Weights are narrow where a model has many, so those come from memory however small the layer.
+            is_far = nbytes > budgets.WEIGHT_BLOCK or weights.dtype.itemsize < 4
+            return "streams" if STREAM_LEAD and is_far else "nothing"
+        return "weights" if nbytes > budgets.WEIGHT_BLOCK else "nothing"
 
     def _unroll(self, depth: int) -> int:
         if self.is_worth_fixing:

@@ -6,7 +6,15 @@ from typing import Any, Literal, Protocol
 from neurun_py.kernels.epilogue import Epilogue
 from neurun_py.kernels.matmul.bfloat import multiply_add_pairs
 from neurun_py.kernels.matmul.skipping import MARK_BITS, MOST_MARKS, mark_inputs, take_lowest
-from neurun_py.kernels.matmul.tiles import STREAMS, Tile, fetch, multiply_add, panel_vectors, spread_panels
+from neurun_py.kernels.matmul.tiles import (
+    STREAMS,
+    Tile,
+    fetch,
+    fetch_stream,
+    multiply_add,
+    panel_vectors,
+    spread_panels,
+)
 from neurun_py.simd import (
     LANES,
     Kernel,
@@ -73,8 +81,9 @@ class PackedProduct(Subkernel):
     narrow: bool = static()  # a group has fewer channels than a panel has columns
     halved: bool = static()  # then half of the last vector is enough, which some processors do twice as fast
     # What it fetches into the cache as it goes: the next block of weights, or the floats that its caller wants next.
+    # With one row, that is what lies further on in its "streams".
     # Two calls may each take a "part" of that block. `wanted_size` is then the other's tiles: negative if it was first.
-    fetches: Literal["nothing", "weights", "part", "wanted"] = static()
+    fetches: Literal["nothing", "streams", "weights", "part", "wanted"] = static()
     skips: bool = static()  # inputs that are zero throughout a tile
     walk: Walk
     epilogue: Epilogue
@@ -170,7 +179,7 @@ def _turn_bytes(product: PackedProduct) -> int:
 def _fetches(product: PackedProduct) -> int:
     """Prefetches in one turn of the inner loop: for weights, enough for half of those that it reads."""
     for_weights = ceil_div(_turn_bytes(product), 2 * CACHE_LINE)
-    return {"nothing": 0, "weights": for_weights, "part": for_weights, "wanted": product.unroll}[product.fetches]
+    return {"weights": for_weights, "part": for_weights, "wanted": product.unroll}.get(product.fetches, 0)
 
 
 @unrolled
@@ -179,7 +188,7 @@ def _first_fetch(
 ) -> tuple[Pointer, Any]:
     """Where prefetching starts, and the bytes from one to the next that spread it evenly over the work."""
     ahead, tiles = reinterpret(wanted, "uint8"), ceil_div(pixels, product.rows)
-    if product.fetches == "nothing":
+    if not _fetches(product):
         return ahead, 0
     if product.fetches != "wanted":
         nbytes, turns = (
@@ -194,7 +203,7 @@ def _first_fetch(
 
 @unrolled
 def _block_fetch(product: PackedProduct, ahead: Pointer, step: Any, block_end: Any, other: Any) -> tuple[Pointer, Any]:
-    if product.fetches in ("nothing", "wanted"):
+    if product.fetches not in ("weights", "part"):
         return ahead, step
     ahead = reinterpret(_weights(product, [block_end])[0], "uint8")
     if product.fetches == "part":
@@ -229,6 +238,8 @@ def _accumulate(
     product: PackedProduct, tile: Tile, sources: Any, index: Any, weights: Any, ahead: Pointer, step: Any
 ) -> Any:
     sources = [source + index for source in sources]
+    for panel in weights if product.fetches == "streams" else ():
+        fetch_stream(panel, product.unroll * product.vectors * LANES)
     for turn in range(product.unroll):
         tile = (multiply_add_pairs if product.weights.dtype == "uint32" else multiply_add)(tile, sources, turn, weights)
         weights = [panel + product.vectors * LANES for panel in weights]

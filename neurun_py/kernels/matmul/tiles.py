@@ -6,15 +6,30 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from neurun_py.ir.mapped import pieces
-from neurun_py.simd import LANES, REGISTERS, Pointer, Vector, fma, load, minimum, prefetch, round_up, take, unrolled
+from neurun_py.simd import (
+    LANES,
+    REGISTERS,
+    TARGET,
+    Pointer,
+    Vector,
+    fma,
+    load,
+    minimum,
+    prefetch,
+    round_up,
+    take,
+    unrolled,
+)
 from neurun_py.simd.kernel import CACHE_LINE, aligned_empty
 from neurun_py.simd.widening import widened
 
 Tile = Sequence[Sequence[Vector]]
 
-# A product of one row reads so many panels at once. Narrow panels need that to keep the path to memory busy. Those of
-# AVX-512 come quickest as one stream, which runs on from layer to layer and has no table beside it.
-STREAMS = 1 if LANES == 16 else 4
+# A product of one row reads so many panels at once, to keep the path to memory busy. On an AMD with AVX-512 they come
+# quickest as one stream, which runs on from layer to layer and has no table beside it.
+STREAMS = 1 if LANES == 16 and not TARGET.is_intel else 4
+# A Xeon runs ahead too little by itself, so there each stream asks for its weights this many bytes early.
+STREAM_LEAD = 2048 if LANES == 16 and TARGET.is_intel else 0
 _ROWS_AT_ONCE = 32  # of a matrix that is packed: so many lie far apart, and stay in the cache
 
 
@@ -82,6 +97,12 @@ def fetch(start: Pointer, count: int) -> None:
     """Ask for so many elements. Beside streams of weights, even a small table comes from main memory each time."""
     for offset in range(0, count, CACHE_LINE // start.dtype.itemsize):
         prefetch(start + offset)
+
+
+def fetch_stream(start: Pointer, count: int) -> None:
+    """Ask for what follows at some distance, as so many weights of a stream are read."""
+    if STREAM_LEAD:
+        fetch(start + STREAM_LEAD // start.dtype.itemsize, count)
 
 
 def fetch_next_panel(start: Pointer, count: int, turn: Any) -> None:
