@@ -3,10 +3,12 @@
 from neurun_py.contract import Backend
 from neurun_py.ir import Node, TensorType
 from neurun_py.kernels.rule import BYTES_PER_SECOND, STEP_SECONDS
+from neurun_py.simd.machine import MACHINE
 
 # These rates count a tensor's bytes once, though they are read and written.
 # The permute's was fitted with AVX-512, and the copy's on the default `Machine`.
 _PERMUTED_BYTES_PER_SECOND = BYTES_PER_SECOND / 2
+_NEAR_BYTES = MACHINE.l2_bytes // 8  # so many are still in the cache, and move twice as fast
 _COPIED_BYTES_PER_SECOND = BYTES_PER_SECOND / 8
 _COPY_SECONDS = 100 * STEP_SECONDS  # a copy between memories leaves the compiled loop for Python
 
@@ -24,7 +26,8 @@ class CostModel:
 
     def permute(self, tensor: TensorType) -> float:
         """Bringing the tensor into one more order."""
-        return 2 * STEP_SECONDS + tensor.nbytes / _PERMUTED_BYTES_PER_SECOND
+        near = min(tensor.nbytes, _NEAR_BYTES)
+        return 2 * STEP_SECONDS + (tensor.nbytes - near / 2) / _PERMUTED_BYTES_PER_SECOND
 
     def copy(self, tensor: TensorType) -> float:
         """Bringing the tensor into one more memory."""

@@ -15,7 +15,9 @@ from neurun_py.simd.block import Form, Nested, flatten, float_word, walk
 from neurun_py.simd.kernel import ALIGNMENT, SLACK, Capacity, Words
 
 # Calls through this type release the GIL.
-_STEP = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int64, ctypes.c_int64)
+_STEP = ctypes.CFUNCTYPE(ctypes.c_int64)
+# They are converted once, which would otherwise be a third of each call.
+_STEP_ARGUMENTS = ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int64, ctypes.c_int64
 
 
 def address_of(array: np.ndarray) -> int:
@@ -132,6 +134,7 @@ def callable_of(kernel: Kernel, worker: int = 0) -> Callable[[], int]:
     linker = Linker([(flatten(kernel, own), own, 1)], {})
     linker.fill(words := linker.new_words(), ())
     function, block = words[:2].tolist()
-    call = functools.partial(_STEP(function), ctypes.c_void_p(block), None, ctypes.c_int64(worker), ctypes.c_int64(1))
+    arguments = [kind.from_param(value) for kind, value in zip(_STEP_ARGUMENTS, (block, 0, worker, 1), strict=True)]
+    call = functools.partial(_STEP(function), *arguments)
     call.keeps_alive = linker, words  # type: ignore[attr-defined]
     return call

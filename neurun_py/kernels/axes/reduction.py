@@ -23,6 +23,7 @@ from neurun_py.simd import (
     Vector,
     convert,
     parameters,
+    round_up,
     scratch,
     share,
     splat,
@@ -75,14 +76,19 @@ def _passes(shape: Shape, axes: Sequence[int]) -> list[Shape]:
 
 
 def _in_pieces(outer: int, extent: int, inner: int) -> list[Shape]:
-    pieces = max(count for count in range(1, MOST_PIECES + 1) if divides(count, extent))
-    if pieces == 1 or typical(extent) < 8 * pieces or typical(extent * inner) < LEAST_ELEMENTS_TO_CUT:
+    """Short rows are joined until they fill a step, and no further: a step should read on where the last one ended."""
+
+    def counts(length: int) -> list[int]:
+        return [n for n in range(1, MOST_PIECES + 1) if n == 1 or (typical(length) >= 8 * n and divides(n, length))]
+
+    if typical(extent * inner) < LEAST_ELEMENTS_TO_CUT:
         return [(outer, extent, inner)]
-    if 1 < typical(inner) < 2 * LANES:
-        return [(outer, extent // pieces, pieces * inner), (outer, pieces, inner)]
-    if typical(outer) < MOST_PIECES:
-        return [(outer * pieces, extent // pieces, inner), (outer, pieces, inner)]
-    return [(outer, extent, inner)]
+    row, step = typical(inner), 2 * LANES
+    joined = min(counts(extent), key=lambda n: round_up(n * row, step) / n) if 1 < row < step else 1
+    pieces = counts(extent // joined)[-1] if typical(outer) < MOST_PIECES else 1
+    if joined * pieces == 1:
+        return [(outer, extent, inner)]
+    return [(outer * pieces, extent // (joined * pieces), joined * inner), (outer, pieces * joined, inner)]
 
 
 def reduce_kernels(

@@ -118,7 +118,8 @@ def _transform_step(kernel: QuantizedWinograd, panel: Any, row: int, step: Any, 
         first = panels.data + ((panel * steps + step) * 9 * _SHAPE.vectors + vector) * lanes
         taps = [convert(load(first + tap * _SHAPE.vectors * lanes, lanes), np.int16) for tap in range(9)]
         if panels.zeros is not None:
-            taps = [tap - load(panels.zeros + (panel * _SHAPE.vectors + vector) * lanes, lanes) for tap in taps]
+            zeros = load(panels.zeros + (panel * panels.constants_step * _SHAPE.vectors + vector) * lanes, lanes)
+            taps = [tap - zeros for tap in taps]
         for point, value in enumerate(_spread_taps(*[_spread_taps(*taps[column::3])[row] for column in range(3)])):
             store(target + ((point * steps + step) * _COLUMNS + vector * LANES), reinterpret(value, np.int32))
 
@@ -167,7 +168,8 @@ def _transform_totals(kernel: QuantizedWinograd, source: Pointer, panel: Any) ->
         points = [[load(first + (4 * r + c) * kernel.totals_pitch) for c in range(4)] for r in range(4)]
         fourfold = _both_ways(lambda a, b, c, d: (a + b + c, b - c - d), points)
         totals = [(total >> 2) + load(kernel.panels.starts + number * LANES) for total in fourfold]
-        columns.append(kernel.finish.rescale(totals, kernel.finish.across(number)))
+        constants = kernel.finish.across(panel * kernel.panels.constants_step * _SHAPE.vectors + vector)
+        columns.append(kernel.finish.rescale(totals, constants))
     return kernel.finish.encode(list(zip(*columns, strict=True)))
 
 

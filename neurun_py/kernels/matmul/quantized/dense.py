@@ -15,7 +15,7 @@ from neurun_py.kernels.matmul.quantized.product import QuantizedProduct
 from neurun_py.kernels.matmul.quantized.splitting import by_words, joined, parted, parts_of, split
 from neurun_py.kernels.matmul.quantized.tiles import FurtherSteps
 from neurun_py.kernels.matmul.quantized.tiling import QuantizedTiling, Staging, tiled_kernels
-from neurun_py.kernels.matmul.tiles import TileShape
+from neurun_py.kernels.matmul.tiles import STREAMS, TileShape
 from neurun_py.kernels.rule import BYTES_PER_SECOND, Context
 from neurun_py.simd import (
     LANES,
@@ -128,7 +128,7 @@ def _tiling(product: QuantizedProduct) -> QuantizedTiling:
     choices = _SATURATING_SHAPES[dot.depth] if dot.saturates else SHAPES
     widest = _fastest(*[QuantizedTiling(dot, shape, _MANY_PIXELS, *typical(sizes)) for shape in choices]).shape
     shapes = [*[shape for shape in choices if shape.vectors == widest.vectors], TileShape(1, widest.vectors)]
-    if divides(2 * widest.columns, channels):
+    if (STREAMS > 1 or widest.vectors < 4) and divides(2 * widest.columns, channels):
         shapes.append(TileShape(1, 2 * widest.vectors, panels=2))
     best = _fastest(*[QuantizedTiling(dot, shape, typical(product.pixels), *typical(sizes)) for shape in shapes])
     return QuantizedTiling(dot, best.shape, product.pixels, *sizes)

@@ -46,10 +46,18 @@ class QuantizedTiling:
         """The channel of each column of each panel."""
         return deferred(_columns, self.groups, self.channels, self.shape.columns)
 
-    @property
-    def _constant_columns(self) -> np.ndarray:
-        """As `columns`, for what is tabulated by channel. An open count of channels has one scale, so one panel."""
-        return np.zeros((1, self.shape.columns), int) if is_open(self.channels) else self.columns
+    def _shares_constants(self, product: QuantizedProduct) -> bool:
+        """Whether all channels have one scale and one zero point, as an open count of them has."""
+        if is_open(self.channels):
+            return True
+        rescale, zeros = product.rescale, product.weight_zeros
+        has_one_scale = rescale is None or (not is_open(rescale) and len(rescale.multipliers) == 1)
+        return has_one_scale and bool((zeros == zeros[0]).all())
+
+    def _constant_columns(self, product: QuantizedProduct) -> np.ndarray:
+        """As `columns`, for what is tabulated by channel."""
+        columns = np.zeros((1, self.shape.columns), int) if self._shares_constants(product) else self.columns
+        return columns % len(product.weight_zeros)
 
     @property
     def seconds(self) -> float:
@@ -72,7 +80,7 @@ class QuantizedTiling:
         )
 
     def panels(self, data: Pointer, starts: Pointer, product: QuantizedProduct, pitch: int = 0) -> Panels:
-        zeros = product.weight_zeros[self._constant_columns % len(product.weight_zeros)]
+        zeros = product.weight_zeros[self._constant_columns(product)]
         group_bytes = product.depth * self.dot.activation.itemsize if self.groups > 1 else 0
         steps = group_bytes, 4 if self.depthwise else 0, product.y.dtype.itemsize
         words = zeros.repeat(2, axis=1) if self.dot == PAIRS else zeros.astype(np.int32)
@@ -83,11 +91,11 @@ class QuantizedTiling:
             pitch=pitch,
             places=table_of(deferred(_places, self.groups, self.channels, self.shape.columns, *steps)),
             width=smaller(self.channels, self.shape.columns),
-            constants_step=not is_open(self.channels),
+            constants_step=not self._shares_constants(product),
         )
 
     def finish(self, product: QuantizedProduct) -> Finish:
-        channels = self._constant_columns % len(product.weight_zeros)
+        channels = self._constant_columns(product)
         return finish_of(product.rescale, product.y, product.clamp, channels.reshape(-1, LANES))
 
     def packed_starts(self, product: QuantizedProduct, context: Context) -> np.ndarray:
