@@ -87,8 +87,14 @@ def expm1_of_negative(x: Vector) -> Vector:
 
 
 def sigmoid(x: Vector) -> Vector:
-    decay = exp_of_negative(-absolute(x))
-    return where(x < 0, decay, 1.0) / (decay + 1.0)
+    """`exp(r)` is `(g + r) / (g - r)` with `g = r * coth(r / 2)`. That is nearly flat, and the division is shared."""
+
+    def bend(square: float) -> float:
+        return (math.sqrt(square) / math.tanh(math.sqrt(square) / 2) - 2) / square
+
+    bits, r = _split_exponent(-minimum(maximum(x, -89.0), 88.0))
+    g = polynomial(r * r, [2.0, *fit(bend, 0, (_LN2 / 2) ** 2, 1, lambda square: square)])
+    return (g - r) / fma(_power_of_two(bits), g + r, g - r)
 
 
 def tanh(x: Vector) -> Vector:

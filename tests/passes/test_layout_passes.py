@@ -3,8 +3,12 @@
 import numpy as np
 import pytest
 
+import neurun_py
 from neurun_py.ir import Layout, Quantization, ops
+from support.compare import assert_close
 from support.ir_graphs import TO_NCHW, TO_NHWC, Net, compile_checked, listing, only
+from support.onnx_builder import OnnxBuilder
+from support.peers import run_onnxruntime
 
 CONVS_ON_ACL = {"Conv2D": "acl_like"}
 
@@ -15,6 +19,36 @@ def test_inverses_cancel_and_others_compose():
     graph = net.done(net(ops.Abs(), net.transpose(x, TO_NHWC)), net.transpose(x, (1, 0, 2, 3)))
     compile_checked(graph, **only("compose_permutes"))
     assert listing(graph) == ["Abs", "Transpose"]
+
+
+@pytest.mark.parametrize(
+    ("shape", "there", "between", "back", "cancels"),
+    [
+        ((2, 12, 5), (0, 2, 1), (2, 5, 3, 4), TO_NHWC, True),
+        ((2, 3, 4, 5), TO_NCHW, (2, 5, 12), (0, 2, 1), True),
+        ((1, 2, 6, 5), TO_NCHW, (5, 4, 1, 3), (1, 3, 2, 0), True),
+        ((2, 12, 5), (0, 2, 1), (2, 5, 3, 4), (0, 3, 2, 1), False),
+        ((2, 12, 5), (0, 2, 1), (2, 4, 3, 5), TO_NHWC, False),
+        ((2, 4, 4), (0, 2, 1), (4, 2, 4), (0, 2, 1), False),
+    ],
+)
+def test_inverses_cancel_across_a_reshape(shape, there, between, back, cancels):
+    net = Net()
+    graph = net.done(net.transpose(net.reshape(net.transpose(net.input(*shape), there), *between), back))
+    compile_checked(graph, **only("compose_permutes"))
+    assert listing(graph) == (["Reshape"] if cancels else ["Transpose", "Reshape", "Transpose"])
+
+
+def test_tokens_of_any_count_pass_through_a_convolution_unmoved():
+    b = OnnxBuilder()
+    tokens = b.input((1, 24, 8), "x", [1, "tokens", 8])
+    image = b.Conv(b.Reshape(b.Transpose(tokens, perm=[0, 2, 1]), [1, 8, -1, 4]), b.noise(8, 8, 3, 3), pads=[1] * 4)
+    model = b.model(b.Transpose(b.Reshape(image, [1, 8, -1]), perm=[0, 2, 1]))
+    session = neurun_py.load(model.SerializeToString(), {"backends": ["cpu"]})
+    for count in (24, 40):
+        feed = {"x": b.noise(1, count, 8)}
+        assert_close(session.run(feed), run_onnxruntime(model, feed))
+        assert "* Transpose" not in session.lir() and "* Reshape" in session.lir()
 
 
 def test_reshapes_compose():
