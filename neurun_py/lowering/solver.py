@@ -1,7 +1,8 @@
 """Choose one label for each variable, at the least total of their own costs and of penalties that they share."""
 
 import heapq
-from collections.abc import Sequence
+import itertools
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple, TypeAlias
 
 from neurun_py.passes.min_cut import Charge, cheapest_labels
@@ -9,6 +10,7 @@ from neurun_py.passes.min_cut import Charge, cheapest_labels
 # The search's time budget, about a second, is counted in states so that every machine gives the same plan.
 STATE_BUDGET = 300_000
 BEAM_WIDTH = 32
+MOST_MIXED = 2  # penalties that punish both labels; each doubles the cuts
 
 _Trail: TypeAlias = "tuple[int, _Trail] | None"  # the labels so far, the latest first
 _States: TypeAlias = dict[int, tuple[int, _Trail]]
@@ -28,25 +30,33 @@ class Solution(NamedTuple):
 
 def solve(costs: Sequence[Sequence[int]], penalties: Sequence[Penalty], budget: int = STATE_BUDGET) -> Solution:
     """`costs[variable][label]`. A trigger lists some of its variable's labels, never none or all."""
-    charges = _as_charges(costs, penalties)
-    if charges is None:
+    mixed = [penalty for penalty in penalties if len(set().union(*penalty.triggers.values())) > 1]
+    if len(mixed) > MOST_MIXED or any(len(own) > 2 for own in costs):
         return _search(costs, penalties, budget)
-    return Solution([int(label) for label in cheapest_labels(len(costs), charges)], True)
+    return Solution(min(_cuts(costs, penalties, mixed), key=lambda labels: _total(costs, penalties, labels)), True)
 
 
-def _as_charges(costs: Sequence[Sequence[int]], penalties: Sequence[Penalty]) -> list[Charge] | None:
-    """The problem as a minimum cut, which it is with two labels and penalties that each punish just one of them."""
-    charges = []
-    for variable, own in enumerate(costs):
-        if len(own) > 2:
-            return None
-        charges.append(Charge(abs(own[-1] - own[0]), own[-1] > own[0], (variable,)))
-    for weight, triggers in penalties:
-        labels = set().union(*triggers.values())
-        if len(labels) > 1:
-            return None
-        charges.append(Charge(weight, 1 in labels, tuple(triggers)))
-    return charges
+def _cuts(costs: Sequence[Sequence[int]], penalties: Sequence[Penalty], mixed: list[Penalty]) -> Iterator[list[int]]:
+    """With two labels, and penalties that each punish just one of them, the problem is a minimum cut.
+
+    A `mixed` penalty is either paid, and then plays no part, or avoided by all of its variables. Both are tried.
+    """
+    charges = [Charge(abs(own[-1] - own[0]), own[-1] > own[0], (variable,)) for variable, own in enumerate(costs)]
+    for penalty in penalties:
+        if penalty not in mixed:
+            charges.append(
+                Charge(penalty.weight, 1 in set().union(*penalty.triggers.values()), tuple(penalty.triggers))
+            )
+    too_much = 1 + sum(map(max, costs)) + sum(penalty.weight for penalty in penalties)
+    for avoids in itertools.product((False, True), repeat=len(mixed)):
+        triggers = [item for penalty in itertools.compress(mixed, avoids) for item in penalty.triggers.items()]
+        bans = [Charge(too_much, 1 in labels, (variable,)) for variable, labels in triggers]
+        yield [int(label) for label in cheapest_labels(len(costs), [*charges, *bans])]
+
+
+def _total(costs: Sequence[Sequence[int]], penalties: Sequence[Penalty], labels: Sequence[int]) -> int:
+    paid = [weight for weight, triggers in penalties if any(labels[each] in own for each, own in triggers.items())]
+    return sum(own[label] for own, label in zip(costs, labels, strict=True)) + sum(paid)
 
 
 def _search(costs: Sequence[Sequence[int]], penalties: Sequence[Penalty], budget: int) -> Solution:
