@@ -22,6 +22,10 @@ class Penalty(NamedTuple):
     weight: int
     triggers: dict[int, set[int]]
 
+    @property
+    def labels(self) -> set[int]:
+        return set().union(*self.triggers.values())
+
 
 class Solution(NamedTuple):
     labels: list[int]
@@ -30,7 +34,7 @@ class Solution(NamedTuple):
 
 def solve(costs: Sequence[Sequence[int]], penalties: Sequence[Penalty], budget: int = STATE_BUDGET) -> Solution:
     """`costs[variable][label]`. A trigger lists some of its variable's labels, never none or all."""
-    mixed = [penalty for penalty in penalties if len(set().union(*penalty.triggers.values())) > 1]
+    mixed = [penalty for penalty in penalties if len(penalty.labels) > 1]
     if len(mixed) > MOST_MIXED or any(len(own) > 2 for own in costs):
         return _search(costs, penalties, budget)
     return Solution(min(_cuts(costs, penalties, mixed), key=lambda labels: _total(costs, penalties, labels)), True)
@@ -44,9 +48,7 @@ def _cuts(costs: Sequence[Sequence[int]], penalties: Sequence[Penalty], mixed: l
     charges = [Charge(abs(own[-1] - own[0]), own[-1] > own[0], (variable,)) for variable, own in enumerate(costs)]
     for penalty in penalties:
         if penalty not in mixed:
-            charges.append(
-                Charge(penalty.weight, 1 in set().union(*penalty.triggers.values()), tuple(penalty.triggers))
-            )
+            charges.append(Charge(penalty.weight, 1 in penalty.labels, tuple(penalty.triggers)))
     too_much = 1 + sum(map(max, costs)) + sum(penalty.weight for penalty in penalties)
     for avoids in itertools.product((False, True), repeat=len(mixed)):
         triggers = [item for penalty in itertools.compress(mixed, avoids) for item in penalty.triggers.items()]
