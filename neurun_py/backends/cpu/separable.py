@@ -10,7 +10,14 @@ import functools
 from collections.abc import Sequence
 from typing import Any
 
-from neurun_py.backends.cpu.depthwise import DepthwiseRows, depthwise_rows, depthwise_seconds, has_row_kernel
+from neurun_py.backends.cpu.depthwise import (
+    DepthwiseRows,
+    DepthwiseSignal,
+    depthwise_rows,
+    depthwise_seconds,
+    has_row_kernel,
+    is_signal,
+)
 from neurun_py.backends.cpu.geometry import is_pointwise
 from neurun_py.contract import CompiledStep, buffer
 from neurun_py.ir import Node, Operand, ops
@@ -117,7 +124,7 @@ class Separable(Kernel):
                 source, expanded = ring, max(bottom, 0)
             pixel = position * self.output_width
             target = band - pixel * self.channels if self.project_panels else self.y
-            call(self.depthwise, source, target, image, first, first + rows, self.ring_rows)
+            call(self.depthwise, source, target, image, first, first + rows, self.ring_rows, 0, self.output_width)
             if self.project_panels:
                 # The input rows that the next band adds.
                 row_size, stop = self.width * self.channels, pixel + rows * self.output_width
@@ -194,6 +201,8 @@ def _halving_pool(result: Operand, is_free: IsFree) -> list[Node]:
 def _extend(node: Node, is_free: IsFree) -> list[Node]:
     """The depthwise convolution's epilogue, then the projection and the expansion, each with its epilogue."""
     nodes, expansion = channel_epilogue_nodes(node, is_free), _expansion(node, is_free)
+    if is_signal(node):
+        return nodes
     # Taking each projection would leave the last depthwise convolution alone, waiting for memory.
     projection = [] if expansion and _ends_in_depthwise(node, is_free) else _projection(node, is_free)
     return nodes + (projection or _halving_pool([node, *nodes][-1].output, is_free)) + expansion
@@ -226,6 +235,19 @@ def _build(nodes: Sequence[Node], context: Context) -> CompiledStep:
     _, output_height, output_width, _ = node.output.shape
     epilogue, result = build_epilogue(middle, -1, context.weights)
     depthwise = depthwise_rows(node, epilogue, packer)
+    if is_signal(node):
+        signal = DepthwiseSignal(
+            rows=depthwise,
+            x=context.weights.address(node.inputs[0]),
+            y=buffer(result),
+            images=images,
+            image_size=height * width * channels,
+            height=height,
+            width=output_width,
+            pixels=depthwise.pixels,
+            parts=context.parts(depthwise_seconds(node)),
+        )
+        return CompiledStep([*packer.kernels, signal], method="depthwise")
     expand = _pointwise(before, packer)[0] if before else None
     pool = (
         HalveRows(height=output_height, width=output_width, channels=channels)

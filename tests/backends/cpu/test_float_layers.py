@@ -54,6 +54,15 @@ def test_convolution(seed):
     check_node(op, x, weights, bias, constant=pick(rng, (1, 2), (1, 2), (), (0, 2)))
 
 
+@pytest.mark.parametrize(
+    ("image", "window", "stride", "dilation", "padding"),
+    [((1, 50), (1, 31), 1, 1, (15, 15)), ((1, 5), (1, 16), 1, 1, (15, 0)), ((14, 41), (13, 10), 2, 2, (3, 22))],
+)
+def test_wide_depthwise(image, window, stride, dilation, padding):
+    op = ops.DepthwiseConv2D(stride=(1, stride), dilation=(1, dilation), padding=(0, window[0] // 2, *padding))
+    check_node(op, values(2, *image, 20), values(1, *window, 20), values(20), constant=(1, 2))
+
+
 @pytest.mark.parametrize("seed", seeds(10))
 def test_depthwise(seed):
     rng = np.random.default_rng(seed)

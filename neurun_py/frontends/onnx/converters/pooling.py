@@ -80,10 +80,13 @@ def _pool(
             "ONNX's own tests and ONNX Runtime differ on whether a 3-D average counts what ceil_mode adds"
         )
     # A maximum or an average over a box is one over each of its sides in turn.
-    for axis, (side, whole_side) in enumerate(zip(declared, whole, strict=True), 2):
+    # With the channels last, each of those fills its vectors.
+    last = len(x.shape) - 1
+    x = node.transpose(x, (0, *range(2, last + 1), 1))
+    for axis, (side, whole_side) in enumerate(zip(declared, whole, strict=True), 1):
         pooled = pool(node.around(x, axis), [side, Axis()], [whole_side, Axis()])
         x = node.reshape(pooled, (*x.shape[:axis], pooled.shape[1], *x.shape[axis + 1 :]))
-    return x
+    return node.transpose(x, (0, last, *range(1, last)))
 
 
 def _rounded_up(axis: Axis, extent: int) -> Axis:
