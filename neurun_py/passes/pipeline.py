@@ -17,7 +17,7 @@ from neurun_py.passes.permutation_elimination import permutation_elimination
 from neurun_py.passes.permute_as_reshape import permute_as_reshape
 from neurun_py.passes.simplify import fold_constants, remove_dead, remove_identities
 from neurun_py.passes.squash_equal_siblings import squash_equal_siblings
-from neurun_py.passes.tabulate import quantize_before_concat, tabulate
+from neurun_py.passes.tabulate import quantize_before_move, tabulate
 from neurun_py.passes.tie_weights import tie_weights
 from neurun_py.passes.windows import fold_pad, pool_as_mean, separate_pool, trim_window
 
@@ -36,7 +36,7 @@ BEFORE_LOWERING: tuple[Pass, ...] = (
     remove_dead,
     fold_constants,
     remove_identities,
-    quantize_before_concat,
+    quantize_before_move,
     tabulate,
     fuse_layer_norm,
     fuse_gelu,

@@ -85,21 +85,26 @@ def _lineage(operand: Operand) -> list[Operand]:
     return found
 
 
-@rule(ops.Quantize, outcome="concats that move bytes instead of floats: {}")
-def quantize_before_concat(node: Node, rewriter: Rewriter) -> bool:
-    (joined,), y = node.inputs, node.output
-    concat = joined.producer
-    if not (concat and isinstance(concat.op, ops.Concat) and joined.sole_consumer and _is_byte(y)):
+@rule(ops.Quantize, outcome="concats and pads that move bytes instead of floats: {}")
+def quantize_before_move(node: Node, rewriter: Rewriter) -> bool:
+    (moved,), y = node.inputs, node.output
+    move = moved.producer
+    if not (move and isinstance(move.op, ops.Concat | ops.Pad) and moved.sole_consumer and _is_byte(y)):
         return False
-    if node.pin or concat.pin or not any(x.producer and x.producer.op == ops.Dequantize() for x in concat.inputs):
+    if node.pin or move.pin or not any(x.producer and x.producer.op == ops.Dequantize() for x in move.inputs):
         return False
-    parts = {x: rewriter.graph.new_operand(y.type.with_shape(x.shape), x.name) for x in concat.inputs}
-    inputs = tuple(parts[x] for x in concat.inputs)
-    if not rewriter.support.takes(replace(concat, inputs=inputs, outputs=(y,)), concat):
+    op = move.op
+    if isinstance(op, ops.Pad):
+        if is_open(op.value):
+            return False
+        op = replace(op, value=semantics.evaluate(node, [np.array([op.value]).astype(moved.dtype)])[0].item())
+    parts = {x: rewriter.graph.new_operand(y.type.with_shape(x.shape), x.name) for x in move.inputs}
+    inputs = tuple(parts[x] for x in move.inputs)
+    if not rewriter.support.takes(replace(move, op=op, inputs=inputs, outputs=(y,)), move):
         return False
     rewriter.graph.remove(node)
-    rewriter.graph.remove(concat)
+    rewriter.graph.remove(move)
     for x, part in parts.items():
-        rewriter.add(node.op, [x], [part], like=replace(node, position=concat.position))
-    rewriter.add(concat.op, inputs, [y], like=concat)
+        rewriter.add(node.op, [x], [part], like=replace(node, position=move.position))
+    rewriter.add(op, inputs, [y], like=move)
     return True

@@ -76,6 +76,16 @@ def test_a_concat_of_several_scales_moves_bytes():
     assert sorted(checked(b, y)) == ["Concat", "Lookup", "Lookup", "Quantize"]
 
 
+@pytest.mark.parametrize(
+    ("mode", "value"), [("constant", 0.0), ("constant", 1.7), ("constant", -99.0), ("reflect", 0.0)]
+)
+@pytest.mark.parametrize(("scale", "expected"), [(0.043, ["Pad"]), (0.05, ["Lookup", "Pad"])])
+def test_a_pad_moves_bytes(mode, value, scale, expected):
+    b = OnnxBuilder()
+    padded = b.Pad(real(b, every_byte(b, np.int8), np.int8), [0, 1, 2, 0, 3, 1], value, mode=mode)
+    assert checked(b, stored(b, padded, np.int8, scale, 101)) == expected
+
+
 def test_a_table_serves_every_length_and_keeps_a_pin():
     b = OnnxBuilder()
     x = b.input(np.zeros((2, 7), np.uint8), "x", [2, "length"])
