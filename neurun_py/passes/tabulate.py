@@ -1,6 +1,7 @@
-"""Keep 8-bit tensors out of floats where the floats only lead to the next Quantize.
+"""Turn functions of one 8-bit tensor into tables, and keep such tensors out of floats that only lead to a Quantize.
 
 x -> Dequantize -> Sigmoid -> Quantize -> y         x -> Lookup -> y
+x -> Sigmoid -> Mul(x) -> y, all in 8 bits          x -> Lookup -> y
 a, b -> Concat -> Quantize -> y                     a -> Quantize, b -> Quantize -> Concat -> y
 """
 
@@ -16,6 +17,7 @@ from neurun_py.passes.rewriter import Rewriter
 
 _MOST_NODES = 24
 _FUNCTIONS = (ops.Unary, ops.Binary, ops.Where, ops.Cast, ops.Dequantize)
+_LINKS = (ops.Unary, ops.Binary, ops.Requantize, ops.Lookup)
 
 
 def _is_byte(operand: Operand) -> bool:
@@ -27,10 +29,12 @@ def _is_byte(operand: Operand) -> bool:
     )
 
 
-@rule(ops.Quantize, outcome="functions of one byte that became tables: {}")
+@rule(ops.Quantize, ops.Binary, outcome="functions of one byte that became tables: {}")
 def tabulate(node: Node, rewriter: Rewriter) -> bool:
     """The table is filled from the definitions, so it holds what `reference` would give."""
-    found = _function_of_a_byte(node) if _is_byte(node.output) else None
+    # Backends tabulate a plain chain of 8-bit operations by themselves.
+    is_link = isinstance(node.op, ops.Binary) and _variable(node) is not None
+    found = _function_of_a_byte(node) if _is_byte(node.output) and node.output.quantization and not is_link else None
     if not found:
         return False
     x, members = found
@@ -60,7 +64,7 @@ def _function_of_a_byte(last: Node) -> tuple[Operand, list[Node]] | None:
         for operand in node.inputs:
             maker = operand.producer
             if operand.constant:
-                if operand.type.size != 1 or operand.quantization:
+                if not _is_number(operand):
                     return None
             elif _is_byte(operand):
                 leaves.append(_lineage(operand))
@@ -71,18 +75,29 @@ def _function_of_a_byte(last: Node) -> tuple[Operand, list[Node]] | None:
     x = next((x for x in leaves[0] if all(x in other for other in leaves)), None) if leaves else None
     if x is None or x.shape != last.output.shape:
         return None
-    tables = [operand.producer for lineage in leaves for operand in lineage[: lineage.index(x)] if operand.producer]
-    return x, [*members, *tables]
+    links = [operand.producer for lineage in leaves for operand in lineage[: lineage.index(x)] if operand.producer]
+    return x, [*members, *links]
 
 
 def _lineage(operand: Operand) -> list[Operand]:
-    """The operand, and those from which it comes through tables."""
+    """The operand, and the 8-bit ones of which it is a function."""
     found = [operand]
-    while len(found) < _MOST_NODES and (maker := found[-1].producer) and isinstance(maker.op, ops.Lookup):
-        if not _is_byte(maker.inputs[0]) or maker.inputs[0].constant:
+    while len(found) < _MOST_NODES and (maker := found[-1].producer) and isinstance(maker.op, _LINKS):
+        x = _variable(maker)
+        if not (x and _is_byte(x)) or is_open(maker.op) or semantics.refusal(maker):
             break
-        found.append(maker.inputs[0])
+        found.append(x)
     return found
+
+
+def _variable(node: Node) -> Operand | None:
+    """The only input that is not a single constant."""
+    others = {x for x in node.inputs if not _is_number(x)}
+    return next((x for x in others if len(others) == 1 and not x.constant), None)
+
+
+def _is_number(x: Operand) -> bool:
+    return bool(x.constant) and x.type.size == 1 and not (x.quantization and x.quantization.axis is not None)
 
 
 @rule(ops.Quantize, outcome="concats and pads that move bytes instead of floats: {}")

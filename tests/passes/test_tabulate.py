@@ -1,4 +1,4 @@
-"""Floats between a DequantizeLinear and a QuantizeLinear give way to tables, with ONNX Runtime's results."""
+"""Functions of one byte give way to tables, with the results of ONNX Runtime and LiteRT."""
 
 import numpy as np
 import pytest
@@ -7,7 +7,8 @@ from onnx import TensorProto
 import neurun_py
 from support.compare import assert_equal
 from support.onnx_builder import OnnxBuilder, operations
-from support.peers import run_onnxruntime
+from support.peers import run_litert, run_onnxruntime
+from support.tflite_builder import Scale, TfliteBuilder
 
 CPU = {"backends": ["cpu"]}
 
@@ -95,3 +96,18 @@ def test_a_table_serves_every_length_and_keeps_a_pin():
         feed = {"x": np.arange(2 * length).astype(np.uint8).reshape(2, -1)}
         assert_equal(session.run(feed), run_onnxruntime(model, feed))
     assert [step["backend"] for step in session.describe()["steps"] if step["op"] == "Lookup"] == ["reference"]
+
+
+@pytest.mark.parametrize("dtype", ["int8", "uint8"])
+def test_a_swish_in_integers(dtype):
+    builder, low = TfliteBuilder(), np.iinfo(dtype).min
+
+    def result(scale, zero):
+        return builder.tensor((2, 256), dtype, Scale(scale, low + zero))
+
+    x = builder.input((2, 256), dtype, Scale(0.06, low + 120), "x")
+    gate = builder.op("LOGISTIC", x, out=result(1 / 256, 0))
+    model = builder.finish(builder.op("MUL", x, gate, out=result(0.03, 9)))
+    session, feed = neurun_py.load(model, CPU), {"x": np.arange(512).astype(dtype).reshape(2, 256)}
+    assert_equal(session.run(feed), run_litert(model, feed))
+    assert operations(session) == ["Lookup"]
