@@ -129,12 +129,12 @@ def _renumbered(pairs: np.ndarray) -> list[int]:
 
 
 def callable_of(kernel: Kernel, worker: int = 0) -> Callable[[], int]:
-    """A kernel that uses no arena, as a Python function."""
+    """A kernel that uses no arena, as a Python function. Its `addresses` let compiled code make the same call."""
     own: list[Any] = []
     linker = Linker([(flatten(kernel, own), own, 1)], {})
     linker.fill(words := linker.new_words(), ())
     function, block = words[:2].tolist()
     arguments = [kind.from_param(value) for kind, value in zip(_STEP_ARGUMENTS, (block, 0, worker, 1), strict=True)]
     call = functools.partial(_STEP(function), *arguments)
-    call.keeps_alive = linker, words  # type: ignore[attr-defined]
+    call.keeps_alive, call.addresses = (linker, words), (function, block)  # type: ignore[attr-defined]
     return call

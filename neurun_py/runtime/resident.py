@@ -3,7 +3,6 @@
 A small model runs in a few microseconds, and numpy takes a tenth of one for each array that it copies.
 """
 
-import ctypes
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -90,8 +89,8 @@ class Resident:
         kernel = RunBetweenCopies(
             before=_table(before),
             before_count=len(before),
-            function=ctypes.cast(loop.func, ctypes.c_void_p).value or 0,
-            block=loop.args[0].value,
+            function=loop.addresses[0],
+            block=loop.addresses[1],
             after=_table(after),
             after_count=len(after),
         )
