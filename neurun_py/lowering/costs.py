@@ -2,6 +2,7 @@
 
 from neurun_py.contract import Backend
 from neurun_py.ir import Node, TensorType
+from neurun_py.ir.symbolic import typical
 from neurun_py.kernels.rule import BYTES_PER_SECOND, STEP_SECONDS
 from neurun_py.simd.machine import MACHINE
 
@@ -26,8 +27,8 @@ class CostModel:
 
     def permute(self, tensor: TensorType) -> float:
         """Bringing the tensor into one more order."""
-        near = min(tensor.nbytes, _NEAR_BYTES)
-        return 2 * STEP_SECONDS + (tensor.nbytes - near / 2) / _PERMUTED_BYTES_PER_SECOND
+        nbytes = typical(tensor.nbytes)
+        return 2 * STEP_SECONDS + (nbytes - min(nbytes, _NEAR_BYTES) / 2) / _PERMUTED_BYTES_PER_SECOND
 
     def copy(self, tensor: TensorType) -> float:
         """Bringing the tensor into one more memory."""

@@ -263,3 +263,9 @@ def test_fourier_transforms():
         b.DFT(both),
         tolerance=1e-4,
     )
+
+
+def test_a_cast_of_bytes_to_float16_has_no_rounding_step():
+    b = OnnxBuilder()
+    y = b.Cast(b.Abs(b.Cast(b.input(np.arange(256).astype(np.int8)), to=10)), to=1)
+    assert operations(b.check(y)) == ["Cast", "Abs"]

@@ -83,7 +83,9 @@ def _converted(node: Builder, x: Operand, dtype: np.dtype) -> Operand:
     if dtype != FLOAT16:
         return node.cast(x, dtype)
     node.scope.halves.update(node.node.outputs)
-    return x if node.scope.is_float16(node.node.inputs[0]) else node.cast(node.cast(x, FLOAT16), FLOAT32)
+    if node.scope.is_float16(node.node.inputs[0]):
+        return x
+    return node.cast(x if x.dtype.itemsize == 1 else node.cast(x, FLOAT16), FLOAT32)  # a byte needs no rounding
 
 
 @converts("Erf")
