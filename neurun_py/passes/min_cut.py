@@ -1,6 +1,7 @@
 """The minimum cut that chooses regions for `move_permute_up` and backends for `placement: auto`."""
 
 import heapq
+import itertools
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
@@ -51,12 +52,13 @@ class _Network:
 
     def sink_side(self) -> list[bool]:
         unreachable = len(self.excess)
-        while True:
+        for climb in itertools.cycle((2, unreachable)):
             heights = self._distances_to_sink()
             active = [(-h, v) for v, h in enumerate(heights) if self.excess[v] > 0 and h < unreachable]
             if not active:
-                return [height < unreachable for height in heights]
-            self._push(active, heights)
+                break
+            self._push(active, heights, climb)
+        return [height < unreachable for height in heights]
 
     def _distances_to_sink(self) -> list[int]:
         unreachable = len(self.excess)
@@ -70,14 +72,16 @@ class _Network:
                     reached.append(tail)
         return distances
 
-    def _push(self, active: list[tuple[int, int]], heights: list[int]) -> None:
+    def _push(self, active: list[tuple[int, int]], heights: list[int], climb: int) -> None:
         """Push excess downhill for about as long as it takes to measure all heights afresh.
 
-        The highest vertex goes first, so that on a chain one wave gathers all the excess.
+        The highest vertex goes first, so that on a chain one wave gathers all the excess. Excess that is cut
+        off from the sink climbs for ever and takes all that time, so a vertex rests once it has risen by `climb`.
         """
         heapq.heapify(active)
         excess, heads, room = self.excess, self._heads, self._room
         unreachable = len(excess)
+        limits = [min(height + climb, unreachable) for height in heights]
         work = 2 * len(heads) + 1
         while active and work > 0:
             vertex = heapq.heappop(active)[1]
@@ -92,7 +96,7 @@ class _Network:
                     room[edge ^ 1] += flow
                     excess[vertex] -= flow
                     excess[head] += flow
-                    if 0 < excess[head] <= flow:
+                    if 0 < excess[head] <= flow and heights[head] < limits[head]:
                         heapq.heappush(active, (-heights[head], head))
                     if not excess[vertex]:
                         break
@@ -100,5 +104,5 @@ class _Network:
                     lowest = min(lowest, heights[head])
             else:
                 heights[vertex] = min(lowest + 1, unreachable)
-                if heights[vertex] < unreachable:
+                if heights[vertex] < limits[vertex]:
                     heapq.heappush(active, (-heights[vertex], vertex))
