@@ -244,3 +244,7 @@ class Graph:
             stuck = next(node for node, count in waiting.items() if count)
             raise ModelError(f"{self.origin}: {stuck}: it depends on a cycle")
         return order
+
+
+def is_bytes(operand: Operand) -> bool:
+    return operand.dtype.kind in "iu" and operand.dtype.itemsize == 1

@@ -11,6 +11,7 @@ import numpy as np
 
 from neurun_py import semantics
 from neurun_py.ir import Node, Operand, ops
+from neurun_py.ir.graph import is_bytes
 from neurun_py.ir.symbolic import is_open
 from neurun_py.passes.engine import rule
 from neurun_py.passes.rewriter import Rewriter
@@ -20,13 +21,12 @@ _FUNCTIONS = (ops.Unary, ops.Binary, ops.Where, ops.Cast, ops.Dequantize)
 _LINKS = (ops.Unary, ops.Binary, ops.Requantize, ops.Lookup)
 
 
+def _is_per_channel(operand: Operand) -> bool:
+    return operand.quantization is not None and operand.quantization.axis is not None
+
+
 def _is_byte(operand: Operand) -> bool:
-    quantization = operand.quantization
-    return (
-        operand.dtype.kind in "iu"
-        and operand.dtype.itemsize == 1
-        and not (quantization and quantization.axis is not None)
-    )
+    return is_bytes(operand) and not _is_per_channel(operand)
 
 
 @rule(ops.Quantize, ops.Binary, outcome="functions of one byte that became tables: {}")
@@ -38,7 +38,7 @@ def tabulate(node: Node, rewriter: Rewriter) -> bool:
     if not found:
         return False
     x, members = found
-    values = {x: np.arange(256).astype(x.dtype) + x.dtype.type(np.iinfo(x.dtype).min)}
+    values = {x: np.arange(np.iinfo(x.dtype).min, np.iinfo(x.dtype).max + 1, dtype=x.dtype)}
 
     def value_of(operand: Operand) -> np.ndarray:
         if operand.constant:
@@ -97,7 +97,7 @@ def _variable(node: Node) -> Operand | None:
 
 
 def _is_number(x: Operand) -> bool:
-    return bool(x.constant) and x.type.size == 1 and not (x.quantization and x.quantization.axis is not None)
+    return bool(x.constant) and x.type.size == 1 and not _is_per_channel(x)
 
 
 @rule(ops.Quantize, outcome="concats and pads that move bytes instead of floats: {}")

@@ -172,7 +172,7 @@ class DepthwiseSignal(Kernel):
     def run(self, worker: int, workers: int) -> None:
         runs = max(self.width // self.pixels, 1)
         first, last = share(runs, worker, workers)
-        end = self.width if first < last == runs else last * self.pixels
+        end = self.width if last == runs else last * self.pixels
         for image in range(self.images):
             source = self.x + image * self.image_size
             call(self.rows, source, self.y, image, 0, 1, self.height, first * self.pixels, end)

@@ -200,9 +200,10 @@ def _halving_pool(result: Operand, is_free: IsFree) -> list[Node]:
 
 def _extend(node: Node, is_free: IsFree) -> list[Node]:
     """The depthwise convolution's epilogue, then the projection and the expansion, each with its epilogue."""
-    nodes, expansion = channel_epilogue_nodes(node, is_free), _expansion(node, is_free)
+    nodes = channel_epilogue_nodes(node, is_free)
     if is_signal(node):
         return nodes
+    expansion = _expansion(node, is_free)
     # Taking each projection would leave the last depthwise convolution alone, waiting for memory.
     projection = [] if expansion and _ends_in_depthwise(node, is_free) else _projection(node, is_free)
     return nodes + (projection or _halving_pool([node, *nodes][-1].output, is_free)) + expansion

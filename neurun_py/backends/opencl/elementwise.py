@@ -10,9 +10,10 @@ from neurun_py.backends.opencl import quantization
 from neurun_py.backends.opencl.epilogue import ACTIVATIONS, Epilogue, epilogue
 from neurun_py.backends.opencl.nests import broadcast_strides, nest, strides_of
 from neurun_py.backends.opencl.programs import ELEMENTWISE, MIXED
-from neurun_py.backends.opencl.rules import builds, is_byte, not_floats, wrong_type
+from neurun_py.backends.opencl.rules import builds, not_floats, wrong_type
 from neurun_py.backends.opencl.steps import Buffer, Builder
 from neurun_py.ir import Node, Operand, Shape, ops
+from neurun_py.ir.graph import is_bytes
 
 _SHARED: dict[type[ops.Op], str] = {
     kind: kind.name.upper() for kind in (ops.Add, ops.Sub, ops.Mul, ops.Div, ops.Mod, ops.Maximum, ops.Minimum)
@@ -172,7 +173,7 @@ def requantize(b: Builder, op: ops.Requantize, node: Node, _: Sequence[Node]) ->
 
 
 def _no_table(node: Node) -> str | None:
-    fits = is_byte(node.inputs[0]) and node.output.dtype.kind != "f" and node.output.dtype.itemsize <= 4
+    fits = is_bytes(node.inputs[0]) and node.output.dtype.kind != "f" and node.output.dtype.itemsize <= 4
     return unknown_type(node) if fits else wrong_type(node)
 
 

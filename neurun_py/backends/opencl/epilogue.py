@@ -7,9 +7,10 @@ import numpy as np
 
 from neurun_py.backends.opencl import quantization
 from neurun_py.backends.opencl.programs import ELEMENTWISE
-from neurun_py.backends.opencl.rules import is_byte, is_float
+from neurun_py.backends.opencl.rules import is_float
 from neurun_py.backends.opencl.steps import Buffer, Builder
 from neurun_py.ir import Node, Operand, ops
+from neurun_py.ir.graph import is_bytes
 
 _PLAIN = (
     *(ops.Sigmoid, ops.Swish, ops.Tanh, ops.Abs, ops.Neg, ops.Sign, ops.Square, ops.Round, ops.Floor, ops.Ceil),
@@ -35,13 +36,13 @@ def is_rare(op: ops.Op) -> bool:
 def is_residual(result: Operand, node: Node) -> bool:
     if not isinstance(node.op, ops.Add) or node.inputs[0] is node.inputs[1]:
         return False
-    fits = all(map(is_byte, (*node.inputs, node.output))) and node.op.rescale if is_byte(result) else is_float(result)
+    fits = all(map(is_bytes, (*node.inputs, node.output))) and node.op.rescale if is_bytes(result) else is_float(result)
     return bool(fits) and node.inputs[0].shape == node.inputs[1].shape
 
 
 def is_activation(result: Operand, node: Node, has_channels: bool) -> bool:
-    if is_byte(result):
-        return isinstance(node.op, ops.Unary | ops.Lookup) and is_byte(node.output)
+    if is_bytes(result):
+        return isinstance(node.op, ops.Unary | ops.Lookup) and is_bytes(node.output)
     if not is_float(result):
         return False
     if isinstance(node.op, ops.PRelu):
@@ -90,7 +91,7 @@ def epilogue(b: Builder, head: Node, tail: Sequence[Node], bias: Buffer | None =
     clamp, result = getattr(head.op, "clamp", ops.NO_CLAMP), head.output
     fields: dict[str, Any] = {"low": clamp[0], "high": clamp[1]}
     if not is_float(result):
-        fields = {"range": quantization.value_range(result, clamp), "keeps_totals": not is_byte(result)}
+        fields = {"range": quantization.value_range(result, clamp), "keeps_totals": not is_bytes(result)}
     residual: Buffer | None = None
     extra: Buffer | None = None
     for node in tail:
@@ -107,7 +108,7 @@ def epilogue(b: Builder, head: Node, tail: Sequence[Node], bias: Buffer | None =
             else:
                 fields["sum"] = quantization.combination(node, own)
                 fields["residual_flip"] = quantization.flip_of(node.inputs[1 - own])
-        elif is_byte(result):
+        elif is_bytes(result):
             extra, fields["has_table"] = b.table(quantization.byte_table(node)), True
         elif isinstance(op, ops.PRelu):
             extra, fields["activation"] = b.read(node.inputs[1]), {"function": "CHANNEL_PRELU"}

@@ -8,9 +8,10 @@ import numpy as np
 
 from neurun_py.backends.opencl import quantization
 from neurun_py.backends.opencl.programs import IMAGES
-from neurun_py.backends.opencl.rules import builds, is_byte, is_float, wrong_type
+from neurun_py.backends.opencl.rules import builds, is_float, wrong_type
 from neurun_py.backends.opencl.steps import Builder
 from neurun_py.ir import Node, ops
+from neurun_py.ir.graph import is_bytes
 from neurun_py.semantics.pooling import axis_counts
 from neurun_py.semantics.quantized.resampling import FRACTION_BITS, bilinear_taps
 from neurun_py.semantics.resampling import resize_taps
@@ -40,7 +41,7 @@ def too_far(node: Node) -> str | None:
 
 def _not_an_image(node: Node) -> str | None:
     x = node.inputs[0]
-    is_quantized = is_byte(x) and x.quantization and x.quantization.axis is None
+    is_quantized = is_bytes(x) and x.quantization and x.quantization.axis is None
     return None if is_float(x) or is_quantized else wrong_type(node)
 
 
@@ -53,23 +54,23 @@ def _sizes(b: Builder, node: Node) -> dict[str, int]:
 def pool(b: Builder, op: ops.Pooling, node: Node, _: Sequence[Node]) -> None:
     (x,), y = node.inputs, node.output
     fields = {"function": _POOLINGS[type(op)], "window": window(node, op.window), "x": quantization.encoding(x)}
-    bounds = quantization.bounds(y, op.clamp) if is_byte(x) else dict(zip(("low", "high"), op.clamp, strict=True))
+    bounds = quantization.bounds(y, op.clamp) if is_bytes(x) else dict(zip(("low", "high"), op.clamp, strict=True))
     counts = np.concatenate([axis_counts(op, axis, x.shape[1 + axis]) for axis in (0, 1)]).astype(np.int32)
     buffers = [b.read(x), b.write(y), b.table(counts)]
-    b.launch(IMAGES[is_byte(x)], "pool", {**fields, **bounds, **_sizes(b, node)}, buffers, ROWS=b.tiles.rows)
+    b.launch(IMAGES[is_bytes(x)], "pool", {**fields, **bounds, **_sizes(b, node)}, buffers, ROWS=b.tiles.rows)
 
 
 @builds(ops.Resize, unless=_not_an_image)
 def resize(b: Builder, op: ops.Resize, node: Node, _: Sequence[Node]) -> None:
-    (x,), source, tables = node.inputs, IMAGES[is_byte(node.output)], []
+    (x,), source, tables = node.inputs, IMAGES[is_bytes(node.output)], []
     for axis, extent in enumerate(x.shape[1:3]):
-        if is_byte(x) and op.mode == "linear":
+        if is_bytes(x) and op.mode == "linear":
             indices, weights = bilinear_taps(op, axis, extent, x.dtype)
         else:
             indices, weights = resize_taps(op, axis, extent)
             weights = weights * (1 << FRACTION_BITS if x.dtype == np.int8 else 1)
         tables.append(np.zeros(indices.shape, source.structs["Tap"]))
         tables[-1]["index"], tables[-1]["weight"] = indices, weights
-    stored = dict.fromkeys(("flip", "zero"), quantization.flip_of(x)) if is_byte(x) else {}
+    stored = dict.fromkeys(("flip", "zero"), quantization.flip_of(x)) if is_bytes(x) else {}
     fields = {"window": window(node, [table.shape[1] for table in tables]), "x": stored, **_sizes(b, node)}
     b.launch(source, "resize", fields, [b.read(x), b.write(node.output), *map(b.table, tables)], ROWS=b.tiles.rows)

@@ -10,9 +10,10 @@ from neurun_py.backends.opencl import quantization
 from neurun_py.backends.opencl.elementwise import affine, type_name, unknown_type
 from neurun_py.backends.opencl.movement import transposed
 from neurun_py.backends.opencl.programs import LINES, MIXED
-from neurun_py.backends.opencl.rules import builds, is_byte, not_floats, wrong_type
+from neurun_py.backends.opencl.rules import builds, not_floats, wrong_type
 from neurun_py.backends.opencl.steps import Buffer, Builder
 from neurun_py.ir import Node, Operand, Shape, ops
+from neurun_py.ir.graph import is_bytes
 from neurun_py.semantics.quantized.softmax import exponentials
 
 _FOLDS = {ops.Mean: "TOTAL", ops.ReduceSum: "TOTAL", ops.ReduceMax: "LARGEST", ops.ReduceMin: "SMALLEST"}
@@ -152,7 +153,7 @@ def running_sum(b: Builder, op: ops.CumSum, node: Node, _: Sequence[Node]) -> No
 
 def _not_bytes(node: Node) -> str | None:
     x = node.inputs[0]
-    return unknown_type(node) or quantization.odd_rescale(node) if is_byte(x) and x.quantization else wrong_type(node)
+    return unknown_type(node) or quantization.odd_rescale(node) if is_bytes(x) and x.quantization else wrong_type(node)
 
 
 @builds(ops.Summation, unless=_not_bytes)

@@ -11,10 +11,11 @@ from neurun_py.backends.opencl.epilogue import epilogue
 from neurun_py.backends.opencl.images import too_far, window
 from neurun_py.backends.opencl.movement import transposed
 from neurun_py.backends.opencl.programs import IMAGES, PRODUCT
-from neurun_py.backends.opencl.rules import builds, is_byte, is_float, wrong_type
+from neurun_py.backends.opencl.rules import builds, is_float, wrong_type
 from neurun_py.backends.opencl.steps import Buffer, Builder
 from neurun_py.ir import Node, Operand, ops
 from neurun_py.ir.arithmetic import ceil_div
+from neurun_py.ir.graph import is_bytes
 
 BAND = 8  # as in product.cl
 # What a panel costs beside its own vectors, in vectors: it loads the inputs once more.
@@ -29,7 +30,7 @@ def _objection(node: Node) -> str | None:
     if is_float(x):
         return None if is_float(weights) or not is_batched else wrong_type(node)
     keeps_totals = not getattr(node.op, "rescale", None) and getattr(node.op, "clamp", ops.NO_CLAMP) == ops.NO_CLAMP
-    if not (is_byte(x) and is_byte(weights) and (is_byte(node.output) or keeps_totals)):
+    if not (is_bytes(x) and is_bytes(weights) and (is_bytes(node.output) or keeps_totals)):
         return wrong_type(node)
     scaled = (weights, node.output) if is_batched else (node.output,)
     if any(operand.quantization and operand.quantization.axis is not None for operand in scaled):
@@ -75,14 +76,14 @@ def _launch(
     band = BAND if rows > 1 else 1
     end = epilogue(b, node, tail, bias)
     fields |= {"panels": panels, "epilogue": end.fields, "x": quantization.encoding(x)}
-    fields["w"] = {"flip": quantization.flip_of(node.inputs[1])} if is_byte(x) else {}
+    fields["w"] = {"flip": quantization.flip_of(node.inputs[1])} if is_bytes(x) else {}
     is_windowed = "window" in fields
     padding = None
     if is_windowed:
         longest = fields["depth"] * (fields["window"]["columns"] if fields.get("joins_columns") else 1)
         padding = b.table(np.full(longest, quantization.stored_zero(x), x.dtype))
     b.launch(
-        PRODUCT[is_byte(x)],
+        PRODUCT[is_bytes(x)],
         "product",
         fields,
         [x_buffer, weights, end.y, b.table(parts.astype(np.int32)), padding, *end.buffers],
@@ -155,9 +156,9 @@ def depthwise(b: Builder, op: ops.DepthwiseConv2D, node: Node, tail: Sequence[No
     end, spans = epilogue(b, node, tail, _bias(b, node)), ceil_div(width, b.tiles.rows)
     fields = {"channels": channels, "vectors": b.vectors(channels), "spans": spans, "epilogue": end.fields, **geometry}
     fields |= {"items": batch * height * spans * b.vectors(channels), "x": quantization.encoding(x)}
-    fields["w"] = {"flip": quantization.flip_of(weights)} if is_byte(x) else {}
+    fields["w"] = {"flip": quantization.flip_of(weights)} if is_bytes(x) else {}
     buffers = [b.read(x), _weights(b, node, ("taps",), np.asarray), end.y, *end.buffers]
-    b.launch(IMAGES[is_byte(x)], "depthwise", fields, buffers, ROWS=b.tiles.rows)
+    b.launch(IMAGES[is_bytes(x)], "depthwise", fields, buffers, ROWS=b.tiles.rows)
 
 
 @builds(ops.BatchMatMul, unless=_objection, epilogue=True)

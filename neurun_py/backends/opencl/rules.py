@@ -64,10 +64,6 @@ def is_float(operand: Operand) -> bool:
     return bool(operand.dtype == np.float32)
 
 
-def is_byte(operand: Operand) -> bool:
-    return operand.dtype.kind in "iu" and operand.dtype.itemsize == 1
-
-
 def wrong_type(node: Node) -> str:
     types = dict.fromkeys(f"{'quantised ' * bool(x.quantization)}{x.dtype}" for x in (*node.inputs, *node.outputs))
     return f"it has no {node.op.name} on {' and '.join(types)}"

@@ -143,7 +143,7 @@ class Gemm:
             unroll=self._unroll(depth),
             narrow=narrow,
             halved=narrow and may_halve and self.channels <= tile.columns - LANES // 2,
-            fetches=self._fetches(weights),
+            fetches=self._fetches(self.panels * panel_bytes, weights.dtype),
             skips=False,
             walk=walk,
             epilogue=with_sizes(epilogue, self.size),
@@ -161,11 +161,10 @@ class Gemm:
             group_channels=self.size(self.channels) if narrow else self.channels,
         )
 
-    def _fetches(self, weights: np.ndarray) -> Literal["nothing", "streams", "weights"]:
-        nbytes = self.panels * self.depth * self.tile.panel_columns * weights.dtype.itemsize
+    def _fetches(self, nbytes: int, dtype: np.dtype) -> Literal["nothing", "streams", "weights"]:
         if self.tile.rows == 1:
             # Weights are narrow where a model has many, so those come from memory however small the layer.
-            is_far = nbytes > budgets.WEIGHT_BLOCK or weights.dtype.itemsize < 4
+            is_far = nbytes > budgets.WEIGHT_BLOCK or dtype.itemsize < 4
             return "streams" if STREAM_LEAD and is_far else "nothing"
         return "weights" if nbytes > budgets.WEIGHT_BLOCK else "nothing"
 

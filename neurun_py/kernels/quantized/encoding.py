@@ -13,15 +13,12 @@ import numpy as np
 from neurun_py import semantics
 from neurun_py.contract import WeightStore, buffer
 from neurun_py.ir import Node, Operand, ops
+from neurun_py.ir.graph import is_bytes
 from neurun_py.ir.symbolic import Table
 from neurun_py.ir.tensor import INT16, UINT8
 from neurun_py.kernels.movement.copy import retyped
 from neurun_py.simd import Pointer, Vector, aligned, convert, join, load, maximum, minimum, parameters, take
 from neurun_py.simd.integer import STRAIGHT, narrow
-
-
-def is_bytes(operand: Operand) -> bool:
-    return operand.dtype.kind in "iu" and operand.dtype.itemsize == 1
 
 
 def flip_of(operand: Operand) -> int:

@@ -12,6 +12,7 @@ import numpy as np
 
 from neurun_py.contract import CompiledStep, Options
 from neurun_py.ir import Layout, Node, Rescale, Rounding, ops
+from neurun_py.ir.graph import is_bytes
 from neurun_py.ir.symbolic import deferred
 from neurun_py.ir.tensor import INT16
 from neurun_py.kernels.quantized.encoding import (
@@ -20,7 +21,6 @@ from neurun_py.kernels.quantized.encoding import (
     defined_on_narrow,
     encoder_of,
     flip_of,
-    is_bytes,
     source_of,
     table_of,
     unsigned_of,

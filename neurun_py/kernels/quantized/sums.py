@@ -9,10 +9,11 @@ import numpy as np
 from neurun_py import semantics
 from neurun_py.contract import CompiledStep, Options
 from neurun_py.ir import Node, Rescale, ops
+from neurun_py.ir.graph import is_bytes
 from neurun_py.ir.tensor import INT32
 from neurun_py.kernels.axes.lines import Fold
 from neurun_py.kernels.axes.reduction import reduce_kernels
-from neurun_py.kernels.quantized.encoding import bytes_of, defined_on_bytes, flip_of, is_bytes, needs_bytes, zero_of
+from neurun_py.kernels.quantized.encoding import bytes_of, defined_on_bytes, flip_of, needs_bytes, zero_of
 from neurun_py.kernels.quantized.rescaling import Finish, finish_of, rescale_refusal
 from neurun_py.kernels.rule import BYTES_PER_SECOND, STEP_SECONDS, Context, Rule
 from neurun_py.simd import (

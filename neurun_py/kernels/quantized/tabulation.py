@@ -10,9 +10,10 @@ import numpy as np
 
 from neurun_py import semantics
 from neurun_py.ir import Node, Operand, TensorType, ops
+from neurun_py.ir.graph import is_bytes
 from neurun_py.ir.symbolic import typical
 from neurun_py.ir.tensor import BOOL
-from neurun_py.kernels.quantized.encoding import bounds_of, every_value, flip_of, is_bytes, needs_bytes
+from neurun_py.kernels.quantized.encoding import bounds_of, every_value, flip_of, needs_bytes
 
 # Below this, fitting a plane takes longer than it will ever save.
 LEAST_SIZE_FOR_A_PLANE = 2048

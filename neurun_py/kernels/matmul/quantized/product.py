@@ -9,10 +9,11 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from neurun_py.ir import Node, Operand, Rescale, ops
+from neurun_py.ir.graph import is_bytes
 from neurun_py.ir.symbolic import is_open, typical
 from neurun_py.ir.tensor import INT32
 from neurun_py.kernels.geometry import stride_phases
-from neurun_py.kernels.quantized.encoding import bytes_of, flip_of, is_bytes, needs_bytes, zero_of
+from neurun_py.kernels.quantized.encoding import bytes_of, flip_of, needs_bytes, zero_of
 from neurun_py.kernels.quantized.epilogue import byte_function
 from neurun_py.kernels.quantized.rescaling import rescale_refusal
 from neurun_py.kernels.rule import Context
