@@ -7,11 +7,11 @@ from neurun_py.errors import BackendError, ConfigError, InputError, ModelError, 
 
 if TYPE_CHECKING:
     from neurun_py.config import Config
+    from neurun_py.executable.specs import Quantization, TensorSpec
     from neurun_py.frontends.custom import register_operator
-    from neurun_py.ir import Quantization, TensorSpec
     from neurun_py.session import Session, load
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "BackendError",
     "Config",
@@ -30,8 +30,8 @@ __all__ = [
 # Imported on first use, so that `neurun --help` and a backend's child process start quickly.
 _HOMES = {
     "Config": "config",
-    "Quantization": "ir",
-    "TensorSpec": "ir",
+    "Quantization": "executable.specs",
+    "TensorSpec": "executable.specs",
     "Session": "session",
     "load": "session",
     "register_operator": "frontends.custom",

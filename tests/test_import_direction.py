@@ -14,9 +14,9 @@ MODULES = {path.relative_to(ROOT).with_suffix("").parts: path for path in sorted
 
 # From the bottom up.
 LAYERS = (
-    "errors", "interrupts", "ir", "semantics", "config", "passes", "tosa", "frontends", "simd", "contract", "kernels",
-    "backends", "lowering", "runtime", "compiler", "dump", "conformance", "tuning", "session", "__init__",
-    "compat", "onnx_backend", "cli", "__main__",
+    "errors", "interrupts", "executable", "ir", "semantics", "config", "passes", "tosa", "frontends", "simd",
+    "contract", "kernels", "backends", "lowering", "runtime", "compiler", "dump", "conformance", "tuning", "session",
+    "__init__", "compat", "onnx_backend", "cli", "__main__",
 )  # fmt: skip
 LAYER_OF = {name: number for number, name in enumerate(LAYERS)}
 # Graphs know nothing of machine code, and kernels nothing of files and rewrites.

@@ -10,7 +10,8 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from neurun_py.errors import InputError, printable
-from neurun_py.ir import TensorSpec, limits
+from neurun_py.executable import limits
+from neurun_py.ir import TensorSpec
 
 if TYPE_CHECKING:
     from PIL.Image import Image

@@ -8,7 +8,8 @@ from pathlib import Path
 import numpy as np
 
 from neurun_py.errors import InputError, printable
-from neurun_py.ir import TensorSpec, limits
+from neurun_py.executable import limits
+from neurun_py.ir import TensorSpec
 
 logger = logging.getLogger("neurun_py")
 

@@ -9,7 +9,7 @@ import yaml
 from neurun_py.config import textfile
 from neurun_py.config.schema import Located, shown, whole_number
 from neurun_py.errors import ConfigError, printable
-from neurun_py.ir import limits
+from neurun_py.executable import limits
 
 _NULLS = ("", "~", "null", "Null", "NULL")
 _CORE_TAGS = {f"tag:yaml.org,2002:{kind}" for kind in ("str", "int", "bool", "null", "seq", "map")}

@@ -7,7 +7,7 @@ from typing import Any
 
 from neurun_py.config.operation_names import operations_named, spellings
 from neurun_py.errors import ConfigError, printable
-from neurun_py.ir import limits
+from neurun_py.executable import limits
 
 VERSION = 1
 

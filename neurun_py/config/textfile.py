@@ -4,7 +4,7 @@ import math
 import os
 
 from neurun_py.errors import NeurunError, printable
-from neurun_py.ir import limits
+from neurun_py.executable import limits
 
 _ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252"]
 

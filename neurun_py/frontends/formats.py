@@ -3,9 +3,9 @@
 from pathlib import Path
 
 from neurun_py.errors import ModelError
+from neurun_py.executable import limits
 from neurun_py.frontends.model import Model
 from neurun_py.interrupts import imported
-from neurun_py.ir import limits
 
 FLATBUFFER_READERS = {b"TFL3": "tflite", b"CIR0": "tflite", b"TOSA": "tosa"}
 # ONNX has no magic. A ModelProto opens with the tag of one of its fields, nearly always that of `ir_version`.

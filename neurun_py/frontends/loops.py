@@ -10,8 +10,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from neurun_py.errors import InputError, ModelError, UnsupportedError
+from neurun_py.executable import limits
 from neurun_py.frontends.model import Arrays, Call, Control, Model
-from neurun_py.ir import TensorType, limits
+from neurun_py.ir import TensorType
 from neurun_py.ir.verifier import type_problem
 from neurun_py.semantics.random import MODULUS
 

@@ -10,9 +10,9 @@ from typing import Any
 
 from neurun_py.config import textfile
 from neurun_py.errors import ModelError, NeurunError, UnsupportedError, printable
+from neurun_py.executable import limits
 from neurun_py.frontends.formats import read_bytes
 from neurun_py.frontends.model import Model
-from neurun_py.ir import limits
 
 MANIFEST = "metadata/MANIFEST"
 MAJOR_VERSION = 1

@@ -8,10 +8,10 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from neurun_py.errors import ModelError, printable
+from neurun_py.executable.specs import Quantization
 from neurun_py.ir.constant import Constant
 from neurun_py.ir.layout import Layout
 from neurun_py.ir.ops.base import InvalidOperation, Op
-from neurun_py.ir.quantization import Quantization
 from neurun_py.ir.symbolic import Trace, settled
 from neurun_py.ir.tensor import Shape, TensorType
 

@@ -1,28 +1,9 @@
-"""What integers mean (`Quantization`), and how an operation brings a total to its output's scale (`Rescale`)."""
+"""How an operation brings a total to its output's scale."""
 
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 from enum import StrEnum
-
-
-@dataclass(frozen=True)
-class Quantization:
-    """`real = scale * (stored - zero_point)`, with one pair in all, or one for each index along `axis`."""
-
-    scales: tuple[float, ...]
-    zero_points: tuple[int, ...]
-    axis: int | None = None
-
-    @property
-    def scale(self) -> float:
-        (scale,) = self.scales
-        return scale
-
-    @property
-    def zero_point(self) -> int:
-        (zero_point,) = self.zero_points
-        return zero_point
 
 
 class Rounding(StrEnum):

@@ -5,10 +5,8 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from neurun_py.executable.specs import Quantization, Shape
 from neurun_py.ir.layout import Permutation, permute
-from neurun_py.ir.quantization import Quantization
-
-Shape = tuple[int, ...]
 
 BOOL = np.dtype(np.bool_)
 INT8 = np.dtype(np.int8)
@@ -65,13 +63,3 @@ class TensorType:
 
     def __str__(self) -> str:
         return f"{self.dtype}[{','.join(map(str, self.shape))}]"
-
-
-@dataclass(frozen=True)
-class TensorSpec:
-    """A model's input or output. An open dimension is its name in the file, or None where it has no name."""
-
-    name: str
-    shape: tuple[int | str | None, ...]
-    dtype: np.dtype
-    quantization: Quantization | None = None

@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from neurun_py.errors import ModelError, printable
-from neurun_py.ir import limits
+from neurun_py.executable import limits
 from neurun_py.ir.graph import Graph, Node, Operand
 from neurun_py.ir.ops.base import InvalidOperation, require
 from neurun_py.ir.ops.shape import Permute

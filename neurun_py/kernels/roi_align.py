@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from neurun_py.contract import CompiledStep, Options, buffer
-from neurun_py.ir import Node, limits, ops
+from neurun_py.executable import limits
+from neurun_py.ir import Node, ops
 from neurun_py.ir.symbolic import divides
 from neurun_py.ir.tensor import FLOAT32, INT64
 from neurun_py.kernels.rule import CYCLE, STEP_SECONDS, Context, Rule

@@ -4,7 +4,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from neurun_py.errors import ModelError, NeurunError, printable
-from neurun_py.ir import Graph, Node, limits, ops, verify
+from neurun_py.executable import limits
+from neurun_py.ir import Graph, Node, ops, verify
 from neurun_py.passes.rewriter import BackendSupport, Rewriter
 
 Observer = Callable[[str, Graph, str], None]

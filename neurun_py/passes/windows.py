@@ -3,7 +3,8 @@
 import math
 from dataclasses import replace
 
-from neurun_py.ir import Node, Operand, limits, ops
+from neurun_py.executable import limits
+from neurun_py.ir import Node, Operand, ops
 from neurun_py.ir.arithmetic import ceil_div
 from neurun_py.ir.symbolic import is_open
 from neurun_py.passes.constants import derived

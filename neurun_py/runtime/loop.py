@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from neurun_py.ir import limits
+from neurun_py.executable import limits
 from neurun_py.simd import Kernel, Pointer, parameters, routine, unrolled
 from neurun_py.simd.block import Form, flatten
 from neurun_py.simd.control import acquire, call_procedure, call_step, pause, raise_to, release, words_at

@@ -8,7 +8,8 @@ from dataclasses import dataclass, replace
 from neurun_py.backends.registry import BackendSet, blamed_on
 from neurun_py.contract import CompiledStep, Group, Memory, Options, Step, WeightStore
 from neurun_py.errors import BackendError, ModelError
-from neurun_py.ir import HOST, Graph, Node, Operand, limits, ops
+from neurun_py.executable import limits
+from neurun_py.ir import HOST, Graph, Node, Operand, ops
 from neurun_py.ir.fixing import FixedCopy
 from neurun_py.ir.symbolic import ShapeRange, Sizes, is_open, substituted
 from neurun_py.runtime.arena import Arena, plan_arena

@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 
 from neurun_py.errors import InputError
-from neurun_py.ir import limits, ops
+from neurun_py.executable import limits
+from neurun_py.ir import ops
 from neurun_py.semantics.registry import defines
 
 BAD_REGION = f"a region names no image of the batch, or a side of it is not within {limits.WINDOW_EXTENT} pixels"

@@ -7,8 +7,9 @@ from typing import Any
 import numpy as np
 
 from neurun_py.errors import InputError, printable
+from neurun_py.executable import limits
 from neurun_py.frontends import Model
-from neurun_py.ir import Shape, TensorSpec, TensorType, limits
+from neurun_py.ir import Shape, TensorSpec, TensorType
 from neurun_py.ir.verifier import type_problem
 
 

@@ -7,7 +7,7 @@ import neurun_py
 from neurun_py import Config, ConfigError
 from neurun_py.config.operation_names import pinnable, spellings
 from neurun_py.config.writing import as_yaml
-from neurun_py.ir import limits
+from neurun_py.executable import limits
 from support.commands import DIGITS, ROOT
 from support.opencl import require_device
 

@@ -11,7 +11,7 @@ import pytest
 import neurun_py
 from neurun_py.cli import COMMANDS
 from neurun_py.config import schema
-from neurun_py.ir import limits
+from neurun_py.executable import limits
 from support.commands import DIGITS, ROOT, SEVEN, install_plug_in, install_toy, neurun
 
 

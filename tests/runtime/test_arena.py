@@ -9,7 +9,8 @@ from neurun_py.backends.compiled import CompiledBackend
 from neurun_py.backends.registry import BackendSet
 from neurun_py.compiler.program import build_program
 from neurun_py.contract import CompiledStep, buffer
-from neurun_py.ir import limits, ops
+from neurun_py.executable import limits
+from neurun_py.ir import ops
 from neurun_py.kernels.rule import Rule
 from neurun_py.session import inside
 from neurun_py.simd import Kernel, Pointer, parameters

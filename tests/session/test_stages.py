@@ -9,7 +9,7 @@ import pytest
 from onnx import TensorProto, helper
 
 from neurun_py import InputError, ModelError, NeurunError
-from neurun_py.ir import limits
+from neurun_py.executable import limits
 from neurun_py.session import inside
 from support.compare import assert_close
 from support.onnx_builder import REFERENCE, OnnxBuilder

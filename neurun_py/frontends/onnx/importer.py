@@ -7,6 +7,7 @@ from contextlib import contextmanager
 import numpy as np
 
 from neurun_py.errors import InputError, ModelError, UnsupportedError, printable
+from neurun_py.executable import limits
 from neurun_py.frontends.known import KnownValues, NotKnown
 from neurun_py.frontends.onnx.builder import Builder
 from neurun_py.frontends.onnx.converters import CONVERTERS
@@ -16,7 +17,7 @@ from neurun_py.frontends.onnx.parser import schema_body
 from neurun_py.frontends.onnx.scope import Scope, Value
 from neurun_py.frontends.stages import Counted
 from neurun_py.frontends.unsupported import Unsupported
-from neurun_py.ir import Graph, Operand, limits, ops
+from neurun_py.ir import Graph, Operand, ops
 from neurun_py.ir.ops import InvalidOperation, require
 from neurun_py.ir.tensor import FLOAT32
 

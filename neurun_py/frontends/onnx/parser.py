@@ -10,6 +10,7 @@ import numpy as np
 from google.protobuf.message import DecodeError
 
 from neurun_py.errors import ModelError, UnsupportedError
+from neurun_py.executable import limits
 from neurun_py.frontends.custom import find_definition
 from neurun_py.frontends.onnx import converters, schemas
 from neurun_py.frontends.onnx.file import CUSTOM, FileGraph, FileNode, FileTensor, SchemaFunction
@@ -27,7 +28,7 @@ from neurun_py.frontends.onnx.tensors import (
 )
 from neurun_py.frontends.onnx.wire import parse_without_weights
 from neurun_py.frontends.unsupported import Unsupported
-from neurun_py.ir import Source, TensorSpec, TensorType, limits
+from neurun_py.ir import Source, TensorSpec, TensorType
 from neurun_py.ir.graph import describe_node
 from neurun_py.ir.ops import InvalidOperation, require
 from neurun_py.ir.tensor import FLOAT32

@@ -9,12 +9,13 @@ import numpy as np
 from flatbuffers.table import Table
 
 from neurun_py.errors import ModelError, UnsupportedError, printable
+from neurun_py.executable import limits
 from neurun_py.frontends.flatbuffer import Flatbuffer
 from neurun_py.frontends.tflite.readers import circle
 from neurun_py.frontends.tflite.schema import NEWEST_FORMAT, newest_version, unknown_field
 from neurun_py.frontends.tflite.sparse import Level, Sparsity
 from neurun_py.frontends.tflite.tensor import Blocks, FileTensor, type_name
-from neurun_py.ir import Quantization, limits
+from neurun_py.ir import Quantization
 
 ABSENT = -1  # the index of an optional input that is left out
 _OPERATOR_NAMES = {code: name for name, code in vars(circle.BuiltinOperator.BuiltinOperator).items() if name.isupper()}

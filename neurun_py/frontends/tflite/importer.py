@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from neurun_py.errors import InputError, ModelError, NeurunError
+from neurun_py.executable import limits
 from neurun_py.frontends.known import KnownValues, NotKnown, pinned
 from neurun_py.frontends.model import ValueNeeded
 from neurun_py.frontends.stages import Counted
@@ -15,7 +16,7 @@ from neurun_py.frontends.tflite.file import ABSENT, File, FileOperator, Subgraph
 from neurun_py.frontends.tflite.support import describe_missing
 from neurun_py.frontends.tflite.tensor import FileTensor
 from neurun_py.frontends.unsupported import MissingFeatures, Unsupported
-from neurun_py.ir import Graph, Operand, Shape, Source, TensorType, limits, ops
+from neurun_py.ir import Graph, Operand, Shape, Source, TensorType, ops
 from neurun_py.ir.graph import describe_node
 from neurun_py.ir.ops import InvalidOperation, require
 from neurun_py.ir.symbolic import equal, is_open

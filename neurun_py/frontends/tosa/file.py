@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 
 from neurun_py.errors import ModelError, UnsupportedError, printable
+from neurun_py.executable import limits
 from neurun_py.frontends.flatbuffer import Flatbuffer, Table
-from neurun_py.ir import Constant, Source, TensorType, limits
+from neurun_py.ir import Constant, Source, TensorType
 from neurun_py.ir.graph import describe_node
 from neurun_py.ir.tensor import BOOL, INT8
 from neurun_py.ir.verifier import type_problem

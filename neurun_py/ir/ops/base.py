@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import ClassVar, Self, TypeVar, dataclass_transform
 
-from neurun_py.ir import limits
+from neurun_py.executable import limits
 from neurun_py.ir.layout import Layout, Permutation, permute
 from neurun_py.ir.quantization import Rescale
 from neurun_py.ir.records import is_ours, with_shared_methods

@@ -1,6 +1,6 @@
 """Convolutions. Weights keep the order given here in every layout; backends pack them at load."""
 
-from neurun_py.ir import limits
+from neurun_py.executable import limits
 from neurun_py.ir.ops.base import (
     NO_CLAMP,
     NO_PADDING,

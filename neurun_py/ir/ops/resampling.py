@@ -3,7 +3,7 @@
 import math
 from typing import Literal
 
-from neurun_py.ir.limits import RESIZE_EXTENT
+from neurun_py.executable.limits import RESIZE_EXTENT
 from neurun_py.ir.ops.base import Pair, Spatial, operation, require, require_extents
 from neurun_py.ir.tensor import TensorType
 

@@ -10,7 +10,7 @@ from circle_schema import circle
 
 import neurun_py
 from neurun_py import ConfigError, ModelError, NeurunError, UnsupportedError, frontends
-from neurun_py.ir import limits
+from neurun_py.executable import limits
 from support.compare import assert_close, assert_equal
 from support.peers import random_feed, run_litert
 from support.random_tflite import random_graph

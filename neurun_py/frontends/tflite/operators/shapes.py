@@ -4,9 +4,10 @@ import math
 
 import numpy as np
 
+from neurun_py.executable import limits
 from neurun_py.frontends.tflite.importer import Site
 from neurun_py.frontends.tflite.operators.table import converts, resolve_axis
-from neurun_py.ir import Operand, Shape, limits, ops
+from neurun_py.ir import Operand, Shape, ops
 from neurun_py.ir.ops import require
 from neurun_py.ir.symbolic import deferred, is_open
 

@@ -1,0 +1,1 @@
+"""What compiling ends in, and all that running needs: plain data."""
