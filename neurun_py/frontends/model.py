@@ -1,13 +1,13 @@
 """What every reader returns: a parsed file, from which graphs are built for given shapes."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
+from neurun_py.executable.controls import Control
 from neurun_py.ir import Graph, Shape, Source, TensorSpec
 
 
@@ -28,44 +28,20 @@ class Binding:
     dtypes: Mapping[str, np.dtype] = field(default_factory=dict)  # for inputs whose type shows only at run time
 
 
-# Arrays by name. Between stages, a sequence is a list of arrays.
-Arrays = dict[str, Any]
-Call = Callable[["Model", Arrays], Arrays]
-
-
-class Control(ABC):
-    """A branch, a loop or a call that the data steers. Its bodies are models, each with plans of its own."""
-
-    title: str  # names the node
-    bodies: Mapping[str, "Model"]  # by their role
-
-    @abstractmethod
-    def run(self, arrays: Arrays, call: Call, sketch: Call) -> Arrays:
-        """Its outputs, from all that is computed so far. `sketch` gives only the shapes that `call` would."""
-
-    @abstractmethod
-    def sketch(self, arrays: Arrays, sketch: Call) -> Arrays:
-        """Pass through each body once, and give outputs of likely shapes."""
-
-
 @dataclass(frozen=True)
 class Stage:
     """As much of a model as can be planned before any of it has run. `controls` run after it, and then the `rest`."""
 
     graph: Graph
     controls: Sequence[Control] = ()
-    rest: "Model | None" = None
+    inner: Sequence["Model"] = ()  # the bodies of the controls, and the rest
+    rest: int | None = None  # an index into `inner`
     sequences: Mapping[str, Sequence[str]] = field(default_factory=dict)  # the graph's outputs that make up each
 
     @property
     def is_whole(self) -> bool:
         """Whether the graph's outputs are just the model's."""
-        return not (self.controls or self.rest or self.sequences or self.graph.counts)
-
-
-def item_name(sequence: str, index: int) -> str:
-    """The input or output that stands for one tensor of a sequence."""
-    return f"{sequence}\0{index}"
+        return not (self.inner or self.sequences or self.graph.counts)
 
 
 class Model(ABC):

@@ -4,10 +4,14 @@ from collections.abc import Callable, Container, Iterable, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
+from neurun_py.executable.controls import Control
 from neurun_py.frontends.known import NotKnown
-from neurun_py.frontends.model import Control
 from neurun_py.ir import Graph, Operand, Source, TensorSpec
 from neurun_py.ir.symbolic import is_open, settled
+
+# A short loop is unrolled, which lets the passes see through it.
+MOST_UNROLLED = 16
+MOST_UNROLLED_NODES = 1024  # which bounds the time to load loops within loops
 
 FileNode = TypeVar("FileNode")
 Names = Callable[[FileNode], Iterable[str]]

@@ -6,9 +6,11 @@ from typing import NamedTuple
 import numpy as np
 
 from neurun_py.errors import NeurunError
+from neurun_py.executable.controls import item_name
 from neurun_py.frontends import Model
-from neurun_py.frontends.model import Arrays, Call, item_name
 from neurun_py.ir import Graph, ops
+from neurun_py.runtime import controls
+from neurun_py.runtime.controls import Arrays, Call
 from neurun_py.runtime.outside import Caches
 from neurun_py.session.plans import Chosen, Feed, PlanCache, StagePlan, placeholder
 
@@ -33,7 +35,9 @@ def run(cache: PlanCache, feed: Arrays, watch: Watcher | None = None, caches: Ca
             return results
         arrays = _joined(arrays, results, plan)
         for control in stage.controls:
-            arrays |= control.run(arrays, _caller(plan, watch), _Sketch(_LIKELY_COUNT).bodies(plan))
+            arrays |= controls.run(
+                control, arrays, _caller(plan, watch), _Sketch(_LIKELY_COUNT).bodies(plan), cache.model.origin
+            )
         if stage.rest is None:
             assigned = [name for name in cache.model.carried if type(arrays.get(name)) is np.ndarray]
             return {name: arrays[name] for name in (*(spec.name for spec in cache.model.outputs), *assigned)}
@@ -85,14 +89,16 @@ class _Sketch:
             plan, stage = chosen.plan, chosen.plan.stage
             arrays = _joined(arrays, dict(self._outputs(plan.program.at(chosen.sizes).plan.graph)), plan)
             for control in stage.controls:
-                arrays |= control.sketch(arrays, self.bodies(plan, (*here, control.title)))
+                arrays |= controls.sketch(
+                    control, arrays, self.bodies(plan, (*here, control.title)), cache.model.origin
+                )
             if stage.rest is None:
                 return {spec.name: arrays[spec.name] for spec in cache.model.outputs}
             stages, number = plan.inner[stage.rest], number + 1
 
     def bodies(self, plan: StagePlan, path: tuple[str, ...] = ()) -> Call:
-        def sketch(model: Model, feed: Arrays) -> Arrays:
-            role = next(role for each in plan.stage.controls for role, body in each.bodies.items() if body is model)
+        def sketch(model: int, feed: Arrays) -> Arrays:
+            role = next(body.role for each in plan.stage.controls for body in each.bodies if body.model == model)
             return self.model(plan.inner[model], feed, (*path, role))
 
         return sketch

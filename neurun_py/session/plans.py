@@ -49,15 +49,15 @@ class StagePlan:
     stage: Stage
     program: Program
     why_exact: str  # why it serves one shape where a range was wanted
-    inner: dict[Model, "PlanCache"] = field(default_factory=dict)  # for the bodies of its controls, and for the rest
+    inner: list["PlanCache"] = field(default_factory=list)  # for the bodies of its controls, and for the rest
 
     @property
     def held_bytes(self) -> int:
-        return self.program.held_bytes + sum(cache.held_bytes for cache in self.inner.values())
+        return self.program.held_bytes + sum(cache.held_bytes for cache in self.inner)
 
     def release_arenas(self) -> None:
         self.program.release_arenas()
-        for plan in [plan for cache in self.inner.values() for plan in cache.plans]:
+        for plan in [plan for cache in self.inner for plan in cache.plans]:
             plan.release_arenas()
 
 
@@ -188,8 +188,7 @@ class PlanCache:
             )
         shapes = program.plan.range or ShapeRange(symbols.trace)
         plan = StagePlan(signature, shapes, tuple(symbols.binding.values), stage, program, why)
-        for model in filter(None, [*(body for each in stage.controls for body in each.bodies.values()), stage.rest]):
-            plan.inner[model] = PlanCache(model, self.config, self.backends, self.weights)
+        plan.inner = [PlanCache(model, self.config, self.backends, self.weights) for model in stage.inner]
         return plan
 
     def _import(self, symbols: Symbols) -> Stage:

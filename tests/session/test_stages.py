@@ -86,7 +86,7 @@ def test_a_loop_runs_until_its_data_stops_it(config):
         for count, f in [(50, 2), (3, 2), (0, 2), (40, 1)]
     ]
     session = check_feeds(b, outputs, feeds, config)
-    (body,) = inside(session).plans.latest.plan.inner.values()
+    (body,) = inside(session).plans.latest.plan.inner
     assert len(body.plans) <= 2
 
 

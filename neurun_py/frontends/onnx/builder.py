@@ -31,7 +31,7 @@ class Builder:
     node: FileNode
     scope: Scope
     import_graph: Callable[[FileGraph, Sequence[Value], Scope], list[Value]]
-    seed_factor: Operand | None  # within a loop; see `loops.SEED_FACTOR`
+    seed_factor: Operand | None  # within a loop; see `SEED_FACTOR`
 
     def inline(self, body: FileGraph, inputs: Sequence[Value]) -> list[Value]:
         """Import a branch or a loop's body, which may read the names around this node."""

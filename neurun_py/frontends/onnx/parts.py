@@ -9,8 +9,8 @@ from operator import attrgetter
 import numpy as np
 
 from neurun_py.errors import ModelError, UnsupportedError, printable
-from neurun_py.frontends.loops import SEED_FACTOR, Body, Branch, Loop, Scanned
-from neurun_py.frontends.model import Binding, Control, Model, Stage, item_name
+from neurun_py.executable.controls import SEED_FACTOR, Body, Branch, Control, Loop, Scanned, item_name
+from neurun_py.frontends.model import Binding, Model, Stage
 from neurun_py.frontends.onnx.converters.control import ScanForm, number_shape
 from neurun_py.frontends.onnx.file import FileGraph, FileNode, SchemaFunction
 from neurun_py.frontends.onnx.importer import Importer
@@ -62,6 +62,7 @@ class _Staging:
         self._given = {spec.name for spec in part.inputs}
         self._importer.seed_factor = graph.inputs.get(SEED_FACTOR)
         self._sequences: dict[str, list[str]] = {}
+        self._models: list[Model] = []
 
     def stage(self) -> Stage:
         part, graph, scope = self._part, self._graph, self._scope
@@ -74,7 +75,9 @@ class _Staging:
             if name not in late or name in scope:
                 self._export(name, self._as_declared(name, scope[name]))
         rest = self._rest(waiting, late)
-        stage = Stage(graph, [control for _, control in left if control], rest, self._sequences)
+        inner = [*self._models, rest] if rest else self._models
+        controls = [control for _, control in left if control]
+        stage = Stage(graph, controls, inner, len(self._models) if rest else None, self._sequences)
         drop_unused(graph, inputs=not stage.is_whole or part.declared is None)
         own = {*part.graph.folded, *(source for node in part.graph.nodes for source in all_sources(node))}
         own.difference_update(source for node, _ in left for source in all_sources(node))
@@ -175,38 +178,39 @@ class _Staging:
         self._scope.halves.update(node.half_outputs)
         title, outputs = str(node), node.outputs
 
-        def body(graph: FileGraph, arguments: Sequence[TensorSpec | None]) -> Body:
+        def body(role: str, graph: FileGraph, arguments: Sequence[TensorSpec | None]) -> Body:
             require(len(arguments) <= len(graph.inputs), f"its body takes {len(graph.inputs)} inputs")
             given = {name: x and replace(x, name=name) for name, x in itertools.zip_longest(graph.inputs, arguments)}
             repeats = node.kind in ("Loop", "Scan")
-            return Body(self._inner(graph, given, graph.captures, repeats), graph.inputs, graph.outputs)
+            self._models.append(self._inner(graph, given, graph.captures, repeats))
+            captures = tuple(spec.name for spec in self._models[-1].inputs if spec.name not in given)
+            return Body(role, len(self._models) - 1, graph.inputs, graph.outputs, captures)
 
         if node.body:
             types = tuple(x.type if isinstance(x, Operand) else None for x in values)
             called = schema_body(node, node.body, types) if isinstance(node.body, SchemaFunction) else node.body
-            return Branch(title=title, inputs=node.inputs, outputs=outputs, parts={"body": body(called, specs)})
+            return Branch(title, node.inputs, outputs, (body("body", called, specs),))
         if node.kind == "If":
-            parts = {role: body(node.attributes[f"{role}_branch"], []) for role in ("then", "else")}
-            require(
-                all(len(each.results) == len(outputs) for each in parts.values()), "its branches give other outputs"
-            )
-            return Branch(title=title, inputs=(), outputs=outputs, parts=parts, condition=node.inputs[0])
+            bodies = tuple(body(role, node.attributes[f"{role}_branch"], []) for role in ("then", "else"))
+            require(all(len(each.results) == len(outputs) for each in bodies), "its branches give other outputs")
+            return Branch(title, (), outputs, bodies, node.inputs[0])
         graph = node.attributes["body"]
         if node.kind == "Loop":
             count, condition, *states = (*node.inputs, "", "")[: max(2, len(node.inputs))]
             require(all(states) and len(states) <= len(graph.outputs) - 1 >= len(outputs), "its body gives too little")
             number = TensorSpec("", number_shape(graph), INT64)
-            parts = {"body": body(graph, [number, TensorSpec("", (), BOOL), *specs[2:]])}
-            collected = [Scanned()] * (len(graph.outputs) - 1 - len(states))
+            bodies = (body("body", graph, [number, TensorSpec("", (), BOOL), *specs[2:]]),)
+            collected = (Scanned(),) * (len(graph.outputs) - 1 - len(states))
             return Loop(
                 title=title,
-                inputs=states,
+                inputs=tuple(states),
                 outputs=outputs,
-                parts=parts,
+                bodies=bodies,
+                declared_rows=self._models[-1].outputs[1 + len(states) :],
                 collected=collected,
                 is_counted=True,
                 number_shape=number_shape(graph),
-                count=count,
+                trip_count=count,
                 condition=condition,
             )
         form = ScanForm.of(node)
@@ -215,9 +219,9 @@ class _Staging:
             shape = list(specs[position].shape)  # type: ignore[union-attr]
             del shape[axis]
             specs[position] = replace(specs[position], shape=tuple(shape))  # type: ignore[type-var]
-        scanned, collected = ([Scanned(*each) for each in side] for side in (form.inputs, form.outputs))
-        parts = {"body": body(graph, specs)}
-        return Loop(title=title, inputs=node.inputs, outputs=outputs, parts=parts, scanned=scanned, collected=collected)
+        scanned, collected = (tuple(Scanned(*each) for each in side) for side in (form.inputs, form.outputs))
+        bodies = (body("body", graph, specs),)
+        return Loop(title, node.inputs, outputs, bodies, scanned, collected, self._models[-1].outputs[form.states :])
 
 
 def _computed_as(dtype: np.dtype) -> np.dtype:

@@ -8,8 +8,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from neurun_py.errors import ModelError, UnsupportedError
-from neurun_py.frontends.loops import Body, Branch, Loop
-from neurun_py.frontends.model import Binding, Control, Model, Stage
+from neurun_py.executable.controls import Body, Branch, Control, Loop
+from neurun_py.frontends.model import Binding, Model, Stage
 from neurun_py.frontends.stages import Counted, account_for_nodes, drop_unused, export, import_early, spec_of
 from neurun_py.frontends.tflite.file import ABSENT, File, FileOperator, Subgraph
 from neurun_py.frontends.tflite.importer import Caller, Importer, Value, Variables
@@ -64,6 +64,7 @@ class _Staging:
         self._importer = importer = Importer(part.file, graph, CONVERTERS, binding.values, variables, part.callers)
         self._values: dict[int, Value] = {}
         self._unassigned: dict[str, Sequence[str]] = {}
+        self._models: list[Model] = []
         for index, fixed in part.fixed.items():
             tensor = part.subgraph.tensors[index]
             if isinstance(fixed, str):
@@ -94,7 +95,9 @@ class _Staging:
             elif value:
                 self._hand_on([name])
         rest = self._rest(waiting, [operator for operator, control in left if control])
-        stage = Stage(graph, [control for _, control in left if control], rest, self._unassigned)
+        inner = [*self._models, rest] if rest else self._models
+        controls = [control for _, control in left if control]
+        stage = Stage(graph, controls, inner, len(self._models) if rest else None, self._unassigned)
         drop_unused(graph, inputs=not (stage.is_whole and part.is_first))
         own = {importer.source(part.subgraph, operator) for operator in part.operators}
         own -= {importer.source(part.subgraph, operator) for operator, _ in left}
@@ -224,7 +227,7 @@ class _Staging:
         if any(results[position].is_resource for position in returned):
             raise Unsupported(f"{operator.kind} on data that chooses between handles")
         variables = self._resources(operator)
-        inputs = [*(given[position].name for position in taken), *variables]
+        inputs = (*(given[position].name for position in taken), *variables)
         self._hand_on([*condition, *inputs])
         callers = (*part.callers, importer.caller(part.subgraph, operator))
 
@@ -234,15 +237,14 @@ class _Staging:
             places, kept = ([0], ()) if role == "condition" else (returned, variables)
             outputs = [*(callee.tensors[callee.outputs[position]].name for position in places), *kept]
             inner = self._inner(specs, outputs, {callee.inputs[position]: x for position, x in fixed.items()})
-            return Body(
-                replace(inner, subgraph=callee, operators=callee.operators, callers=callers), arguments, outputs
-            )
+            self._models.append(replace(inner, subgraph=callee, operators=callee.operators, callers=callers))
+            return Body(role, len(self._models) - 1, tuple(arguments), tuple(outputs))
 
-        title, parts = importer.title(part.subgraph, operator), {role: as_body(role, x) for role, x in callees.items()}
-        outputs = [*(results[position].name for position in returned), *variables]
+        title, bodies = importer.title(part.subgraph, operator), tuple(as_body(role, x) for role, x in callees.items())
+        outputs = (*(results[position].name for position in returned), *variables)
         if is_loop:
-            return Loop(title=title, inputs=inputs, outputs=outputs, parts=parts)
-        return Branch(title=title, inputs=inputs, outputs=outputs, parts=parts, condition="".join(condition))
+            return Loop(title, inputs, outputs, bodies)
+        return Branch(title, inputs, outputs, bodies, "".join(condition))
 
     def _check_call(self, operator: FileOperator, callees: Mapping[str, Subgraph]) -> None:
         file, own = self._part.file, self._part.subgraph

@@ -179,7 +179,7 @@ def test_a_computed_count_binds_the_next_stage(backend):
         *b.op("TOPK_V2", x, count, out=[b.tensor(), ints(b)]),
     ]
     session = check(b, outputs, [{"x": noise(100) + shift} for shift in (0, 0.3, -0.4)], backend)
-    (rest,) = inside(session).plans.latest.plan.inner.values()
+    (rest,) = inside(session).plans.latest.plan.inner
     assert len(rest.plans) == 1
 
 

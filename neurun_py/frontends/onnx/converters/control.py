@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from neurun_py.frontends.known import NotKnown
-from neurun_py.frontends.loops import MOST_UNROLLED, MOST_UNROLLED_NODES
 from neurun_py.frontends.onnx.builder import Builder
 from neurun_py.frontends.onnx.converters.registry import converts
 from neurun_py.frontends.onnx.file import FileGraph, FileNode
+from neurun_py.frontends.stages import MOST_UNROLLED, MOST_UNROLLED_NODES
 from neurun_py.frontends.unsupported import Unsupported
 from neurun_py.ir import Operand, Shape, ops
 from neurun_py.ir.ops import require

@@ -4,7 +4,7 @@ For any other these raise `NotKnown`, and a control runs its subgraphs.
 """
 
 from neurun_py.frontends.known import NotKnown
-from neurun_py.frontends.loops import MOST_UNROLLED, MOST_UNROLLED_NODES
+from neurun_py.frontends.stages import MOST_UNROLLED, MOST_UNROLLED_NODES
 from neurun_py.frontends.tflite.importer import Site
 from neurun_py.frontends.tflite.operators.table import converts
 from neurun_py.frontends.tflite.variables import reached, reaches
