@@ -31,6 +31,9 @@ class NodeArg:
     type: str
     shape: list[int | str | None]
 
+    def __hash__(self) -> int:
+        return hash(self.name)
+
 
 class _Output(NodeArg):
     """Most clients want only the name, and inferring the rest takes longer than loading many a model."""
@@ -45,6 +48,8 @@ class _Output(NodeArg):
 
     def __eq__(self, other: object) -> bool:
         return self._describe() == other
+
+    __hash__ = NodeArg.__hash__
 
     def __repr__(self) -> str:
         return repr(self._describe())
@@ -62,6 +67,16 @@ class ModelMetadata:
     domain: str = ""
     description: str = ""
     version: int = 0
+
+
+class _Gives:
+    """An attribute that gives what a method does. Unlike a property, it lets a subclass assign its own value."""
+
+    def __init__(self, method: Callable[[Any], Any]) -> None:
+        self._method = method
+
+    def __get__(self, session: Any, owner: type | None = None) -> Any:
+        return self if session is None else self._method(session)
 
 
 class InferenceSession:
@@ -85,7 +100,7 @@ class InferenceSession:
     ) -> None:
         options = sess_options or SessionOptions()
         settings = session_options.with_options(Config.of(installation.config_or(config)), options)
-        edits = getattr(options, "_edits", None)
+        edits = onnx_loading.edits_of(options, path_or_bytes)
         self.__adopt(onnx_loading.load(path_or_bytes, settings, edits), options, path_or_bytes)
         others.pop("enable_fallback", None)  # see `disable_fallback`
         ignored = [
@@ -144,6 +159,15 @@ class InferenceSession:
 
     def get_provider_options(self) -> dict[str, dict[str, str]]:
         return {PROVIDER: {}}
+
+    # Clients read ONNX Runtime's private attributes.
+    _inputs_meta = _Gives(get_inputs)
+    _outputs_meta = _Gives(get_outputs)
+    _overridable_initializers = _Gives(get_overridable_initializers)
+    _model_meta = _Gives(get_modelmeta)
+    _sess_options = _Gives(get_session_options)
+    _providers = _Gives(get_providers)
+    _provider_options = _Gives(get_provider_options)
 
     def set_providers(
         self, providers: Sequence[Any] | None = None, provider_options: Sequence[Mapping[str, Any]] | None = None
@@ -231,7 +255,9 @@ class InferenceSession:
     def __as_arrays(self, feed: Mapping[str, Any]) -> dict[str, Any]:
         arrays = dict(feed)
         for name, value in feed.items():
-            if type(value) is not np.ndarray:
+            if value is None:  # as if it were not there
+                del arrays[name]
+            elif type(value) is not np.ndarray:
                 arrays[name] = value = _as_array(value, self.__input_types.get(name))
             # ONNX Runtime does not check the shape of a scalar, and clients give it as a list of one.
             if name in self.__scalars and isinstance(value, np.ndarray) and value.size == 1:

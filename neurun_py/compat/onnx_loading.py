@@ -1,20 +1,24 @@
 """From the arguments of an `InferenceSession` to a neurun-py session."""
 
 import os
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from neurun_py import frontends
-from neurun_py.compat import installation
+from neurun_py.compat import installation, native_options
 from neurun_py.compat.environment import PROVIDER
 from neurun_py.compat.errors import also, invalid_argument
 from neurun_py.compat.reloads import Reloads
-from neurun_py.compat.session_options import GraphOptimizationLevel, ModelEdits
+from neurun_py.compat.session_options import GraphOptimizationLevel, ModelEdits, entries_by_key
 from neurun_py.config import Config
 from neurun_py.errors import ModelError, UnsupportedError, printable
 from neurun_py.frontends import Model
 from neurun_py.session import Session
 from neurun_py.simd.building import collection_paused
+
+if TYPE_CHECKING:
+    import onnx
 
 Source = str | os.PathLike[str] | bytes
 
@@ -39,32 +43,82 @@ def load(source: Source, config: Config, edits: ModelEdits | None) -> Session:
         raise also(error, *kinds) from None
 
 
+def edits_of(options: Any, source: Source) -> ModelEdits | None:
+    """What session options change in this model."""
+    if not native_options.is_native(options):
+        return getattr(options, "_edits", None)
+    try:
+        graph = _parsed(source).graph
+    except ModelError:
+        return None  # the reader takes other formats too, and has the better words for a bad file
+    names = sorted({dim.dim_param for dim in _open_dims(graph)} - {""})
+    denotations = sorted({dim.denotation.lower() for dim in _open_dims(graph)} - {""})
+    dims = [{"dim_param": name} for name in names] + [{"denotation": name} for name in denotations]
+    try:
+        extents, arrays = native_options.overrides(options, dims, dict(_weights(graph)))
+    except Exception as error:  # ONNX Runtime's errors have no other base
+        raise invalid_argument(
+            f"{_origin(source)}: cannot read ONNX Runtime's own SessionOptions, so use those of neurun_py.compat: "
+            + printable(str(error))
+        ) from None
+    by_name = {name: n for name, n in zip(names, extents, strict=False) if n is not None}
+    by_denotation = {name: n for name, n in zip(denotations, extents[len(names) :], strict=True) if n is not None}
+    return ModelEdits(by_name, by_denotation, arrays)
+
+
 def _read(source: Source, edits: ModelEdits | None) -> Model:
     if not edits:
         return frontends.read(source)
     import onnx
-    from google.protobuf.message import DecodeError
 
     # The file may be incomplete without the edits, so it cannot go through the reader first.
-    path = Path(source) if isinstance(source, str | os.PathLike) else None
-    origin = printable(str(path)) if path else frontends.FROM_BYTES
-    try:
-        proto = onnx.ModelProto.FromString(path.read_bytes() if path else source)
-    except (OSError, DecodeError) as error:
-        raise ModelError(f"{origin}: cannot read it as ONNX: {getattr(error, 'strerror', None) or error}") from None
-    graph = proto.graph
-    for dim in (dim for info in (*graph.input, *graph.output) for dim in info.type.tensor_type.shape.dim):
+    proto, origin = _parsed(source), _origin(source)
+    for dim in _open_dims(proto.graph):
         extent = edits.by_name.get(dim.dim_param, edits.by_denotation.get(dim.denotation.lower()))
-        if extent is not None and not dim.HasField("dim_value"):
+        if extent is not None:
             dim.dim_value = extent
-    for tensor in graph.initializer:
-        if (array := edits.initializers.get(tensor.name)) is not None:
-            given = onnx.numpy_helper.from_array(array, tensor.name)
+    for name, tensor in _weights(proto.graph):
+        if (array := edits.initializers.get(name)) is not None:
+            given = onnx.numpy_helper.from_array(array, name)
             if (given.data_type, given.dims) != (tensor.data_type, tensor.dims):
-                raise invalid_argument(f'{origin}: initializer "{printable(tensor.name)}" has another type or shape')
+                raise invalid_argument(f'{origin}: initializer "{printable(name)}" has another type or shape')
             tensor.CopyFrom(given)
+    path = Path(source) if isinstance(source, str | os.PathLike) else None
     folders = (path.parent, path.resolve().parent) if path else ()
     return frontends.read_bytes(proto.SerializeToString(), origin, *folders)
+
+
+def _origin(source: Source) -> str:
+    return printable(str(Path(source))) if isinstance(source, str | os.PathLike) else frontends.FROM_BYTES
+
+
+def _parsed(source: Source) -> "onnx.ModelProto":
+    import onnx
+    from google.protobuf.message import DecodeError
+
+    try:
+        return onnx.ModelProto.FromString(
+            Path(source).read_bytes() if isinstance(source, str | os.PathLike) else source
+        )
+    except (OSError, DecodeError, TypeError) as error:
+        reason = getattr(error, "strerror", None) or error
+        raise ModelError(f"{_origin(source)}: cannot read it as ONNX: {reason}") from None
+
+
+def _open_dims(graph: "onnx.GraphProto") -> list["onnx.TensorShapeProto.Dimension"]:
+    shapes = (info.type.tensor_type.shape for info in (*graph.input, *graph.output))
+    return [dim for shape in shapes for dim in shape.dim if not dim.HasField("dim_value")]
+
+
+def _weights(graph: "onnx.GraphProto") -> Iterator[tuple[str, "onnx.TensorProto"]]:
+    """All that ONNX Runtime takes for initializers: Constant nodes too, and those of branches and loops."""
+    yield from ((tensor.name, tensor) for tensor in graph.initializer)
+    for node in graph.node:
+        for attribute in node.attribute:
+            if node.op_type == "Constant" and node.output and attribute.HasField("t"):
+                yield node.output[0], attribute.t
+            elif attribute.HasField("g"):
+                yield from _weights(attribute.g)
 
 
 def write_optimised(source: Source, options: Any, disabled_optimizers: Any) -> bool:
@@ -78,7 +132,7 @@ def write_optimised(source: Source, options: Any, disabled_optimizers: Any) -> b
     # Higher levels write operators in ONNX Runtime's private layouts, which could not be loaded here again.
     level = min(int(options.graph_optimization_level), GraphOptimizationLevel.ORT_ENABLE_EXTENDED)
     theirs.graph_optimization_level = real["GraphOptimizationLevel"](int(level))
-    for key, value in getattr(options, "_entries", {}).items():
+    for key, value in entries_by_key(options).items():
         theirs.add_session_config_entry(key, value)
     session_class = real["InferenceSession"]
     session_class.__init__(

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from neurun_py.compat import native_options
 from neurun_py.compat.environment import PROVIDER
 from neurun_py.compat.errors import BadArgument, BadCall
 from neurun_py.config import Config
@@ -150,12 +151,18 @@ def ignored_options(options: Any) -> Iterator[str]:
                 yield f"{option.name}={getattr(value, 'name', value)}"
     yield from entries(options)
     yield from ignored_providers(getattr(options, "_providers", ()), None)
+    if native_options.is_native(options) and options.has_providers():
+        yield "the providers of the options"
     yield from (f"the operators of {path}" for path in getattr(options, "_libraries", ()))
 
 
 def entries(options: Any) -> list[str]:
-    """Those of session or run options. ONNX Runtime's own classes do not reveal theirs."""
-    return [f"{key}={value}" for key, value in getattr(options, "_entries", {}).items()]
+    return [f"{key}={value}" for key, value in entries_by_key(options).items()]
+
+
+def entries_by_key(options: Any) -> dict[str, str]:
+    """Those of session or run options."""
+    return native_options.entries(options) if native_options.is_native(options) else getattr(options, "_entries", {})
 
 
 def ignored_providers(providers: Sequence[Any] | None, options: Sequence[Mapping[str, Any]] | None) -> Iterator[str]:

@@ -246,14 +246,68 @@ def test_the_shapes_and_types_of_outputs_are_inferred():
     assert signature(compat.InferenceSession(model)) == signature(ort.InferenceSession(model))
 
 
-def test_options_fix_open_dimensions_and_replace_initializers(path):
+@pytest.mark.parametrize("runtime", [compat, ort])
+def test_private_attributes_node_args_as_keys_and_none_in_a_feed(path, runtime):
+    session = runtime.InferenceSession(path)
+    assert [(arg.name, arg.shape) for arg in session._inputs_meta] == [("x", ["batch", 4]), ("ids", [None])]
+    assert [arg.name for arg in session._outputs_meta] == ["t1", "t3"]
+    assert (session._model_meta.version, session._providers) == (3, ["CPUExecutionProvider"])
+    numbers = {arg: n for n, arg in enumerate([*session.get_inputs(), *session.get_outputs()])}
+    assert [numbers[arg] for arg in (*session.get_inputs(), *session.get_outputs())] == [0, 1, 2, 3]
+    assert_close(session.run(None, {**FEED, "unused": None}), session.run(None, FEED))
+    with pytest.raises(Exception, match="ids"):
+        session.run(None, {**FEED, "ids": None})
+    session._inputs_meta = []
+    assert session._inputs_meta == []
+
+
+@pytest.mark.parametrize("way", ["initializer", "constant node", "external", "file in memory", "none"])
+def test_onnx_runtimes_own_options_replace_weights(way, tmp_path, monkeypatch, caplog):
+    monkeypatch.chdir(tmp_path)
+    model = onnx.parser.parse_model("""<ir_version: 9, opset_import: ["": 18]> g(float[n] x) => (float[n] y)
+        { c = Constant<value = float[2] {3, 4}>()  m = Mul(x, w)  y = Add(m, c) }""")
+    model.graph.initializer.append(onnx.numpy_helper.from_array(np.float32([1, 2]), "w"))
+    onnx.save(model, "m.onnx", save_as_external_data=way != "initializer", location="w.bin", size_threshold=0)
+    options, array = ort.SessionOptions(), np.float32([5, 6])
+    value = ort.OrtValue.ortvalue_from_numpy(array)
+    if way == "external":
+        options.add_external_initializers(["w"], [value])
+    elif way == "file in memory":
+        options.add_external_initializers_from_files_in_memory(["w.bin"], [array], [8])
+    elif way != "none":
+        options.add_initializer("w" if way == "initializer" else "c", value)
+    options.add_session_config_entry("session.set_denormal_as_zero", "0")
+    options.enable_profiling, options.optimized_model_filepath = True, "optimised.onnx"
+    feed = {"x": np.float32([1, 10])}
+    ours = compat.InferenceSession("m.onnx", options, config=REFERENCE).run(None, feed)
+    assert "session.set_denormal_as_zero=0" in caplog.text
+    assert options.enable_profiling
+    assert {file.name for file in tmp_path.iterdir()} <= {"m.onnx", "w.bin"}
+    options.enable_profiling, options.optimized_model_filepath = False, ""
+    options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+    assert_close(ours, ort.InferenceSession("m.onnx", options).run(None, feed))
+    assert (ours[0].tolist() == [4, 24]) == (way == "none")
+
+
+def test_own_options_that_cannot_be_read_are_refused_and_run_entries_reported(path, caplog):
+    options, run_options = ort.SessionOptions(), ort.RunOptions()
+    run_options.add_run_config_entry("memory.enable_memory_arena_shrinkage", "cpu:0")
+    compat.InferenceSession(path, options, config=REFERENCE).run(None, FEED, run_options)
+    assert "shrinkage=cpu:0" in caplog.text
+    options.add_session_config_entry("session.load_model_format", "ORT")
+    with pytest.raises(InputError, match="cannot read ONNX Runtime's own SessionOptions"):
+        compat.InferenceSession(path, options)
+
+
+@pytest.mark.parametrize("maker", [compat, ort])
+def test_options_fix_open_dimensions_and_replace_initializers(path, maker):
     model = onnx.load(path)
     model.graph.input[1].type.tensor_type.shape.dim[0].denotation = "DATA_TIME"
     onnx.save(model, path)
     sessions, weights = [], np.arange(12, dtype=np.float32).reshape(4, 3)
-    values = [runtime.OrtValue.ortvalue_from_numpy(weights) for runtime in (compat, ort)]
-    for runtime, value in zip((compat, ort), values, strict=True):
-        options = runtime.SessionOptions()
+    values = [runtime.OrtValue.ortvalue_from_numpy(weights) for runtime in (maker, ort)]
+    for runtime, kind, value in zip((compat, ort), (maker, ort), values, strict=True):
+        options = kind.SessionOptions()
         options.add_free_dimension_override_by_name("batch", 3)
         options.add_free_dimension_override_by_denotation("data_time", 3)
         options.add_initializer("tc0", value)
