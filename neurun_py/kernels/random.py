@@ -73,6 +73,18 @@ def _first_state(seed: int, tickets: Pointer) -> int:
     return max(seed % MODULUS, 1)
 
 
+@routine
+def _next_state(given: int, steps: int) -> int:
+    if given < 0:
+        return given
+    state, factor = max(given % MODULUS, 1), MULTIPLIER
+    while steps:
+        if steps & 1:
+            state = state * factor % MODULUS
+        factor, steps = factor * factor % MODULUS, steps >> 1
+    return state
+
+
 def _times(states: Vector, factors: Any) -> Vector:
     """The product modulo 2 ** 31 - 1, which is the sum of its two digits in base 2 ** 31."""
     product = convert(states, np.uint64) * factors
@@ -103,17 +115,23 @@ def _fraction(states: Vector, first: int, dtype: np.dtype) -> Vector:
 class Draw(Kernel):
     """Values of a standard distribution, times `scale`, plus `offset`."""
 
-    seed: Pointer
+    state: Pointer
     tickets: Pointer
     y: Pointer
+    next_state: Pointer
     count: int
     scale: Pointer
     offset: Pointer
 
 
 @unrolled
+def _steps_of_a_value(y: Pointer) -> int:
+    return y.dtype.itemsize // 4
+
+
+@unrolled
 def _first_lanes(state: Any, y: Pointer) -> Vector:
-    return _spread(state, y.dtype.itemsize // 4)
+    return _spread(state, _steps_of_a_value(y))
 
 
 @unrolled
@@ -127,10 +145,11 @@ def _uniform(kernel: Draw, states: Vector) -> tuple[Vector, Vector]:
 @parameters
 class DrawUniform(Draw):
     def run(self, worker: int, workers: int) -> None:
-        states = _first_lanes(_first_state(self.seed[0], self.tickets), self.y)
+        states = _first_lanes(_first_state(self.state[0], self.tickets), self.y)
         for done in range(0, self.count, LANES):
             values, states = _uniform(self, states)
             store_partial(self.y + done, values, self.count - done)
+        self.next_state[0] = _next_state(self.state[0], self.count * _steps_of_a_value(self.y))
 
 
 @unrolled
@@ -149,20 +168,23 @@ def _polar(kernel: Draw, states: Vector) -> tuple[Pointer, Pointer, Pointer, Vec
 @parameters
 class DrawNormal(Draw):
     def run(self, worker: int, workers: int) -> None:
-        states, done = _spread(_first_state(self.seed[0], self.tickets), 2), 0
+        states = _spread(_first_state(self.state[0], self.tickets), 2)
+        done = tries = 0
         while done < self.count:
             first, second, kept, states = _polar(self, states)
             # A rejected pair is written too, and then overwritten, which spares a branch that cannot be predicted.
             for lane in range(LANES):
-                if done + 1 < self.count:
-                    self.y[done], self.y[done + 1] = first[lane], second[lane]
-                elif done < self.count:
+                if done < self.count:
                     self.y[done] = first[lane]
+                    tries += 1
+                if done + 1 < self.count:
+                    self.y[done + 1] = second[lane]
                 done += kept[lane]
+        self.next_state[0] = _next_state(self.state[0], 2 * tries)
 
 
 def _draw_cost(node: Node, options: Options) -> float:
-    return STEP_SECONDS + (6 if isinstance(node.op, ops.RandomNormal) else 2) * CYCLE * node.output.type.size
+    return STEP_SECONDS + (6 if isinstance(node.op, ops.RandomNormal) else 2) * CYCLE * node.outputs[0].type.size
 
 
 def _build_draw(nodes: Sequence[Node], context: Context) -> CompiledStep:
@@ -174,10 +196,11 @@ def _build_draw(nodes: Sequence[Node], context: Context) -> CompiledStep:
         else (DrawNormal, op.deviation, op.mean)
     )
     kernel = kind(
-        seed=context.weights.address(node.inputs[0]),
+        state=context.weights.address(node.inputs[0]),
         tickets=_TICKETS,
-        y=buffer(node.output),
-        count=node.output.type.size,
+        y=buffer(node.outputs[0]),
+        next_state=buffer(node.outputs[1]),
+        count=node.outputs[0].type.size,
         scale=aligned(np.array([scale], op.dtype)),
         offset=aligned(np.array([offset], op.dtype)),
     )
@@ -185,7 +208,7 @@ def _build_draw(nodes: Sequence[Node], context: Context) -> CompiledStep:
 
 
 def _draw_refusal(node: Node) -> str | None:
-    is_wide = isinstance(node.op, ops.RandomNormal) and node.output.dtype == FLOAT64
+    is_wide = isinstance(node.op, ops.RandomNormal) and node.op.dtype == FLOAT64
     return "it has no RandomNormal on float64" if is_wide else None
 
 

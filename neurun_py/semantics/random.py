@@ -1,8 +1,9 @@
-"""Random numbers, drawn as ONNX Runtime draws them on Linux, so that a seed gives the values of its first run.
+"""Random numbers, drawn as ONNX Runtime draws them on Linux, so that a seed gives the same sequence.
 
 The generator is Park and Miller's "minimal standard", and normal values come from Marsaglia's polar method.
 """
 
+import math
 import secrets
 
 import numpy as np
@@ -15,8 +16,14 @@ MODULUS, MULTIPLIER = (1 << 31) - 1, 16807
 NO_FINITE_LOGIT = "a row has no finite logit"
 
 
-def _first_state(seed: np.ndarray) -> int:
-    return (int(seed) if seed >= 0 else secrets.randbits(62)) % MODULUS or 1
+def _first_state(given: np.ndarray) -> int:
+    return (int(given) if given >= 0 else secrets.randbits(62)) % MODULUS or 1
+
+
+def _next_state(given: np.ndarray, fractions: int, dtype: np.dtype) -> int:
+    if given < 0:
+        return int(given)
+    return _first_state(given) * pow(MULTIPLIER, fractions * dtype.itemsize // 4, MODULUS) % MODULUS
 
 
 def _fractions(state: int, count: int, dtype: np.dtype) -> np.ndarray:
@@ -31,21 +38,27 @@ def _fractions(state: int, count: int, dtype: np.dtype) -> np.ndarray:
 
 
 @defines(ops.RandomUniform)
-def uniform(op: ops.RandomUniform, seed: np.ndarray) -> np.ndarray:
-    low, high = op.dtype.type(op.low), op.dtype.type(op.high)
-    return _fractions(_first_state(seed), int(np.prod(op.shape)), op.dtype).reshape(op.shape) * (high - low) + low
+def uniform(op: ops.RandomUniform, state: np.ndarray) -> tuple[np.ndarray, int]:
+    low, high, count = op.dtype.type(op.low), op.dtype.type(op.high), math.prod(op.shape)
+    fractions = _fractions(_first_state(state), count, op.dtype).reshape(op.shape)
+    return fractions * (high - low) + low, _next_state(state, count, op.dtype)
 
 
 @defines(ops.RandomNormal)
-def normal(op: ops.RandomNormal, seed: np.ndarray) -> np.ndarray:
-    state, count = _first_state(seed), int(np.prod(op.shape))
-    values, tries = np.empty(0, op.dtype), count * 2 // 3 + 16  # a share of pi / 4 falls inside the circle
-    while values.size < count:
-        points = 2 * _fractions(state, 2 * tries, op.dtype).reshape(-1, 2) - 1
+def normal(op: ops.RandomNormal, state: np.ndarray) -> tuple[np.ndarray, int]:
+    """A point inside the unit circle gives two values. An odd count drops the last of them."""
+    first, count = _first_state(state), math.prod(op.shape)
+    tries = count * 2 // 3 + 16  # a share of pi / 4 falls inside
+    while True:
+        points = 2 * _fractions(first, 2 * tries, op.dtype).reshape(-1, 2) - 1
         squares = points[:, :1] ** 2 + points[:, 1:] ** 2
-        values = (points[:, ::-1] * np.sqrt(-2 * np.log(squares) / squares))[((squares > 0) & (squares <= 1))[:, 0]]
+        taken = np.flatnonzero((squares > 0) & (squares <= 1))[: (count + 1) // 2]
+        if 2 * len(taken) >= count:
+            break
         tries *= 2
-    return values.ravel()[:count].reshape(op.shape) * op.dtype.type(op.deviation) + op.dtype.type(op.mean)
+    pairs = points[taken, ::-1] * np.sqrt(-2 * np.log(squares[taken]) / squares[taken])
+    values = pairs.ravel()[:count].reshape(op.shape) * op.dtype.type(op.deviation) + op.dtype.type(op.mean)
+    return values, _next_state(state, 2 * int(taken.max(initial=-1) + 1), op.dtype)
 
 
 @defines(ops.Multinomial)

@@ -8,17 +8,20 @@ from neurun_py.ir.tensor import FLOAT32, FLOAT64, INT32, INT64, Shape, TensorTyp
 
 @family
 class Random(OrderSensitive):
-    """A seed gives the same values in every run, and a negative one gives fresh values. It is never folded."""
+    """It gives the values and the generator's next state. Any seed from 0 up serves as a first state.
+
+    A negative state stands for no seed: it gives fresh values, and stays as it is. The operation is never folded.
+    """
 
     shape: Shape
     dtype: np.dtype = FLOAT32
 
-    roles = ("Seed",)
+    roles = ("State",)
 
-    def infer(self, *inputs: TensorType) -> TensorType:
-        require(inputs[0].dtype == INT64 and inputs[0].shape == (), "its seed is not one int64")
+    def infer(self, *inputs: TensorType) -> list[TensorType]:
+        require(inputs[0].dtype == INT64 and inputs[0].shape == (), "its state is not one int64")
         require(self.dtype in (FLOAT32, FLOAT64), f"it cannot give {self.dtype}")
-        return TensorType(self.shape, self.dtype)
+        return [TensorType(self.shape, self.dtype), TensorType((), INT64)]
 
 
 @operation

@@ -17,6 +17,8 @@ def _drawn(node: Builder, op: ops.Random) -> Operand:
     """A seed is a float, of which ONNX Runtime takes the whole part as 32 bits."""
     seed = node.get("seed")
     require(seed is None or math.isfinite(seed), "its seed is not finite")
+    if 0 in op.shape:
+        return node.full(op.shape, 0, op.dtype)
     if seed is None:
         return node.emit(op, node.constant(-1))
     state = node.constant(int(seed) % (1 << 32) % MODULUS or 1)
