@@ -4,11 +4,14 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
 from neurun_py.contract import CompiledStep, Options, buffer
 from neurun_py.executable import limits
 from neurun_py.ir import Node, ops
 from neurun_py.ir.symbolic import divides
 from neurun_py.ir.tensor import FLOAT32, INT64
+from neurun_py.kernels.functions import greater_of
 from neurun_py.kernels.rule import CYCLE, STEP_SECONDS, Context, Rule
 from neurun_py.semantics.roi_align import BAD_REGION
 from neurun_py.simd import (
@@ -17,6 +20,7 @@ from neurun_py.simd import (
     Pointer,
     Vector,
     absolute,
+    aligned,
     ceil,
     convert,
     fma,
@@ -33,6 +37,8 @@ from neurun_py.simd import (
     where,
 )
 
+_MOST_VECTORS = 8
+_ZEROS = aligned(np.zeros(_MOST_VECTORS * LANES, FLOAT32))
 _FARTHEST = float(limits.WINDOW_EXTENT)
 # Along one axis of a region: where it starts, the length of a bin, and the samples in a bin.
 Grid = tuple[Any, Any, Any]
@@ -89,9 +95,11 @@ def _start(kernel: "PoolRegions", is_whole: Any) -> list[Vector]:
 def _pooled(kernel: "PoolRegions", totals: Sequence[Vector], x: Pointer, rows: Any, columns: Any) -> Sequence[Vector]:
     for row, row_weight in rows:
         for column, column_weight in columns:
-            pixels = [load(x + (row + column + number * LANES)) for number in range(len(totals))]
-            weight, pairs = row_weight * column_weight, zip(totals, pixels, strict=True)
-            totals = [maximum(p * weight, total) if kernel.largest else fma(p, weight, total) for total, p in pairs]
+            weight = row_weight * column_weight
+            # A pixel of weight 0 takes no part, even if it is not finite.
+            source = where(weight == 0, kernel.zeros, x + (row + column))
+            pairs = [(total, load(source + number * LANES)) for number, total in enumerate(totals)]
+            totals = [greater_of(total, p * weight) if kernel.largest else fma(p, weight, total) for total, p in pairs]
     return totals
 
 
@@ -107,6 +115,7 @@ class PoolRegions(Kernel):
     regions: Pointer
     images: Pointer
     y: Pointer
+    zeros: Pointer  # for `vectors` of channels
     batch: int
     height: int
     width: int
@@ -160,6 +169,7 @@ def _build(nodes: Sequence[Node], context: Context) -> CompiledStep:
         regions=regions,
         images=images,
         y=buffer(node.output),
+        zeros=_ZEROS,
         batch=batch,
         height=height,
         width=width,
@@ -171,7 +181,7 @@ def _build(nodes: Sequence[Node], context: Context) -> CompiledStep:
         scale=float(op.scale),
         half_pixel=op.half_pixel,
         largest=op.largest,
-        vectors=8 if divides(8 * LANES, channels) else 2 if divides(2 * LANES, channels) else 1,
+        vectors=_MOST_VECTORS if divides(_MOST_VECTORS * LANES, channels) else 2 if divides(2 * LANES, channels) else 1,
         parts=context.parts(_cost(node, context.options), count * op.size[0]),
     )
     return CompiledStep([kernel], failure=BAD_REGION)

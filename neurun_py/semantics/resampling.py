@@ -9,6 +9,7 @@ from neurun_py.ir import ops
 from neurun_py.semantics.registry import defines
 
 _HALF = np.float32(0.5)
+_NEGLIGIBLE = 2.0**-56  # below half a unit in the last place, of float64 too
 
 # How near to halfway a position counts as a tie. ONNX Runtime forgives the rounding of the scale.
 _TIE_WIDTHS = {"tflite": 0.0, "onnx": 1e-6}
@@ -24,7 +25,7 @@ def resize_taps(op: ops.Resize, axis: int, extent: int) -> tuple[np.ndarray, np.
     """Along the height (`axis` 0) or the width (1), output `i` is `sum(weights[i] * input[indices[i]])`.
 
     Indices are int64 and lie within `extent`; weights are float32. Nearest has one tap, linear two and cubic four,
-    or more with `antialias`.
+    or more with `antialias`. No weight is 0, so a pixel that is not finite reaches only the outputs that it counts in.
     """
     positions = _positions(op, axis, extent).astype(np.float64)[:, None]
     # A scale that the size belies can put a position anywhere; far outside, all give the edge.
@@ -41,7 +42,15 @@ def resize_taps(op: ops.Resize, axis: int, extent: int) -> tuple[np.ndarray, np.
             weights *= (indices >= 0) & (indices < extent)
         if op.exclude_outside or op.antialias:
             weights /= weights.sum(axis=1, keepdims=True)
+        indices, weights = _without_zeros(indices, weights)
     return np.minimum(np.maximum(indices, 0), extent - 1).astype(np.int64), weights.astype(np.float32)
+
+
+def _without_zeros(indices: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """A tap of weight 0 becomes a copy of the heaviest tap, with a weight that is lost in that one's rounding."""
+    is_idle, heaviest = weights == 0, weights.argmax(axis=1, keepdims=True)
+    index, weight = (np.take_along_axis(table, heaviest, axis=1) for table in (indices, weights))
+    return np.where(is_idle, index, indices), np.where(is_idle, weight * _NEGLIGIBLE, weights)
 
 
 def _scale(op: ops.Resize, axis: int, extent: int) -> np.float32:
@@ -80,7 +89,7 @@ def _filter(op: ops.Resize, distance: np.ndarray) -> np.ndarray:
     a = op.cubic_coefficient
     near = ((a + 2) * distance - (a + 3)) * distance**2 + 1
     far = a * (((distance - 5) * distance + 8) * distance - 4)
-    return np.select([distance <= 1, distance < 2], [near, far])
+    return np.select([distance < 1, (distance > 1) & (distance < 2)], [near, far])
 
 
 @defines(ops.Resize)

@@ -37,7 +37,8 @@ def roi_align(op: ops.RoiAlign, x: np.ndarray, regions: np.ndarray, images: np.n
         across, columns = _taps(op, left, right, op.size[1], x.shape[2])
         for row, column in np.ndindex(op.size) if down * across else ():
             (ys, y_weights), (xs, x_weights) = rows[row], columns[column]
-            terms = x[image][np.ix_(ys, xs)] * np.outer(y_weights, x_weights)[..., None]
+            weights = np.outer(y_weights, x_weights)[..., None]
+            terms = np.where(weights == 0, 0, x[image][np.ix_(ys, xs)]) * weights
             floor = -np.inf if len(ys) * len(xs) == 4 * down * across else 0  # a sample outside counts as 0
             bins[row, column] = terms.max((0, 1), initial=floor) if op.largest else terms.sum((0, 1)) / (down * across)
     return result

@@ -4,7 +4,9 @@ import numpy as np
 import pytest
 
 import neurun_py
+from support.compare import assert_close
 from support.onnx_builder import OnnxBuilder, operations
+from support.peers import run_onnxruntime
 
 
 @pytest.fixture(params=["reference", "cpu", "acl_like"])
@@ -104,3 +106,33 @@ def test_no_bin_of_a_steady_signal_is_zero_in_both_parts():
     signal = np.repeat(b.noise(1, 20_000), 20, axis=1)
     (spectrum,) = b.check(b.STFT(b.input(signal), np.int64(20), window, np.int64(20)), config=None).run(b.feed).values()
     assert spectrum.any(axis=-1).all()
+
+
+@pytest.mark.parametrize(
+    ("kind", "attributes"),
+    [("MaxPool", {}), ("AveragePool", {}), ("AveragePool", {"count_include_pad": 1}), ("LpPool", {})],
+)
+def test_a_pool_whose_window_exceeds_the_image(kind, attributes, config):
+    b = OnnxBuilder(opset=19)
+    results = [
+        b.node(kind, b.input((2, 3, *image)), kernel_shape=window, strides=strides, **attributes, **more)
+        for image, window, strides, more in [
+            ([3], [4], [2], {}),
+            ([3], [4], [1], {}),
+            ([3, 8], [6, 3], [4, 2], {"pads": [1, 1, 0, 0]}),
+            ([3, 8], [6, 3], [2, 2], {"ceil_mode": 1}),
+            ([2, 3, 4], [3, 2, 5], [2, 1, 3], {}),
+        ]
+    ]
+    b.check(*results, config=config)
+
+
+def test_an_open_image_may_shrink_below_the_window_by_less_than_two_strides():
+    b = OnnxBuilder()
+    y = b.MaxPool(b.input((1, 2, 9), "x", declared=["n", 2, "length"]), kernel_shape=[5], strides=[2])
+    session = b.load(y, config=None)
+    for length in (9, 4, 3, 2, 5):
+        feed = {"x": b.noise(2, 2, length)}
+        assert_close(session.run(feed), run_onnxruntime(b.model(y), feed))
+    with pytest.raises(neurun_py.NeurunError, match="does not fit"):
+        session.run(b.noise(2, 2, 1))

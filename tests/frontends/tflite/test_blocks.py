@@ -38,10 +38,6 @@ def layer(shape=(1, 128), activation=NO_ACTIVATION):
     return operator
 
 
-def lookup(b, weights):
-    return b.op("EMBEDDING_LOOKUP", b.input((3,), "int32"), weights, out=b.tensor())
-
-
 @pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize(
     ("shape", "block", "activation"), [((1, 128), 32, NO_ACTIVATION), ((2, 7, 128), 64, RELU6)], ids=str
@@ -57,7 +53,11 @@ def test_fully_connected(shape, block, activation, backend):
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
-def test_embedding_lookup(backend):
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
+def test_embedding_lookup(backend, dtype):
+    def lookup(b, weights):
+        return b.op("EMBEDDING_LOOKUP", b.input((3,), "int32"), weights, out=b.tensor((), dtype))
+
     model, indices = with_blocks(lookup), np.int32([18, 0, 5])
     assert_equal(neurun_py.load(model, {"backends": [backend]}).run(indices), run_litert(model, indices))
 

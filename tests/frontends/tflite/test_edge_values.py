@@ -7,7 +7,7 @@ import neurun_py
 from support.compare import assert_equal
 from support.peers import random_feed, run_litert
 from support.shared import shared_model
-from support.tflite_builder import Scale, TfliteBuilder
+from support.tflite_builder import VALID, Scale, TfliteBuilder
 
 UNIT_STRIDE = {"strideH": 1, "strideW": 1}
 
@@ -124,3 +124,23 @@ def test_a_negative_index_is_an_error(kind, backend):
         run_litert(model, feed)
     with pytest.raises(neurun_py.InputError, match=r"node 0 .* out of range"):
         neurun_py.load(model, {"backends": list({backend: 0, "reference": 0})}).run(feed)
+
+
+@pytest.mark.parametrize("kind", ["MAX_POOL_2D", "AVERAGE_POOL_2D", "CONV_2D"])
+@pytest.mark.parametrize("scale", [None, Scale(0.5, 3)])
+def test_a_window_that_exceeds_the_image_gives_an_empty_result(kind, scale, backend):
+    b, dtype = TfliteBuilder(), "int8" if scale else "float32"
+    inputs, options = [b.input((2, 3, 7, 2), dtype, scale)], {"filterHeight": 4, "filterWidth": 2}
+    if kind == "CONV_2D":
+        weights = b.constant(levels(5, 4, 2, 2).astype(dtype), scale and Scale(0.5, 0))
+        bias = b.constant(np.zeros(5, "int32" if scale else dtype), scale and Scale(0.25, 0))
+        inputs, options = [*inputs, weights, bias], {}
+    y = b.op(kind, *inputs, padding=VALID, strideH=2, strideW=2, out=b.tensor((), dtype, scale), **options)
+    check(b, y, backend)
+
+
+@pytest.mark.parametrize("scale", [Scale(0.0123, 0), Scale([0.01, 0.3, 700.0, 1e-6], [0] * 4, 0)])
+def test_embedding_lookup_with_a_float16_result(scale, backend):
+    b = TfliteBuilder()
+    y = b.op("EMBEDDING_LOOKUP", b.input((5,), "int32"), b.constant(levels(4, 9), scale), out=b.tensor((), "float16"))
+    check(b, y, backend, np.int32([3, 0, 2, 1, 2]))

@@ -65,7 +65,17 @@ def _pool(
 ) -> Operand:
     """`counted` picks the padding that an average counts: the declared, or the whole, with what `ceil_mode` adds."""
     declared = windows.sliding_axes(node, x.shape[2:], node["kernel_shape"])
-    whole = list(map(_rounded_up, declared, x.shape[2:])) if node.get("ceil_mode") else declared
+    whole = [
+        # ONNX Runtime rounds its count of steps toward 0, which is upward where the window exceeds the image.
+        _rounded_up(axis, extent) if node.get("ceil_mode") or _room(axis, extent) < 0 else axis
+        for axis, extent in zip(declared, x.shape[2:], strict=True)
+    ]
+    sizes = [1 + _room(axis, extent) // axis.stride for axis, extent in zip(whole, x.shape[2:], strict=True)]
+    if not all(size > 0 for size in sizes):
+        problem = f"its window {list(node['kernel_shape'])} does not fit the padded image {list(x.shape[2:])}"
+        require(all(size >= 0 for size in sizes), problem)
+        empty = x.type.with_shape((*x.shape[:2], *sizes))
+        return node.retyped(node.full(empty.shape, 0, x.dtype), empty)
 
     def pool(image: Operand, declared: Sequence[Axis], whole: Sequence[Axis]) -> Operand:
         geometry = windows.geometry(whole)
@@ -75,7 +85,7 @@ def _pool(
 
     if len(x.shape) <= 4:
         return windows.from_image(node, pool(windows.to_image(node, x), declared, whole), len(x.shape))
-    if node.get("count_include_pad") and whole != declared:
+    if node.get("count_include_pad") and node.get("ceil_mode") and whole != declared:
         raise Unsupported(
             "ONNX's own tests and ONNX Runtime differ on whether a 3-D average counts what ceil_mode adds"
         )
@@ -89,9 +99,14 @@ def _pool(
     return node.transpose(x, (0, last, *range(1, last)))
 
 
+def _room(axis: Axis, extent: int) -> int:
+    """How far the window can move on the padded image."""
+    return extent + axis.before + axis.after - axis.span
+
+
 def _rounded_up(axis: Axis, extent: int) -> Axis:
     """Add padding for one more window where pixels are left over, unless it would start beyond the image."""
-    room = extent + axis.before + axis.after - axis.span
+    room = _room(axis, extent)
     last = round_up(room, axis.stride)
     if last >= extent + axis.before:
         return axis

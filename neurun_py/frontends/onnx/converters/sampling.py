@@ -51,7 +51,9 @@ def grid_sample(node: Builder, x: Operand, grid: Operand) -> Operand:
     for corner in itertools.product(*taps):
         offsets, weights = zip(*corner, strict=True)
         values = node.emit(ops.Gather(axis=1, batch_dims=1), pixels, functools.reduce(add, offsets))
-        terms.append(times(values, node.reshape(functools.reduce(times, weights), (*points.shape[:2], 1))))
+        weight = node.reshape(functools.reduce(times, weights), (*points.shape[:2], 1))
+        # A pixel of weight 0 takes no part, even if it is not finite.
+        terms.append(node.emit(ops.Where(), node.emit(ops.Equal(), weight, 0), 0, times(values, weight)))
     return node.reshape(node.transpose(functools.reduce(add, terms), (0, 2, 1)), (batch, channels, *grid.shape[1:-1]))
 
 

@@ -1,5 +1,6 @@
 """Weights of 4 bits with a scale for each block along their rows. They stay packed."""
 
+from collections.abc import Collection
 from typing import NamedTuple
 
 import numpy as np
@@ -21,8 +22,8 @@ class BlockWeights(NamedTuple):
     block: int
 
 
-def block_weights(site: Site) -> BlockWeights | None:
-    """The operator's second input, if it is quantised in blocks."""
+def block_weights(site: Site, results: Collection[np.dtype] = (FLOAT32,)) -> BlockWeights | None:
+    """The operator's second input, if it is quantised in blocks. `results` are the types that the operator can give."""
     tensor, tensors = site.input_tensor(1), site.subgraph.tensors
     if not tensor.blocks:
         return None
@@ -32,7 +33,7 @@ def block_weights(site: Site) -> BlockWeights | None:
     # Files without zero points have -1 or the default of 0 here.
     if zero_points > 0:
         raise Unsupported("block quantisation with zero points")
-    if site.output_tensor().dtype != FLOAT32:
+    if site.output_tensor().dtype not in results:
         raise Unsupported(f"block quantisation with a result of {site.output_tensor().type_name}")
     assert tensor.constant
     rows, depth = tensor.shape

@@ -8,7 +8,13 @@ from neurun_py.frontends.tflite import scaling
 from neurun_py.frontends.tflite.importer import Site
 from neurun_py.frontends.tflite.operators.slicing import stored_zero
 from neurun_py.frontends.tflite.operators.table import converts
-from neurun_py.frontends.tflite.operators.windows import is_same_padded, padding, require_image, stride_of
+from neurun_py.frontends.tflite.operators.windows import (
+    is_same_padded,
+    padding,
+    require_image,
+    stride_of,
+    without_places,
+)
 from neurun_py.ir import Operand, Quantization, Shape, TensorType, ops
 from neurun_py.ir.ops import require
 from neurun_py.ir.tensor import INT32
@@ -34,6 +40,8 @@ def _rounded_as_quantized(site: Site, op: ops.Op) -> Operand:
 def pool(site: Site) -> Operand:
     x, window, stride = site.input(), (site.option("filterHeight"), site.option("filterWidth")), stride_of(site)
     require_image(x)
+    if empty := without_places(site, x, x.shape[3], window, stride):
+        return empty
     sides = padding(is_same_padded(site), x.shape[1:3], window, stride)
     op = _POOLS[site.operator.kind](window=window, stride=stride, padding=sides, clamp=scaling.fused_clamp(site))
     return _rounded_as_quantized(site, op)

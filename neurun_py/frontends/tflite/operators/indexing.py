@@ -8,7 +8,7 @@ from neurun_py.frontends.tflite.operators.table import converts, resolve_axis
 from neurun_py.ir import Operand, TensorType, ops
 from neurun_py.ir.ops import require
 from neurun_py.ir.symbolic import larger, smaller
-from neurun_py.ir.tensor import FLOAT32, UINT8
+from neurun_py.ir.tensor import FLOAT16, FLOAT32, UINT8
 
 
 def _indices(site: Site, position: int) -> Operand:
@@ -36,8 +36,8 @@ def gather_nd(site: Site) -> Operand:
 @converts("EMBEDDING_LOOKUP")
 def embedding_lookup(site: Site) -> Operand:
     """A quantised table with a float result stays quantised: only the rows that are picked are scaled."""
-    if blocks := block_weights(site):
-        return block_rows(site, blocks, _indices(site, 0))
+    if blocks := block_weights(site, (FLOAT32, FLOAT16)):
+        return _as_declared(site, block_rows(site, blocks, _indices(site, 0)))
     indices, table = _indices(site, 0), site.input(1)
     quantization = table.quantization
     if not quantization or site.output_tensor().dtype.kind != "f":
@@ -47,9 +47,12 @@ def embedding_lookup(site: Site) -> Operand:
     plain = site.add(ops.Cast(dtype=stored), table, like=TensorType(table.shape, stored))
     rows = site.add(ops.Cast(dtype=FLOAT32), site.add(ops.Gather(from_end=False), plain, indices))
     scales = site.constant(np.reshape(quantization.scales, (-1, *[1] * (table.type.rank - 1))), FLOAT32)
-    return site.result(
-        ops.Mul(), rows, scales if quantization.axis is None else site.add(ops.Gather(), scales, indices)
-    )
+    scales = scales if quantization.axis is None else site.add(ops.Gather(), scales, indices)
+    return _as_declared(site, site.add(ops.Mul(), rows, scales))
+
+
+def _as_declared(site: Site, rows: Operand) -> Operand:
+    return site.result(ops.Cast(dtype=FLOAT16), rows) if site.output_tensor().dtype == FLOAT16 else rows
 
 
 @converts("SCATTER_ND")

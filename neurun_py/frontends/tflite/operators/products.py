@@ -9,7 +9,13 @@ from neurun_py.frontends.tflite import scaling
 from neurun_py.frontends.tflite.importer import Site
 from neurun_py.frontends.tflite.operators.blocks import block_product, block_weights
 from neurun_py.frontends.tflite.operators.table import as_signed, converts
-from neurun_py.frontends.tflite.operators.windows import is_same_padded, padding, require_image, stride_of
+from neurun_py.frontends.tflite.operators.windows import (
+    is_same_padded,
+    padding,
+    require_image,
+    stride_of,
+    without_places,
+)
 from neurun_py.frontends.unsupported import Unsupported
 from neurun_py.ir import Operand, Shape, ops
 from neurun_py.ir.ops import require
@@ -45,6 +51,8 @@ def convolution(site: Site) -> Operand:
     stride, dilation = stride_of(site), (site.option("dilationHFactor", 1), site.option("dilationWFactor", 1))
     op: ops.Convolution
     op = ops.Conv2D(groups=x.shape[3] // weights.shape[3]) if site.operator.kind == "CONV_2D" else ops.DepthwiseConv2D()
+    if empty := without_places(site, x, weights.shape[op.channel_axis], weights.shape[1:3], stride, dilation):
+        return empty
     op = replace(
         op,
         stride=stride,

@@ -1,5 +1,7 @@
 """The geometry of a sliding window, as the file's options give it."""
 
+import numpy as np
+
 from neurun_py.frontends.tflite.importer import Site
 from neurun_py.ir import Operand, Shape, ops
 from neurun_py.ir.ops import InvalidOperation, require, require_extents
@@ -29,3 +31,16 @@ def padding(same: bool, image: Shape, window: Shape, stride: ops.Pair, dilation:
         larger(0, (window[axis] - 1) * dilation[axis] - (image[axis] - 1) % stride[axis]) for axis in (0, 1)
     )
     return rows // 2, rows - rows // 2, columns // 2, columns - columns // 2
+
+
+def without_places(
+    site: Site, x: Operand, channels: int, window: Shape, stride: ops.Pair, dilation: ops.Pair = (1, 1)
+) -> Operand | None:
+    """The empty result, if a window that has no padding exceeds the image."""
+    require_extents("window, stride and dilation", (*window, *stride, *dilation), 1)
+    rooms = [x.shape[1 + axis] - (window[axis] - 1) * dilation[axis] - 1 for axis in (0, 1)]
+    if is_same_padded(site) or all(room >= 0 for room in rooms):
+        return None
+    sizes = [0 if room < 0 else 1 + room // step for room, step in zip(rooms, stride, strict=True)]
+    one = site.constant(np.zeros((1, 1, 1, 1), site.output_tensor().dtype))
+    return site.result(ops.Expand(shape=(x.shape[0], *sizes, channels)), one)
