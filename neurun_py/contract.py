@@ -77,7 +77,7 @@ class CompiledStep:
     # Inputs that the kernels never read beyond, so that they may be read from the caller's own array.
     borrows: Sequence[Operand] = ()
     # (output, input) where the output is the input with further rows. Kernels take the `Capacity` of both, and leave
-    # the rows alone where the two start at one address.
+    # the rows alone where the two start at one address: they fail instead, and the run is made again with copies.
     extends: Sequence[tuple[Operand, Operand]] = ()
 
 

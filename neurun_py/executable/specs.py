@@ -1,6 +1,6 @@
 """What a caller knows of a model's inputs and outputs."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -34,3 +34,5 @@ class TensorSpec:
     shape: tuple[int | str | None, ...]
     dtype: np.dtype
     quantization: Quantization | None = None
+    # A cache whose operator is told where to write, so that the count of its rows says nothing of the positions.
+    is_buffer: bool = field(default=False, repr=False, compare=False)

@@ -2,24 +2,37 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from neurun_py.errors import ConfigError, printable
-from neurun_py.ir import TensorSpec
-from neurun_py.session.loaded import LoadedModel
+from neurun_py.executable.specs import TensorSpec
 
-PRESENT, PAST = "present.", "past_key_values."
-TOKENS = "input_ids"
+# How the names of a decoder's state begin, as an input and as an output.
+PREFIXES = {
+    "past_key_values.": "present.",
+    "past.": "present.",
+    "past_conv.": "present_conv.",
+    "past_recurrent.": "present_recurrent.",
+}
+TOKENS = {"input_ids": 2, "inputs_embeds": 3}  # with their ranks
 DERIVED = MASK, POSITIONS, HAS_PAST = "attention_mask", "position_ids", "use_cache_branch"
+
+Signature = Any  # it has `inputs` and `outputs`, and a `model` with the declared `inputs` and an `origin`
 
 
 @dataclass(frozen=True)
 class Pair:
     output: TensorSpec
     input: TensorSpec
-    is_cache: bool  # paired by the usual names of a key-value cache
+    is_cache: bool  # paired by the usual names of a decoder's state
+
+    @cached_property
+    def has_positions(self) -> bool:
+        """Whether it has a row for each of the decoder's own positions."""
+        return self.is_cache and not any(word in self.input.name for word in (".encoder.", "conv", "recurrent", "ssm"))
 
     def first_value(self, extents: Mapping[str, int], batch: int) -> np.ndarray:
         """Zeros. `extents` are the named dimensions of the caller's inputs."""
@@ -36,7 +49,7 @@ class Pair:
         return np.full(shape, zero, self.input.dtype)  # type: ignore[arg-type]
 
 
-def pairs_of(loaded: LoadedModel, feedback: Mapping[str, str] | None) -> list[Pair]:
+def pairs_of(loaded: Signature, feedback: Mapping[str, str] | None) -> list[Pair]:
     where = f"{loaded.model.origin}: feedback"
     feedback = {} if feedback is None else feedback
     if not isinstance(feedback, Mapping) or not all(
@@ -54,9 +67,9 @@ def pairs_of(loaded: LoadedModel, feedback: Mapping[str, str] | None) -> list[Pa
             raise ConfigError(f'{where}: two outputs are fed to "{printable(target)}"')
         pairs[target] = Pair(outputs[source], inputs[target], False)
     for spec in loaded.model.inputs:
-        source = PRESENT + spec.name.removeprefix(PAST)
-        if spec.name.startswith(PAST) and source in outputs:
-            pairs.setdefault(spec.name, Pair(outputs[source], spec, source not in feedback))
+        for past, present in PREFIXES.items():
+            if spec.name.startswith(past) and (source := present + spec.name.removeprefix(past)) in outputs:
+                pairs.setdefault(spec.name, Pair(outputs[source], spec, source not in feedback))
     declared = {spec.name: spec.shape for spec in loaded.model.inputs}
     for pair in pairs.values():
         if problem := _misfit(pair, declared[pair.input.name]):
@@ -87,7 +100,7 @@ def shape_of(value: Any) -> tuple[int, ...]:
         return ()
 
 
-def first_values(loaded: LoadedModel, pairs: list[Pair], given: Mapping[str, Any]) -> dict[str, np.ndarray]:
+def first_values(loaded: Signature, pairs: list[Pair], given: Mapping[str, Any]) -> dict[str, np.ndarray]:
     shapes = [(spec.shape, shape_of(given[spec.name])) for spec in loaded.model.inputs if spec.name in given]
     extents = {name: size for pair in shapes for name, size in zip(*pair, strict=False) if isinstance(name, str)}
     batch = next((shape[0] for _, shape in shapes if shape), 1)
@@ -95,27 +108,78 @@ def first_values(loaded: LoadedModel, pairs: list[Pair], given: Mapping[str, Any
 
 
 def decoder_inputs(
-    loaded: LoadedModel, pairs: list[Pair], feed: Mapping[str, Any], earlier_mask: np.ndarray | None
-) -> dict[str, np.ndarray]:
-    """The mask, the positions and the flag that a decoder takes, where `feed` leaves them out."""
-    wanted = {spec.name: spec for spec in loaded.inputs if spec.name not in feed}
-    cache = next((shape_of(feed[p.input.name]) for p in pairs if p.is_cache and ".encoder." not in p.input.name), ())
-    tokens = shape_of(feed.get(TOKENS))
-    if len(tokens) != 2 and any(spec.name == TOKENS and len(spec.shape or ()) == 2 for spec in loaded.inputs):
-        tokens = 1, 1  # so that the check of the inputs blames the tokens, and does not ask for a mask
-    if not (len(cache) > 2 and len(tokens) == 2):
-        return {}
-    (batch, length), past = tokens, cache[-2]
-    mask = np.empty((batch, past + length), np.int64)
-    mask[...] = 1
-    if shape_of(feed.get(MASK)) == mask.shape:
-        mask = np.asarray(feed[MASK]) != 0
-    elif earlier_mask is not None and earlier_mask.shape == (batch, past):
-        mask[:, :past] = earlier_mask
+    loaded: Signature,
+    pairs: list[Pair],
+    given: Mapping[str, Any],
+    state: Mapping[str, Any],
+    earlier: np.ndarray | None,
+) -> tuple[dict[str, np.ndarray], np.ndarray | None]:
+    """The mask, the positions and the flag that a decoder takes, where `given` leaves them out.
+
+    `earlier` and the second result are the mask of all positions so far. A cache may hold fewer rows, or more.
+    """
+    specs = {spec.name: spec for spec in loaded.inputs}
+    wanted = {name: specs[name] for name in DERIVED if name in specs and name not in given}
+    tokens = _batch_and_length(specs, given)
+    if not tokens or not any(pair.is_cache for pair in pairs):
+        return {}, None
+    (batch, length), caches = tokens, [pair.input for pair in pairs if pair.has_positions]
+    cache = max(caches, key=lambda spec: _rows(given.get(spec.name, state[spec.name])), default=None)
+    past = given.get(cache.name, state[cache.name]) if cache else None
+    rows, width = _rows(past), specs[MASK].shape[-1:] if MASK in specs else ()
+    # Such a mask covers the whole of a static cache, and is 0 for the rows that are still to be written.
+    is_static = cache is not None and width != (None,) and width == cache.shape[-2:-1]
+    is_buffer = cache is None or is_static or cache.is_buffer
+
+    if cache and cache.name in given:
+        count = _used(np.any(past, axis=-1)) if is_buffer and rows else rows
+        if earlier is None or earlier.shape != (batch, count):
+            earlier = np.ones((batch, count), bool)
+    elif earlier is None:
+        earlier = np.zeros((batch, 0 if is_buffer else rows), bool)
+    elif len(earlier) != batch:  # the model refuses it, unless it has no use for its past
+        earlier = np.ones((batch, earlier.shape[1]), bool)
+    count = earlier.shape[1] if is_buffer else max(earlier.shape[1], rows)
     # After a token's pass over the weights, each function of numpy's must come from main memory again.
-    values = {MASK: mask}
+    whole = np.empty((batch, count + length), bool)
+    whole[...] = True
+    whole[:, count - earlier.shape[1] : count] = earlier
+    if len(shape := shape_of(given.get(MASK))) == 2 and shape[0] == batch and shape[1] >= length:
+        mask = np.asarray(given[MASK]) != 0
+        if is_static:
+            whole = mask[:, : max(_used(mask), length)]
+        else:
+            whole = mask if is_buffer or shape[1] > count + length else np.hstack([whole[:, : -shape[1]], mask])
+
+    values, count = {}, whole.shape[1] - length
+    if MASK in wanted and is_static:
+        values[MASK] = np.pad(whole, ((0, 0), (0, max(rows - whole.shape[1], 0))))[:, :rows]
+    elif MASK in wanted:
+        values[MASK] = whole if is_buffer else whole[:, count - rows :]
     if POSITIONS in wanted:
-        values[POSITIONS] = np.maximum(mask.cumsum(1)[:, past:] - 1, 0)
+        values[POSITIONS] = np.maximum(whole.cumsum(1)[:, count:] - 1, 0)
+        if len(shape := wanted[POSITIONS].shape) == 3:  # time, height and width, which are alike for text
+            values[POSITIONS] = np.stack([values[POSITIONS]] * (shape[0] if isinstance(shape[0], int) else 3))
     if HAS_PAST in wanted:
-        values[HAS_PAST] = np.array([past > 0])
-    return {name: value.astype(wanted[name].dtype, copy=False) for name, value in values.items() if name in wanted}
+        values[HAS_PAST] = np.array([count > 0])
+    return {name: value.astype(wanted[name].dtype) for name, value in values.items()}, whole
+
+
+def _batch_and_length(specs: Mapping[str, TensorSpec], given: Mapping[str, Any]) -> tuple[int, ...]:
+    """Of a decoder's new tokens. Other models have none."""
+    for name, rank in TOKENS.items():
+        if len(shape := shape_of(given.get(name))) == rank:
+            return shape[:2]
+        if name in specs and len(specs[name].shape) == rank:
+            return 1, 1  # so that the check of the inputs blames the tokens, and does not ask for a mask
+    return ()
+
+
+def _rows(cache: Any) -> int:
+    shape = shape_of(cache)
+    return shape[-2] if len(shape) > 2 else 0
+
+
+def _used(flags: np.ndarray) -> int:
+    """The length of the last axis, less the places at its end where no flag is set."""
+    return int(np.flatnonzero(flags.any(axis=tuple(range(flags.ndim - 1)))).max(initial=-1)) + 1

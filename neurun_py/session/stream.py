@@ -12,7 +12,7 @@ from neurun_py.ir import Shape
 from neurun_py.runtime.outside import Caches
 from neurun_py.runtime.resident import Resident
 from neurun_py.session import chain
-from neurun_py.session.feedback import DERIVED, MASK, decoder_inputs, first_values, pairs_of
+from neurun_py.session.feedback import DERIVED, decoder_inputs, first_values, pairs_of
 from neurun_py.session.loaded import LoadedModel
 from neurun_py.session.variables import RUNS_BEFORE_RESIDENT, State, VariablePlans, resident_for
 from neurun_py.simd import aligned
@@ -82,13 +82,17 @@ class Stream:
         if not isinstance(inputs, Mapping) and len(self._required) == 1:
             inputs = {self._required[0]: inputs}
         loaded = self._loaded.taking(inputs)
-        feed, model, plans = loaded.checked(self._completed(now, inputs)), loaded.model, loaded.plans
+        completed, mask = self._completed(now, inputs)
+        feed, model, plans = loaded.checked(completed), loaded.model, loaded.plans
         state = now.state if now else model.initial_state({name: array.shape for name, array in feed.items()})
         kept = {name: state[name] for name in model.variables if name in state}
         if self._plans:
             plans, arrays = self._plans.holding(kept), kept | feed
             feed = {spec.name: arrays[spec.name] for spec in plans.model.inputs}
-        results = chain.run(plans, feed, caches=self._caches)
+        try:
+            results = chain.run(plans, feed, caches=self._caches)
+        except InputError:  # a kernel may have refused to overwrite rows of a cache
+            results = chain.run(plans, feed)
 
         sources = {name: name for name in model.variables if name in results}  # the output for each part of the state
         for pair in self._pairs:
@@ -99,27 +103,33 @@ class Stream:
                 kept[name] = feed[name].copy() if name in inputs else feed[name]
         for name, source in sources.items():
             kept[name] = results[source].copy() if source in self._returned else results[source]
-        moment = _Moment(kept, feed[MASK].copy() if MASK in feed else None)
+        moment = _Moment(kept, mask)
 
         is_plain = type(inputs) is dict and 0 < len(inputs) == len(self._given)
         is_plain = is_plain and all(inputs.get(name) is feed[name] for name in self._given)
-        if is_plain and all(name in feed and feed[name].shape == value.shape for name, value in kept.items()):
+        # The compiled call would not count a decoder's positions.
+        if (
+            is_plain
+            and mask is None
+            and all(name in feed and feed[name].shape == value.shape for name, value in kept.items())
+        ):
             moment.shapes = tuple(array.shape for array in feed.values())
             moment.repeats = now.repeats + 1 if now and now.shapes == moment.shapes else 1
             if moment.repeats == RUNS_BEFORE_RESIDENT and (resident := resident_for(plans, feed)):
                 self._settle(moment, resident, sources)
         return {name: results[name] for name in self._returned}, moment
 
-    def _completed(self, now: _Moment | None, inputs: Any) -> dict[str, Any]:
-        """The caller's inputs, with those that the stream supplies."""
+    def _completed(self, now: _Moment | None, inputs: Any) -> tuple[dict[str, Any], np.ndarray | None]:
+        """The caller's inputs, with those that the stream supplies, and a decoder's mask so far."""
         if not isinstance(inputs, Mapping):
             listed = ", ".join(f'"{printable(name)}"' for name in self._required) or "none"
             raise InputError(f"{self._loaded.model.origin}: give a dict with an array for each input: {listed}")
         if now:
-            feed = {pair.input.name: now.state[pair.input.name] for pair in self._pairs} | dict(inputs)
+            state = {pair.input.name: now.state[pair.input.name] for pair in self._pairs}
         else:
-            feed = first_values(self._loaded, self._pairs, inputs) | dict(inputs)
-        return feed | decoder_inputs(self._loaded, self._pairs, feed, now.mask if now else None)
+            state = first_values(self._loaded, self._pairs, inputs)
+        derived, mask = decoder_inputs(self._loaded, self._pairs, inputs, state, now.mask if now else None)
+        return state | dict(inputs) | derived, mask
 
     def _settle(self, moment: _Moment, resident: Resident, sources: Mapping[str, str]) -> None:
         """The state goes to and fro between two sets of arrays, so the latest stays whole while the next is made."""

@@ -10,7 +10,8 @@ import neurun_py
 from neurun_py.runtime import executor
 from neurun_py.session import inside
 from support.compare import assert_close, assert_equal
-from support.decoders import Decoder
+from support.decoders import MS, Decoder
+from support.onnx_builder import OnnxBuilder
 from support.peers import run_onnxruntime
 
 PROMPT = np.arange(1, 11)[None]
@@ -102,3 +103,55 @@ def test_streams_and_loops_share_a_session_across_threads(decoder):
 
     with ThreadPoolExecutor(4) as pool:
         assert_equal(list(pool.map(generate, range(3, 7))), list(map(generate, range(3, 7))))
+
+
+def counted(rows="past", read_cache=False):
+    """One GroupQueryAttention that is told its lengths, and after it a Gather that fails where `pick` is 99."""
+    b = OnnxBuilder()
+    x = b.Relu(b.input((1, 1, 32), "x", ["batch", "count", 32]))
+    pasts = [b.input((1, 2, 0, 16), f"past_key_values.0.{n}", ["batch", 2, rows, 16]) for n in ("key", "value")]
+    lengths = b.input(np.int32([0]), "last", ["batch"]), b.input(np.int32(0), "total")
+    y, *caches = b.node(MS + "GroupQueryAttention", x, x, x, *pasts, *lengths, outputs=3, num_heads=2, kv_num_heads=2)
+    y = b.Gather(
+        b.Add(y, b.ReduceSum(caches[0], keepdims=0)) if read_cache else y, b.input(np.int64([0, 1]), "pick"), axis=2
+    )
+    return b.model(b.named(y, "y"), *map(b.named, caches, ("present.0.key", "present.0.value"))).SerializeToString()
+
+
+def follow(model, steps, rows=0):
+    """Each step is a count of tokens, the lengths after it, and whether it fails. The peer never sees those that do."""
+    stream, batch = neurun_py.load(model).stream(), len(steps[0][1])
+    pasts = dict.fromkeys(("key", "value"), np.zeros((batch, 2, rows, 16), np.float32))
+    for number, (count, lengths, fails) in enumerate(steps):
+        x = np.random.default_rng(number).random((batch, count, 32), np.float32)
+        feed = {"x": x, "last": np.int32(lengths) - 1, "total": np.array(max(lengths), np.int32)}
+        feed["pick"] = np.int64([0, 99 if fails else 17])
+        if fails:
+            with pytest.raises(neurun_py.InputError, match="Gather"):
+                stream.run(feed)
+            continue
+        expected = run_onnxruntime(model, feed | {f"past_key_values.0.{name}": x for name, x in pasts.items()})
+        assert_close(stream.run(feed)["y"], expected["y"])
+        pasts = {name: expected[f"present.0.{name}"] for name in pasts}
+
+
+@pytest.mark.parametrize("rows", ["past", 12])
+@pytest.mark.parametrize(
+    "middle",
+    [[(1, [3], True)], [(2, [4], True)], [(1, [8], True)], [(1, [3], False)], [(3, [10], True), (1, [2], True)]],
+)
+def test_a_failed_run_leaves_the_rows_that_it_would_have_replaced(middle, rows):
+    steps = [(6, [6], False), (1, [7], False), *middle, (1, [8], False), (1, [9], False)]
+    follow(counted(rows), steps, 0 if rows == "past" else rows)
+
+
+def test_a_failed_run_leaves_no_rows_in_a_cache_of_a_fixed_length():
+    follow(counted(12), [(4, [4], False), (1, [5], False), (2, [7], True), (1, [9], False)], 12)
+
+
+def test_a_batch_of_unequal_lengths_in_a_stream():
+    follow(counted(), [(5, [5, 5], False), (1, [6, 3], False), (1, [7, 2], True), (1, [7, 4], False)])
+
+
+def test_a_cache_that_another_operator_reads():
+    follow(counted(read_cache=True), [(3, [3], False), (1, [4], False), (1, [5], False)])

@@ -278,3 +278,48 @@ def test_voice_detection_follows_onnx_runtime():
         expected = run_onnxruntime(path, feed | {"state": state})
         assert_close(stream.run(feed), expected)
         state = expected["stateN"]
+
+
+def trimming(rows="past", width="all", positions=("b", "n"), tokens="input_ids"):
+    """A decoder that keeps its last four rows, and gives back the mask and the positions that it gets."""
+    b = OnnxBuilder()
+    ids = b.input(np.int64([[0]]), tokens, ["b", "n"]) if tokens == "input_ids" else None
+    new = b.Unsqueeze(b.Cast(ids, to=1), [1, 3]) if ids else b.Unsqueeze(b.input((1, 1, 1), tokens, ["b", "n", 1]), [1])
+    joined = b.Concat(b.input((1, 1, 0, 1), "past_key_values.0.key", ["b", 1, rows, 1]), new, axis=2)
+    mask = b.Identity(b.input(np.int64([[0]]), "attention_mask", ["b", width]))
+    seen = b.Identity(b.input(np.int64([[0]]), "position_ids", positions))
+    return b.load(mask, seen, b.named(b.Slice(joined, [-4], [99], [2]), "present.0.key")).stream()
+
+
+def test_positions_go_on_where_a_model_trims_its_cache():
+    stream, whole = trimming(), np.array([[1, 1, 1, 1, 1, 1], [0, 0, 0, 0, 1, 1]])
+    stream.run({"input_ids": whole, "attention_mask": whole})
+    for step in range(6):
+        whole = np.hstack([whole, [[1], [step != 2]]])
+        given = {"attention_mask": whole[:, -5:]} if step == 2 else {}
+        mask, positions = stream.run({"input_ids": [[7], [7]], **given}).values()
+        assert_equal([mask, positions], [whole[:, -5:], whole.sum(axis=1, keepdims=True) - 1])
+
+
+@pytest.mark.parametrize(
+    ("width", "masks"),
+    [(5, [[0, 0, 0, 0, 1], [0, 0, 0, 1, 1]]), (4, [[1, 0, 0, 0], [1, 1, 0, 0]])],
+    ids=["shifting", "static"],
+)
+def test_the_zeros_that_a_cache_of_a_fixed_length_starts_from_are_no_positions(width, masks):
+    stream = trimming(rows=4, width=width)
+    for step, expected in enumerate(masks):
+        assert [x.tolist() for x in stream.run([[7]]).values()] == [[expected], [[step]]]
+
+
+def test_positions_go_on_from_a_past_that_is_given():
+    stream = trimming()
+    stream.run(np.ones((1, 9), np.int64))
+    mask, positions = stream.run({"input_ids": [[7]], "past_key_values.0.key": noise(1, 1, 2, 1)}).values()
+    assert (mask.tolist(), positions.tolist()) == ([[1, 1, 1]], [[2]])
+
+
+def test_embeddings_get_positions_for_time_height_and_width():
+    stream = trimming(positions=(3, "b", "n"), tokens="inputs_embeds")
+    stream.run(noise(1, 6, 1))
+    assert list(stream.run(noise(1, 2, 1)).values())[1].tolist() == [[[6, 7]]] * 3

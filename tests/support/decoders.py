@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 import numpy as np
-from onnx import TensorProto, helper
+from onnx import TensorProto
 
 from support.onnx_builder import OnnxBuilder
 
@@ -47,15 +47,11 @@ class Decoder:
             normal = self._norm(x)
             parts = [self._linear(normal, heads * self.depth) for heads in (self.heads, self.groups, self.groups)]
             attended, *presents = getattr(self, f"_{self.style}")(*parts, *pasts)
-            outputs += [self._named(x, f"present.{name}") for x, name in zip(presents, names, strict=True)]
+            outputs += [b.named(x, f"present.{name}") for x, name in zip(presents, names, strict=True)]
             x = b.Add(x, self._linear(attended, self.width))
             gate, up = (self._linear(self._norm(x), self.width) for _ in range(2))
             x = b.Add(x, self._linear(b.Mul(b.Mul(gate, b.Sigmoid(gate)), up), self.width))
-        return b.model(self._named(b.MatMul(self._norm(x), table.T.copy()), "logits"), *outputs)
-
-    def _named(self, x, name):
-        self.b.nodes.append(helper.make_node("Identity", [x], [name]))
-        return helper.make_tensor_value_info(name, TensorProto.FLOAT, None)
+        return b.model(b.named(b.MatMul(self._norm(x), table.T.copy()), "logits"), *outputs)
 
     def _norm(self, x):
         b, scale = self.b, self.b.noise(self.width)

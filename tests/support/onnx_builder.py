@@ -1,7 +1,7 @@
 """Builds ONNX models for tests, and checks them against ONNX Runtime."""
 
 import numpy as np
-from onnx import helper, numpy_helper
+from onnx import TensorProto, helper, numpy_helper
 
 import neurun_py
 from support.compare import assert_close
@@ -50,6 +50,11 @@ class OnnxBuilder:
         domain, _, op_type = kind.rpartition(".")
         self.nodes.append(helper.make_node(op_type, names, results, name, domain=domain, **attributes))
         return results if outputs > 1 else name
+
+    def named(self, x, name, element=TensorProto.FLOAT):
+        """An output of that name."""
+        self.nodes.append(helper.make_node("Identity", [x], [name]))
+        return helper.make_tensor_value_info(name, element, None)
 
     def __getattr__(self, kind):
         if not kind[0].isupper():

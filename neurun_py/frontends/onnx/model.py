@@ -7,6 +7,7 @@ from dataclasses import replace
 from neurun_py.errors import ConfigError, ModelError, NeurunError, printable
 from neurun_py.frontends.model import Binding, Model, Stage, ValueNeeded
 from neurun_py.frontends.onnx import tensors
+from neurun_py.frontends.onnx.buffers import buffers_of
 from neurun_py.frontends.onnx.file import FileGraph, FileNode
 from neurun_py.frontends.onnx.messages import pb
 from neurun_py.frontends.onnx.ordering import all_sources, pruned
@@ -32,7 +33,8 @@ class OnnxModel(Model):
         self.origin = file.origin
         self.metadata = file.metadata
         self.header = file.header
-        self.inputs = tuple(declared_spec(name, file.types[name]) for name in self._graph.inputs)
+        specs, buffers = (declared_spec(name, file.types[name]) for name in self._graph.inputs), buffers_of(self._graph)
+        self.inputs = tuple(replace(spec, is_buffer=spec.name in buffers) for spec in specs)
         self.any_rank = frozenset(name for name in self._graph.inputs if not _has_shape(file.types[name]))
         self.outputs = tuple(declared_spec(name, file.types.get(name)) for name in self._graph.outputs)
         self.overridable = tuple(declared_spec(name, file.types[name]) for name in file.overridable)

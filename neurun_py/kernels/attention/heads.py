@@ -128,11 +128,23 @@ def _adds_nothing(bias: Pointer) -> Any:
     return ~any_lane(load(bias) != 0)
 
 
+@unrolled
+def _is_in_place(kernel: "Survey") -> Any:
+    if kernel.pasts is None:
+        return kernel.heads.past < 0  # never
+    keys, values = (address_in(cache.data) for cache in (kernel.heads.keys, kernel.heads.values))
+    return (address_in(kernel.pasts[0]) == keys) | (address_in(kernel.pasts[1]) == values)
+
+
 @parameters
 class Survey(Kernel):
-    """Finds the keys that each query sees. It fails where the new keys would not lie within the cache."""
+    """Finds the keys that each query sees.
+
+    It fails where the new keys would not lie within the cache, or would take the place of rows of the past.
+    """
 
     heads: Heads
+    pasts: tuple[Pointer, Pointer] | None
     causal: bool
     window: int
 
@@ -144,6 +156,8 @@ class Survey(Kernel):
             item = row // (heads.count * heads.view_heads)
             start = start_of(heads, item)
             if start < 0 or start > heads.past or start + heads.new > heads.length:
+                return 1
+            if start < heads.past and _is_in_place(self):
                 return 1
             stop = start + query + 1 if self.causal else heads.length
             first = lowest = max(stop - self.window, 0) if self.window else 0 * stop

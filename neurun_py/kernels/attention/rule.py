@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from neurun_py.contract import CompiledStep, Options, buffer
-from neurun_py.ir import Node, ops
+from neurun_py.ir import Node, Operand, ops
 from neurun_py.ir.symbolic import is_open
 from neurun_py.ir.tensor import FLOAT32, INT64
 from neurun_py.kernels.attention import prompt, rotary, token
@@ -93,6 +93,11 @@ def _for_prompt(node: Node, heads: Heads, fill: Fill | None, context: Context) -
     ]
 
 
+def _may_have_room(cache: Operand) -> bool:
+    """Whether all that reads a cache would skip spare rows."""
+    return all(type(user.op) is ops.Attention and cache not in user.inputs[::3] for user in cache.consumers)
+
+
 def _build(nodes: Sequence[Node], context: Context) -> CompiledStep:
     (node,), address = nodes, context.weights.address
     heads, news, pasts, fill = _heads(node, context), node.inputs[1:3], node.inputs[4:6], None
@@ -104,6 +109,7 @@ def _build(nodes: Sequence[Node], context: Context) -> CompiledStep:
         fill = Fill(heads=heads, sources=(keys, values))
     survey = Survey(
         heads=heads,
+        pasts=(fill.sources[0].past, fill.sources[1].past) if fill else None,
         causal=getattr(node.op, "causal", False),
         window=getattr(node.op, "window", 0),
         parts=context.parts(node.inputs[3].type.size * CYCLE),
@@ -113,7 +119,7 @@ def _build(nodes: Sequence[Node], context: Context) -> CompiledStep:
     return CompiledStep(
         [survey, *(_for_token if is_token else _for_prompt)(node, heads, fill, context)],
         borrows=[x for x in borrowed if node.inputs.count(x) == 1],
-        extends=list(zip(node.outputs[1:], pasts, strict=True)),
+        extends=[pair for pair in zip(node.outputs[1:], pasts, strict=True) if _may_have_room(pair[0])],
         method="one query" if is_token else "blocks of queries",
         failure=MISPLACED,
     )
