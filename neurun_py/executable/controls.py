@@ -13,6 +13,7 @@ class Body(NamedTuple):
     arguments: tuple[str, ...]
     results: tuple[str, ...]
     captures: tuple[str, ...] = ()  # its other inputs, which are arrays of the stage under the same names
+    assigns: tuple[str, ...] = ()  # those of the captures that it gives too: variables, which each pass replaces
 
 
 class Branch(NamedTuple):
@@ -56,7 +57,3 @@ Control = Branch | Loop
 def item_name(sequence: str, index: int) -> str:
     """The input or output that stands for one tensor of a sequence."""
     return f"{sequence}\0{index}"
-
-
-# A further input of bodies that draw from a seed: what the loops around them multiply the generator's state by.
-SEED_FACTOR = "\0seed factor"

@@ -1,20 +1,35 @@
-"""What the importers share for cutting a model into stages."""
+"""Cuts a model into stages, for every format.
 
-from collections.abc import Callable, Container, Iterable, Sequence
-from dataclasses import dataclass
-from typing import TypeVar
+A stage takes each node that needs no result of a run. A node with bodies that cannot be written out in place becomes a
+control, which runs after the stage, and what must wait longer is the rest. Bodies and the rest are `Part`s, which are
+cut in the same way once their inputs are known. All values go from one to the other by name.
 
-from neurun_py.executable.controls import Control
+Plans are cached by a part's index in `Stage.inner`, so the order of the nodes alone must decide that of the parts and
+of their inputs. Sets here serve only to test membership.
+"""
+
+import itertools
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, Generic, NamedTuple, Protocol, TypeVar
+
+from neurun_py.errors import ModelError, UnsupportedError, printable
+from neurun_py.executable.controls import Body, Control, Loop, item_name
 from neurun_py.frontends.known import NotKnown
-from neurun_py.ir import Graph, Operand, Source, TensorSpec
+from neurun_py.frontends.model import Binding, Model, Stage
+from neurun_py.frontends.unsupported import Unsupported
+from neurun_py.ir import Constant, Graph, Operand, Source, TensorSpec, TensorType
+from neurun_py.ir.ops import InvalidOperation
 from neurun_py.ir.symbolic import is_open, settled
+from neurun_py.ir.tensor import FLOAT32
+from neurun_py.ir.verifier import type_problem
 
 # A short loop is unrolled, which lets the passes see through it.
 MOST_UNROLLED = 16
 MOST_UNROLLED_NODES = 1024  # which bounds the time to load loops within loops
 
-FileNode = TypeVar("FileNode")
-Names = Callable[[FileNode], Iterable[str]]
+NodeT = TypeVar("NodeT")  # a node of the file
 
 
 @dataclass(frozen=True)
@@ -29,59 +44,320 @@ class Counted:
     count: Operand  # one integer
 
 
-def import_early(
-    nodes: Iterable[FileNode],
-    needs: Names[FileNode],
-    gives: Names[FileNode],
-    add: Names[FileNode],
-    control: Callable[[FileNode], Control | None],
-) -> tuple[set[str], list[tuple[FileNode, Control | None]]]:
-    """`add` each node that needs no result of a run. That returns the node's counted outputs, or raises `NotKnown`.
+# A sequence of tensors is a list. None is an input or an output that was left out.
+Value = Operand | Counted | list[Operand] | None
 
-    The results are the tensors that no node of this stage can read, and the nodes that are left, each with the control
-    that runs it, or else with None, to wait for a later stage.
+
+class Tensors(Protocol):
+    """The values that an importer has so far, by name. Asking for a weight of the file adds that weight."""
+
+    def __contains__(self, name: str, /) -> bool: ...
+    def __getitem__(self, name: str, /) -> Value: ...
+    def __setitem__(self, name: str, value: Any, /) -> None: ...
+
+
+@dataclass
+class Variables:
+    """What nodes read and assign beside their tensors, as it stands at the node that is being imported.
+
+    Between stages, a variable to which nothing has been assigned goes as an empty sequence.
     """
-    late: set[str] = set()
-    left: list[tuple[FileNode, Control | None]] = []
-    for node in nodes:
-        if late and not late.isdisjoint(needs(node)):
-            left.append((node, None))
-        else:
-            try:
-                late.update(add(node))
-                continue
-            except NotKnown:
-                left.append((node, control(node)))
-        late.update(filter(None, gives(node)))
-    return late, left
+
+    values: dict[str, Operand] = field(default_factory=dict)
+    handles: dict[Operand, str] = field(default_factory=dict)  # the operands that stand for a variable
 
 
-def account_for_nodes(graph: Graph, every_source: Sequence[Source], own: Container[Source]) -> None:
-    """Note where the model's nodes are that the graph lacks, given those that belong to this stage."""
-    used = {source for node in graph.nodes for source in node.sources}
-    graph.folded = [source for source in every_source if source in own and source not in used]
-    graph.elsewhere = [source for source in every_source if source not in own]
+class Fixed(NamedTuple):
+    """An operand that needs no run, apart from its graph: a constant, or the handle of a variable."""
+
+    type: TensorType
+    constant: Constant | None
+    variable: str | None = None
 
 
-def export(graph: Graph, name: str, value: Operand | Counted) -> None:
-    """Make a value an output of the stage."""
-    if isinstance(value, Counted):
-        graph.counts[name] = value.axis, f"{name}\0count"
-        graph.set_output(f"{name}\0count", value.count)
-    graph.set_output(name, value.padded if isinstance(value, Counted) else value)
+@dataclass(eq=False, kw_only=True)
+class Part(Model, Generic[NodeT]):
+    """Nodes of a file as a model: all of them, those that a stage has left, or a body. A format adds their context."""
+
+    origin: str
+    nodes: Sequence[NodeT]
+    inputs: tuple[TensorSpec, ...]
+    outputs: tuple[TensorSpec, ...]  # only their names count
+    every_source: Sequence[Source]  # of the whole model
+    variable_names: Collection[str]  # of the whole model; see `Variables`
+    fixed: Mapping[str, Fixed | None] = field(default_factory=dict)  # None is an argument that was left out
+    folded: Sequence[Source] = ()  # nodes of the file that belong here, but are not among `nodes`
+    is_first: bool = True  # of the whole model
+
+    def first_stage(self, binding: Binding) -> Stage:
+        try:
+            return self.cutter(binding).cut()
+        except Unsupported as error:
+            raise UnsupportedError(f"{self.origin}: {error}") from None
+        except InvalidOperation as error:
+            raise ModelError(f"{self.origin}: {error}") from None
+
+    @abstractmethod
+    def cutter(self, binding: Binding) -> "Cutter[NodeT]": ...
 
 
-def spec_of(name: str, value: Operand | Counted) -> TensorSpec:
-    """A value as an input of a later stage or of a body. Open dimensions that are equal get one name."""
-    operand = value.padded if isinstance(value, Counted) else value
-    shape = [str(extent) if is_open(extent) else extent for extent in settled(operand.shape)]
-    if isinstance(value, Counted):
-        sources = value.count.producer.sources if value.count.producer else ()
-        shape[value.axis] = f"count{sources[0].index if sources else ''}"
-    return TensorSpec(name, tuple(shape), operand.dtype, operand.quantization)
+class Cutter(ABC, Generic[NodeT]):
+    """Makes a part's first stage. A format supplies the methods down to `cut`."""
+
+    def __init__(self, part: Part[NodeT], binding: Binding, graph: Graph, tensors: Tensors, variables: Variables):
+        self._part, self._binding, self._graph = part, binding, graph
+        self._tensors, self._variables = tensors, variables
+        self._given: dict[str, Value] = {}
+        self._sequences: dict[str, list[str]] = {}
+        self._inner: list[Model] = []
+        self._controls: list[Control] = []
+        self._left: list[NodeT] = []  # those of the controls, and those that wait
+        self._waiting: list[NodeT] = []
+
+    @abstractmethod
+    def needs(self, node: NodeT) -> Iterable[str]:
+        """The tensors and variables that a node reads, in its bodies too."""
+
+    @abstractmethod
+    def gives(self, node: NodeT) -> Iterable[str]:
+        """The tensors and variables that a node may write."""
+
+    @abstractmethod
+    def add(self, node: NodeT) -> Iterable[str]:
+        """Import a node and return its `Counted` outputs, or raise `NotKnown`."""
+
+    @abstractmethod
+    def control(self, node: NodeT) -> Control | None:
+        """What runs a node that `add` could not import, if that node has bodies. `body` makes those."""
+
+    @abstractmethod
+    def title(self, node: NodeT) -> str: ...
+
+    @abstractmethod
+    def sources(self, node: NodeT) -> Iterable[Source]: ...
+
+    @abstractmethod
+    def continued(self) -> Part[NodeT]:
+        """The part with its context as it now stands."""
+
+    def received(self, name: str, operand: Operand) -> Operand:
+        """An input of the graph, as the nodes read it."""
+        return operand
+
+    def finished(self, name: str, value: Value) -> Value:
+        """A value as the output of this name."""
+        return value
+
+    def needs_finishing(self, name: str) -> bool:
+        """Whether `finished` would change an output that a control gives."""
+        return False
+
+    def declared(self, name: str) -> TensorSpec:
+        """Of a tensor that a control gives."""
+        return unknown(name)
+
+    def cut(self) -> Stage:
+        part, graph = self._part, self._graph
+        self._receive()
+        self.import_nodes()
+        if self._waiting and len(self._waiting) == len(part.nodes):
+            raise Unsupported(f"{self.title(self._waiting[0])}: a setting of it depends on the data")
+        by_controls = {name for control in self._controls for name in _results_of(control)}
+        by_rest = {name for node in self._waiting for name in self.gives(node)}
+        by_rest.update(filter(self.needs_finishing, by_controls))
+        outputs = [spec.name for spec in part.outputs]
+        rest = self._rest([name for name in outputs if name in by_rest], by_controls)
+        for name in outputs:
+            if name not in by_controls and name not in by_rest:
+                self._give(name)
+        stage = Stage(graph, self._controls, self._inner, rest, self._sequences)
+        _drop_unused(graph, inputs=not (stage.is_whole and part.is_first))
+        self._account_for_nodes()
+        return stage
+
+    def import_nodes(self) -> None:
+        late: set[str] = set()  # what no node of this stage can read
+        for node in self._part.nodes:
+            control = None
+            if not late or late.isdisjoint(self.needs(node)):
+                before = dict(self._variables.values)
+                try:
+                    late.update(self.add(node))
+                    continue
+                except NotKnown:
+                    self._variables.values = before
+                    control = self.control(node)
+            late.update(self.gives(node))
+            self._left.append(node)
+            if control:
+                self._controls.append(control)
+                self._hand_on(_operands_of(control))
+            else:
+                self._waiting.append(node)
+
+    def body(
+        self,
+        role: str,
+        callee: Part[NodeT],
+        arguments: Iterable[tuple[str, TensorSpec | Fixed | None]],
+        results: Sequence[str],
+        captures: Iterable[str] = (),
+        assigns: Sequence[str] = (),
+    ) -> Body:
+        """Make `callee` an inner model. The control passes it every argument that is not `Fixed`.
+
+        `captures` are this stage's tensors and variables that it reads, and `assigns` the variables that it writes.
+        """
+        inputs: dict[str, TensorSpec] = {}
+        fixed: dict[str, Fixed | None] = {}
+        passed = []
+        for name, argument in arguments:
+            if isinstance(argument, TensorSpec):
+                inputs[name] = replace(argument, name=name)
+            else:
+                fixed[name] = argument
+            if not isinstance(argument, Fixed):
+                passed.append(name)
+        # A variable may change from pass to pass, even if it holds a constant now.
+        shared, shared_fixed = self._share(dict.fromkeys((*captures, *assigns)), self._part.variable_names)
+        self._hand_on(shared)
+        index = self._add_inner(callee, inputs | shared, fixed | shared_fixed, [*filter(None, results), *assigns])
+        return Body(role, index, tuple(passed), tuple(results), tuple(shared), tuple(assigns))
+
+    def spec(self, name: str) -> TensorSpec:
+        """A value as an input of an inner model. Open dimensions that are equal get one name."""
+        if not self._has(name):
+            return self.declared(name)
+        value = self._value(name)
+        if value is None or isinstance(value, list):
+            return unknown(name)
+        operand = value.padded if isinstance(value, Counted) else value
+        shape = [str(extent) if is_open(extent) else extent for extent in settled(operand.shape)]
+        if isinstance(value, Counted):
+            sources = value.count.producer.sources if value.count.producer else ()
+            shape[value.axis] = f"count{sources[0].index if sources else ''}"
+        return TensorSpec(name, tuple(shape), operand.dtype, operand.quantization)
+
+    def fixed(self, value: Value) -> Fixed | None:
+        if isinstance(value, Operand) and (value.constant or value in self._variables.handles):
+            return Fixed(value.type, value.constant, self._variables.handles.get(value))
+        return None
+
+    def _has(self, name: str) -> bool:
+        return name in self._part.variable_names or name in self._tensors
+
+    def _value(self, name: str) -> Value:
+        return self._variables.values.get(name, []) if name in self._part.variable_names else self._tensors[name]
+
+    def _define(self, name: str, value: Value) -> None:
+        if name not in self._part.variable_names:
+            self._tensors[name] = value
+        elif isinstance(value, Operand):
+            self._variables.values[name] = value
+
+    def _receive(self) -> None:
+        for name, fixed in self._part.fixed.items():
+            operand = self._graph.new_operand(fixed.type, name, fixed.constant) if fixed else None
+            if operand and fixed and fixed.variable:
+                self._variables.handles[operand] = fixed.variable
+            self._define(name, operand)
+        shapes = self._binding.shapes
+        for spec in self._part.inputs:
+            if spec.name in shapes:
+                self._given[spec.name] = self._input(spec.name, spec)
+            else:
+                items = itertools.takewhile(shapes.__contains__, (item_name(spec.name, n) for n in itertools.count()))
+                self._given[spec.name] = [self._input(item, spec) for item in items]
+            self._define(spec.name, self._given[spec.name])
+
+    def _input(self, name: str, spec: TensorSpec) -> Operand:
+        dtype = self._binding.dtypes.get(name, spec.dtype)
+        given = TensorType(tuple(self._binding.shapes[name]), dtype, spec.quantization if dtype == spec.dtype else None)
+        if problem := type_problem(given):
+            raise InvalidOperation(f'input "{printable(name)}": {problem}')
+        return self.received(name, self._graph.add_input(name, given))
+
+    def _give(self, name: str) -> None:
+        if name not in self._part.variable_names:
+            self._export(name, self.finished(name, self._value(name)))
+        # The model's caller still has a variable that the run has left alone.
+        elif not self._part.is_first or self._variables.values.get(name) is not self._given.get(name):
+            self._export(name, self._value(name))
+
+    def _hand_on(self, names: Iterable[str]) -> None:
+        """See that the arrays hold these values, as they are now, once the stage has run."""
+        for name in names:
+            if (value := self._value(name)) is not self._given.get(name):
+                self._export(name, value)
+
+    def _export(self, name: str, value: Value) -> None:
+        graph = self._graph
+        if isinstance(value, list):
+            self._sequences[name] = [item_name(name, index) for index in range(len(value))]
+            for item, operand in zip(self._sequences[name], value, strict=True):
+                graph.set_output(item, operand)
+        elif isinstance(value, Counted):
+            graph.counts[name] = value.axis, f"{name}\0count"
+            graph.set_output(f"{name}\0count", value.count)
+            graph.set_output(name, value.padded)
+        elif value:
+            graph.set_output(name, value)
+
+    def _share(
+        self, names: Iterable[str], changing: Collection[str]
+    ) -> tuple[dict[str, TensorSpec], dict[str, Fixed | None]]:
+        """The inputs and the fixed values of an inner model that reads these names."""
+        inputs, fixed = {}, {}
+        for name in names:
+            if name not in changing and ((value := self._value(name)) is None or self.fixed(value)):
+                fixed[name] = self.fixed(value)
+            else:
+                inputs[name] = self.spec(name)
+        return inputs, fixed
+
+    def _rest(self, outputs: Sequence[str], by_controls: Collection[str]) -> int | None:
+        if not outputs:
+            return None
+        needs = dict.fromkeys((*(name for node in self._waiting for name in self.needs(node)), *outputs))
+        inputs, fixed = self._share([name for name in needs if name in by_controls or self._has(name)], by_controls)
+        self._hand_on(name for name in inputs if name not in by_controls)
+        return self._add_inner(replace(self.continued(), nodes=self._waiting, folded=()), inputs, fixed, outputs)
+
+    def _add_inner(
+        self,
+        part: Part[NodeT],
+        inputs: Mapping[str, TensorSpec],
+        fixed: Mapping[str, Fixed | None],
+        outputs: Iterable[str],
+    ) -> int:
+        specs = tuple(map(unknown, dict.fromkeys(outputs)))
+        self._inner.append(replace(part, inputs=tuple(inputs.values()), outputs=specs, fixed=fixed, is_first=False))
+        return len(self._inner) - 1
+
+    def _account_for_nodes(self) -> None:
+        """Note where the model's nodes are that the graph lacks."""
+        part, graph = self._part, self._graph
+        own = {*part.folded, *(source for node in part.nodes for source in self.sources(node))}
+        own.difference_update(source for node in self._left for source in self.sources(node))
+        used = {source for node in graph.nodes for source in node.sources}
+        graph.folded = [source for source in part.every_source if source in own and source not in used]
+        graph.elsewhere = [source for source in part.every_source if source not in own]
 
 
-def drop_unused(graph: Graph, inputs: bool) -> None:
+def unknown(name: str) -> TensorSpec:
+    """Of a value about which nothing is known until it comes."""
+    return TensorSpec(name, (), FLOAT32)
+
+
+def _operands_of(control: Control) -> Iterable[str]:
+    return filter(None, (*control.inputs, control.condition, control.trip_count if isinstance(control, Loop) else ""))
+
+
+def _results_of(control: Control) -> Iterable[str]:
+    return filter(None, (*control.outputs, *(name for body in control.bodies for name in body.assigns)))
+
+
+def _drop_unused(graph: Graph, inputs: bool) -> None:
     """Drop the nodes that only served to find a shape, and perhaps the inputs that only a later stage reads."""
     for node in reversed(graph.nodes):
         if not any(operand.consumers or operand.output_names for operand in node.outputs):

@@ -9,7 +9,7 @@ import numpy as np
 
 from neurun_py.errors import InputError, ModelError, UnsupportedError
 from neurun_py.executable import limits
-from neurun_py.executable.controls import SEED_FACTOR, Body, Branch, Control, Loop, Scanned
+from neurun_py.executable.controls import Body, Branch, Control, Loop, Scanned
 from neurun_py.executable.specs import TensorSpec
 
 # Arrays by name. Between stages, a sequence is a list of arrays.
@@ -23,26 +23,28 @@ _LIKELY_PASSES = 2
 
 def run(control: Control, arrays: Arrays, call: Call, sketch: Call, origin: str) -> Arrays:
     """The control's outputs, from all that is computed so far. `sketch` gives only the shapes that `call` would."""
-    where = f"{origin}: {control.title}"
+    arrays, where = dict(arrays), f"{origin}: {control.title}"
     if isinstance(control, Loop):
-        return _named(control, _Looping(control, arrays, where).run(call, sketch))
+        return _outputs(control, arrays, _Looping(control, arrays, where).run(call, sketch))
     holds = not control.condition or _single(arrays[control.condition], where, "condition")
     body = control.bodies[0 if holds else 1]
-    return _named(control, _pass(body, call, arrays, map(arrays.get, control.inputs)))
+    return _outputs(control, arrays, _pass(body, call, arrays, map(arrays.get, control.inputs)))
 
 
 def sketch(control: Control, arrays: Arrays, sketch: Call, origin: str) -> Arrays:
     """Pass through each body once, and give outputs of likely shapes."""
-    if isinstance(control, Loop):
-        return _named(control, _Looping(control, arrays, f"{origin}: {control.title}").sketch(sketch))
-    return _named(control, _sketch_branch(control, arrays, sketch))
+    if isinstance(control, Branch):
+        return _sketch_branch(control, arrays, sketch)
+    arrays = dict(arrays)
+    return _outputs(control, arrays, _Looping(control, arrays, f"{origin}: {control.title}").sketch(sketch))
 
 
-def _sketch_branch(branch: Branch, arrays: Arrays, sketch: Call) -> list[Any]:
+def _sketch_branch(branch: Branch, arrays: Arrays, sketch: Call) -> Arrays:
     results, errors = [], []
     for body in branch.bodies:
+        own = dict(arrays)
         try:
-            results.append(_pass(body, sketch, arrays, map(arrays.get, branch.inputs)))
+            results.append(_outputs(branch, own, _pass(body, sketch, own, map(own.get, branch.inputs))))
         except (ModelError, UnsupportedError) as error:  # a branch need only fit the shapes that take it
             errors.append(error)
     if not results:
@@ -51,14 +53,19 @@ def _sketch_branch(branch: Branch, arrays: Arrays, sketch: Call) -> list[Any]:
 
 
 def _pass(body: Body, call: Call, arrays: Arrays, arguments: Iterable[Any]) -> list[Any]:
+    """The body's results. The variables that it assigns go into `arrays`."""
     feed = dict(zip(body.arguments, arguments, strict=False))
     for name in body.captures:
         feed[name] = arrays[name]
-    return list(map(call(body.model, feed).get, body.results))
+    results = call(body.model, feed)
+    for name in body.assigns:
+        arrays[name] = results[name]
+    return list(map(results.get, body.results))
 
 
-def _named(control: Control, results: Sequence[Any]) -> Arrays:
-    return {name: result for name, result in zip(control.outputs, results, strict=False) if name}
+def _outputs(control: Control, arrays: Arrays, results: Sequence[Any]) -> Arrays:
+    variables = {name: arrays[name] for body in control.bodies for name in body.assigns}
+    return variables | {name: result for name, result in zip(control.outputs, results, strict=False) if name}
 
 
 def _single(value: Any, where: str, role: str) -> Any:
@@ -71,7 +78,7 @@ class _Looping:
     """A loop with the arrays that it starts from."""
 
     def __init__(self, loop: Loop, arrays: Arrays, where: str) -> None:
-        self._loop, self._arrays, self._where = loop, {SEED_FACTOR: np.array(1, np.int64)} | arrays, where
+        self._loop, self._arrays, self._where = loop, arrays, where
         inputs = [arrays[name] for name in loop.inputs]
         kept = len(inputs) - len(loop.scanned)
         self._first_states = inputs[:kept]
@@ -87,14 +94,11 @@ class _Looping:
         states, going, kept = self._first_states, self._first_condition, len(self._first_states)
         rows: list[list[np.ndarray]] = []
         nbytes = passes = 0
-        outer_factor = int(arrays[SEED_FACTOR])
         for number in self._numbers():
             if tests:
                 (going,) = _pass(tests[0], call, arrays, states)
             if (tests or loop.condition) and not _single(going, where, "condition"):
                 break
-            if number and SEED_FACTOR in body.captures:
-                arrays[SEED_FACTOR] = self._seed_factor(outer_factor, number)
             if loop.is_counted:
                 going, *results = _pass(body, call, arrays, [self._number(number), going, *states])
             else:
@@ -112,15 +116,8 @@ class _Looping:
     def sketch(self, sketch: Call) -> list[Any]:
         for test in self._loop.bodies[:-1]:
             _pass(test, sketch, self._arrays, self._first_states)
-        states, rows = self._sketch_pass(sketch)
+        states, rows = self._sketch_pass(sketch, self._arrays)
         return [*states, *self._repeated(rows, len(self._scanned[0]) if self._scanned else _LIKELY_PASSES)]
-
-    def _seed_factor(self, outer: int, number: int) -> np.ndarray:
-        """An unrelated place in the generator's cycle, for each pass of this loop and of those around it."""
-        import hashlib
-
-        key = repr((outer, self._loop.title, self._loop.outputs, number))
-        return np.array(int.from_bytes(hashlib.sha256(key.encode()).digest()) % ((1 << 31) - 2) + 1, np.int64)
 
     def _numbers(self) -> Iterable[int]:
         """Those of the passes that the loop makes unless a condition ends it."""
@@ -135,12 +132,12 @@ class _Looping:
     def _number(self, number: int) -> np.ndarray:
         return np.array(number, np.int64, ndmin=len(self._loop.number_shape))
 
-    def _sketch_pass(self, sketch: Call) -> tuple[list[Any], list[Any]]:
+    def _sketch_pass(self, sketch: Call, arrays: Arrays) -> tuple[list[Any], list[Any]]:
         """The states and the rows."""
         loop, kept = self._loop, len(self._first_states)
         counters = [self._number(0), self._first_condition] if loop.is_counted else []
         slices = [_zeros(x.shape[1:], x.dtype) for x in self._scanned]
-        results = _pass(loop.bodies[-1], sketch, self._arrays, [*counters, *self._first_states, *slices])
+        results = _pass(loop.bodies[-1], sketch, arrays, [*counters, *self._first_states, *slices])
         if loop.is_counted:
             del results[0]
         return results[:kept], results[kept:]
@@ -150,7 +147,7 @@ class _Looping:
         if not self._loop.collected:
             return []
         try:
-            return self._sketch_pass(sketch)[1]
+            return self._sketch_pass(sketch, dict(self._arrays))[1]  # a copy, since the variables must stay
         except (InputError, ModelError):
             return list(map(self._declared_row, self._loop.declared_rows))
 

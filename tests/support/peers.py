@@ -44,8 +44,8 @@ def run_litert(model, feed, kernels="reference", all_tensors=False):
     return {names[index]: interpreter.get_tensor(index) for index in results}
 
 
-def run_onnxruntime(model, feed, outputs=None):
-    """The outputs by name, with no graph optimisation. A ModelProto serves as a model too."""
+def onnxruntime_session(model):
+    """With no graph optimisation. A ModelProto serves as a model too."""
     ort = pytest.importorskip("onnxruntime")
     options = ort.SessionOptions()
     options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
@@ -53,7 +53,12 @@ def run_onnxruntime(model, feed, outputs=None):
     options.log_severity_level = 4
     if hasattr(model, "SerializeToString"):
         model = model.SerializeToString()
-    session = ort.InferenceSession(model if isinstance(model, bytes) else str(model), options, ["CPUExecutionProvider"])
+    return ort.InferenceSession(model if isinstance(model, bytes) else str(model), options, ["CPUExecutionProvider"])
+
+
+def run_onnxruntime(model, feed, outputs=None):
+    """The outputs by name. A session of `onnxruntime_session` serves as a model too."""
+    session = model if hasattr(model, "get_outputs") else onnxruntime_session(model)
     feed = feed if isinstance(feed, Mapping) else {session.get_inputs()[0].name: feed}
     names = outputs or [output.name for output in session.get_outputs()]
     return dict(zip(names, session.run(names, dict(feed)), strict=True))

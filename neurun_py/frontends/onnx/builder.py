@@ -10,8 +10,8 @@ import numpy as np
 from neurun_py.errors import printable
 from neurun_py.frontends.known import KnownValues, pinned
 from neurun_py.frontends.onnx.file import FileGraph, FileNode
-from neurun_py.frontends.onnx.scope import Scope, Value
-from neurun_py.frontends.stages import Counted
+from neurun_py.frontends.onnx.scope import Scope
+from neurun_py.frontends.stages import Counted, Value, Variables
 from neurun_py.frontends.unsupported import Unsupported
 from neurun_py.ir import Constant, Graph, Operand, Permutation, Shape, TensorType, ops
 from neurun_py.ir.arithmetic import Span
@@ -31,7 +31,8 @@ class Builder:
     node: FileNode
     scope: Scope
     import_graph: Callable[[FileGraph, Sequence[Value], Scope], list[Value]]
-    seed_factor: Operand | None  # within a loop; see `SEED_FACTOR`
+    variables: Variables
+    generator: str | None  # the variable that the node draws from, if it has a seed
 
     def inline(self, body: FileGraph, inputs: Sequence[Value]) -> list[Value]:
         """Import a branch or a loop's body, which may read the names around this node."""

@@ -1,6 +1,6 @@
 """A parsed ONNX file, as plain Python objects that never change and are quick to walk."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -67,10 +67,6 @@ class FileGraph:
     folded: tuple[Source, ...] = ()  # nodes of the file that are not among `nodes`
     declared: Mapping[str, TensorSpec] = field(default_factory=dict)  # of the inputs and outputs, but for a function
 
-    @property
-    def draws_from_a_seed(self) -> bool:
-        return any("seed" in node.attributes and node.kind != "Dropout" for each in self.walk() for node in each.nodes)
-
     def walk(self, branches: bool = True) -> Iterator["FileGraph"]:
         """This graph and all within it, with or without the branches of an If."""
         pending = [self]
@@ -81,6 +77,11 @@ class FileGraph:
                 pending += node.subgraphs if branches or node.kind != "If" else []
                 if isinstance(node.body, FileGraph):
                     pending.append(node.body)
+
+
+def nodes_within(nodes: Iterable[FileNode]) -> Iterator[FileNode]:
+    """These nodes, and those of their subgraphs and functions."""
+    return (node for graph in FileGraph(tuple(nodes), {}, (), ()).walk() for node in graph.nodes)
 
 
 @dataclass(frozen=True, slots=True, eq=False)

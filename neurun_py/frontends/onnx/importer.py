@@ -14,8 +14,8 @@ from neurun_py.frontends.onnx.converters import CONVERTERS
 from neurun_py.frontends.onnx.converters.custom import convert_custom
 from neurun_py.frontends.onnx.file import FileGraph, FileNode, SchemaFunction
 from neurun_py.frontends.onnx.parser import schema_body
-from neurun_py.frontends.onnx.scope import Scope, Value
-from neurun_py.frontends.stages import Counted
+from neurun_py.frontends.onnx.scope import Scope
+from neurun_py.frontends.stages import Counted, Value, Variables
 from neurun_py.frontends.unsupported import Unsupported
 from neurun_py.ir import Graph, Operand, ops
 from neurun_py.ir.ops import InvalidOperation, require
@@ -29,13 +29,16 @@ _ON_SHAPES = frozenset(
 
 
 class Importer:
-    def __init__(self, graph: Graph, bound_values: Mapping[str, np.ndarray]) -> None:
+    def __init__(
+        self, graph: Graph, bound_values: Mapping[str, np.ndarray], generators: Mapping[FileNode, str]
+    ) -> None:
         self.graph = graph
+        self.variables = Variables()
+        self._generators = generators
         self._known = KnownValues(graph, bound_values)
         self._has_bound_values = bool(bound_values)
         self._steps = 0
         self._sizes: dict[Hashable, Sequence[Value]] = {}
-        self.seed_factor: Operand | None = None
 
     def run(
         self, body: FileGraph, inputs: Sequence[Value], parent: Scope | None = None, halves: Sequence[bool] = ()
@@ -77,15 +80,12 @@ class Importer:
     def _import(self, node: FileNode, scope: Scope) -> None:
         if node.lacking:
             raise Unsupported(node.lacking)
-        builder = Builder(self.graph, self._known, node, scope, self.run, self.seed_factor)
+        builder = Builder(self.graph, self._known, node, scope, self.run, self.variables, self._generators.get(node))
         inputs = [scope[name] for name in node.inputs]
         halves = [scope.is_float16(name) for name in node.inputs]
         results: Sequence[Value]
-        if isinstance(node.body, SchemaFunction):
-            types = tuple(x.type if isinstance(x, Operand) else None for x in inputs)
-            results = self.run(schema_body(node, node.body, types), inputs, halves=halves)
-        elif node.body:
-            results = self.run(node.body, inputs, halves=halves)
+        if node.body:
+            results = self.run(function_body(node, inputs), inputs, halves=halves)
         elif node.custom:
             results = convert_custom(builder, inputs)
         else:
@@ -114,6 +114,14 @@ class Importer:
         # Each node of the file keeps one of its own, for pins and the dump.
         made = [(x, x.producer) for x in results if isinstance(x, Operand)]
         return [self.graph.add(p.op, [], [x.type], sources=node.sources).output if p else x for x, p in made]
+
+
+def function_body(node: FileNode, inputs: Sequence[Value]) -> FileGraph:
+    """The graph that stands in for a node's converter."""
+    if isinstance(node.body, SchemaFunction):
+        return schema_body(node, node.body, tuple(x.type if isinstance(x, Operand) else None for x in inputs))
+    assert node.body
+    return node.body
 
 
 def _known_as(value: Value, reader: str) -> Hashable:

@@ -1,22 +1,27 @@
 """A parsed ONNX file as a `Model`."""
 
+import copy
 import functools
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
+
+import numpy as np
 
 from neurun_py.errors import ConfigError, ModelError, NeurunError, printable
 from neurun_py.frontends.model import Binding, Model, Stage, ValueNeeded
 from neurun_py.frontends.onnx import tensors
 from neurun_py.frontends.onnx.buffers import buffers_of
+from neurun_py.frontends.onnx.converters.random import first_state, generators
 from neurun_py.frontends.onnx.file import FileGraph, FileNode
 from neurun_py.frontends.onnx.messages import pb
 from neurun_py.frontends.onnx.ordering import all_sources, pruned
 from neurun_py.frontends.onnx.parser import ModelFile, declared_element, declared_spec
-from neurun_py.frontends.onnx.parts import Part
+from neurun_py.frontends.onnx.parts import OnnxPart
 from neurun_py.frontends.onnx.qdq import with_integer_nodes
 from neurun_py.frontends.onnx.wire import parse_without_weights
+from neurun_py.frontends.stages import Fixed, unknown
 from neurun_py.frontends.unsupported import MissingFeatures
-from neurun_py.ir import Source, TensorSpec
+from neurun_py.ir import Constant, Shape, Source, TensorSpec, TensorType
 
 
 class OnnxModel(Model):
@@ -38,6 +43,18 @@ class OnnxModel(Model):
         self.any_rank = frozenset(name for name in self._graph.inputs if not _has_shape(file.types[name]))
         self.outputs = tuple(declared_spec(name, file.types.get(name)) for name in self._graph.outputs)
         self.overridable = tuple(declared_spec(name, file.types[name]) for name in file.overridable)
+        self._generators = generators(self._graph)
+        self.variables = tuple(self._generators.values())
+
+    def initial_state(self, shapes: Mapping[str, Shape]) -> dict[str, np.ndarray]:
+        return {name: first_state(node) for node, name in self._generators.items()}
+
+    def with_state(self, state: Mapping[str, np.ndarray]) -> "OnnxModel":
+        model = copy.copy(self)
+        held = [TensorSpec(name, (), state[name].dtype) for name in self.variables if name in state]
+        model.inputs = (*self.inputs[: len(self._graph.inputs)], *held)
+        model.carried = self.variables
+        return model
 
     def overriding(self, names: Collection[str]) -> "OnnxModel":
         file, graph = self._file, self._file.graph
@@ -77,7 +94,21 @@ class OnnxModel(Model):
     def first_stage(self, binding: Binding) -> Stage:
         elements = {name: declared_element(self._file.types.get(name)) for name in self._graph.outputs}
         declared = {name: tensors.DTYPES[each] for name, each in elements.items() if each in tensors.DTYPES}
-        part = Part(self.origin, self._graph, self.inputs, self.outputs, self.sources, declared=declared)
+        given = {spec.name for spec in self.inputs}
+        seeds = {name: x for name, x in self.initial_state({}).items() if name not in given}
+        part = OnnxPart(
+            origin=self.origin,
+            nodes=self._graph.nodes,
+            inputs=self.inputs,
+            outputs=(*self.outputs, *map(unknown, self.carried)),
+            every_source=self.sources,
+            variable_names=frozenset(self.variables),
+            fixed={name: Fixed(TensorType((), x.dtype), Constant.of(x)) for name, x in seeds.items()},
+            folded=self._graph.folded,
+            graph=self._graph,
+            generators=self._generators,
+            output_types=declared,
+        )
         return part.first_stage(binding)
 
     @functools.cached_property

@@ -8,13 +8,10 @@ import numpy as np
 from neurun_py.errors import printable
 from neurun_py.frontends.onnx.file import FileGraph, FileTensor
 from neurun_py.frontends.onnx.tensors import NIBBLES, WIDENED, dtype_of
-from neurun_py.frontends.stages import Counted
+from neurun_py.frontends.stages import Value
 from neurun_py.ir import Constant, Graph, Operand, TensorType
 from neurun_py.ir.ops import InvalidOperation
 from neurun_py.ir.tensor import FLOAT16, FLOAT32
-
-# A sequence of tensors is a list. None is an input or an output that was left out.
-Value = Operand | Counted | list[Operand] | None
 
 
 class Scope(dict[str, Value]):

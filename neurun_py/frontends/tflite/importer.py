@@ -11,7 +11,7 @@ from neurun_py.errors import InputError, ModelError, NeurunError
 from neurun_py.executable import limits
 from neurun_py.frontends.known import KnownValues, NotKnown, pinned
 from neurun_py.frontends.model import ValueNeeded
-from neurun_py.frontends.stages import Counted
+from neurun_py.frontends.stages import Counted, Variables
 from neurun_py.frontends.tflite.file import ABSENT, File, FileOperator, Subgraph
 from neurun_py.frontends.tflite.support import describe_missing
 from neurun_py.frontends.tflite.tensor import FileTensor
@@ -41,11 +41,9 @@ def source_of(subgraph: Subgraph, operator: FileOperator) -> Source:
 
 
 @dataclass
-class Variables:
-    """The resource variables, as they stand at the operator that is being converted."""
+class Resources(Variables):
+    """The resource variables, and what has initialised them."""
 
-    values: dict[str, Operand] = field(default_factory=dict)
-    handles: dict[Operand, str] = field(default_factory=dict)
     initialised: set[int] = field(default_factory=set)  # the subgraphs that CALL_ONCE has run
     carried: bool = False  # whether other runs may have come before
 
@@ -57,7 +55,7 @@ class Importer:
         graph: Graph,
         converters: Mapping[str, Converter],
         bound_values: Mapping[str, np.ndarray],
-        variables: Variables,
+        variables: Resources,
         callers: Sequence[Caller] = (),
     ) -> None:
         self.file = file
@@ -70,16 +68,15 @@ class Importer:
         self._inlined = 0
 
     def add(self, subgraph: Subgraph, operator: FileOperator, values: dict[int, Value]) -> None:
-        """Import an operator. `values` holds the tensors by index. `NotKnown` leaves the variables as they were."""
-        variables = self.variables
-        before = dict(variables.values), set(variables.initialised)
-        try:
-            with self.blaming(subgraph, operator):
+        """Import an operator. `values` holds the tensors by index."""
+        with self.blaming(subgraph, operator):
+            initialised = set(self.variables.initialised)
+            try:
                 self._convert_operator(Site(self, subgraph, operator, values, self.source(subgraph, operator)))
-                return
-        except NotKnown:
-            variables.values, variables.initialised = before
-            raise
+            except NotKnown:
+                self.variables.initialised = initialised  # the operator is left for later
+                raise
+            return
         # Go on with what the file declares, so that one error lists all that is lacking.
         values.update({index: self.graph.new_operand(subgraph.tensors[index].type) for index in operator.outputs})
 

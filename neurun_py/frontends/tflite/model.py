@@ -8,11 +8,12 @@ import numpy as np
 from neurun_py.errors import ConfigError, ModelError, UnsupportedError, printable
 from neurun_py.frontends.known import NotKnown
 from neurun_py.frontends.model import Binding, Model, Stage
+from neurun_py.frontends.stages import unknown
 from neurun_py.frontends.tflite import metadata
 from neurun_py.frontends.tflite.file import File, FileOperator
-from neurun_py.frontends.tflite.importer import Importer, Variables, source_of
+from neurun_py.frontends.tflite.importer import Importer, Resources, source_of
 from neurun_py.frontends.tflite.operators import CONVERTERS
-from neurun_py.frontends.tflite.parts import Part, untyped
+from neurun_py.frontends.tflite.parts import TflitePart
 from neurun_py.frontends.tflite.support import survey
 from neurun_py.frontends.tflite.variables import READS, WRITES, initialisers, reaches, resource_variables
 from neurun_py.ir import Graph, Shape, Source, TensorSpec
@@ -100,7 +101,7 @@ class TfliteModel(Model):
         self.check_support()
         graph = Graph(self.origin)
         before = {name: graph.add_constant(state[name]) for name in self._resources if name in state}
-        variables = Variables(dict(before), initialised=set(done))
+        variables = Resources(dict(before), initialised=set(done))
         importer, is_known = Importer(self.file, graph, CONVERTERS, {}, variables), True
         try:
             for call in calls:
@@ -122,7 +123,7 @@ class TfliteModel(Model):
         for tensor in (*self._inputs, *self._outputs):
             missing.add(tensor.lack, str(tensor))
         if missing.places():
-            importer = Importer(self.file, Graph(self.origin), CONVERTERS, {}, Variables())
+            importer = Importer(self.file, Graph(self.origin), CONVERTERS, {}, Resources())
             importer.look_for_more(self.subgraph, self._operators, missing)
         missing.raise_any()
 
@@ -130,19 +131,18 @@ class TfliteModel(Model):
         self.check_support()
         kept, main = {operator.index for operator in self._operators}, self.subgraph
         calls = initialisers(self.file, main) if self._carried else []
-        part = Part(
-            self.origin,
-            self.file,
-            main,
-            self._operators,
-            self.inputs,
-            (*self.outputs, *map(untyped, self.carried)),
-            self.sources,
-            tuple(self._resources),
-            self._carried,
-            frozenset(call.options.get("initSubgraphIndex", 0) for call in calls),
-            pruned=[source_of(main, operator) for operator in main.operators if operator.index not in kept],
-            is_first=True,
+        part = TflitePart(
+            origin=self.origin,
+            nodes=self._operators,
+            inputs=self.inputs,
+            outputs=(*self.outputs, *map(unknown, self.carried)),
+            every_source=self.sources,
+            variable_names=tuple(self._resources),
+            folded=[source_of(main, operator) for operator in main.operators if operator.index not in kept],
+            file=self.file,
+            subgraph=main,
+            is_carried=self._carried,
+            initialised=frozenset(call.options.get("initSubgraphIndex", 0) for call in calls),
         )
         return part.first_stage(binding)
 

@@ -297,6 +297,18 @@ def test_variables_carry_through_loops_and_stages(backend, passes_handle):
     check_state(b.finish(*outputs), [{"x": noise(3) + shift} for shift in (0, 2, -2, 0, 0, 1)], backend)
 
 
+def test_the_condition_of_a_loop_may_assign_a_variable():
+    b = TfliteBuilder()
+    x, first = running_sum(b)
+    test, body = TfliteBuilder(b), TfliteBuilder(b)
+    total = add_to_variable(test, resource(test, "total"), test.input((3,)))
+    test.set_outputs(test.op("LESS", test.op("SUM", total, [0], keepDims=False), 30.0, out=test.tensor((), "bool")))
+    body.set_outputs(body.op("ADD", body.input((3,)), 0.5, out=body.tensor((3,)), **PLAIN))
+    y = b.op("WHILE", x, out=b.tensor((3,)), condSubgraphIndex=test.index, bodySubgraphIndex=body.index)
+    last = b.op("READ_VARIABLE", resource(b, "total"), out=b.tensor((3,)))
+    check_state(b.finish(first, y, last), [{"x": noise(3) + shift} for shift in (0, -9, 1, -9)], "reference")
+
+
 @BACKENDS
 def test_a_branch_may_give_a_variable_its_first_value(backend):
     b = TfliteBuilder()

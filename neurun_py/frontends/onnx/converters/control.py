@@ -1,6 +1,6 @@
 """Branches that are decided at load, short loops, and the sequences that go with them.
 
-For any other branch or loop these raise `NotKnown`, and `control` runs it.
+For any other branch or loop these raise `NotKnown`, and a control runs it.
 """
 
 import itertools
@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from neurun_py.executable.controls import Scanned
 from neurun_py.frontends.known import NotKnown
 from neurun_py.frontends.onnx.builder import Builder
 from neurun_py.frontends.onnx.converters.registry import converts
@@ -54,8 +55,6 @@ def loop(node: Builder, count: Operand | None = None, condition: Operand | None 
     most = LONGEST_SEQUENCE if has_sequence else MOST_UNROLLED
     if count and not has_sequence and not (count.constant and (condition or node.integer(count) <= most)):
         raise NotKnown
-    if body.draws_from_a_seed:
-        raise NotKnown
     most_nodes = math.inf if has_sequence else len(node.graph) + MOST_UNROLLED_NODES
     for step in range(node.integer(count)) if count else itertools.count():
         if condition and going.constant and not node.scalar(going):
@@ -77,7 +76,7 @@ def scan(node: Builder, *inputs: Any) -> list[Any]:
     pieces, most_nodes = [], len(node.graph) + MOST_UNROLLED_NODES
     for x, (axis, direction) in zip(scanned, form.inputs, strict=True):
         axis = node.axis(axis, len(x.shape))
-        if is_open(x.shape[axis]) or x.shape[axis] > MOST_UNROLLED or node["body"].draws_from_a_seed:
+        if is_open(x.shape[axis]) or x.shape[axis] > MOST_UNROLLED:
             raise NotKnown
         pieces.append(_unstacked(node, x, axis)[::direction])
     for step in zip(*pieces, strict=True):
@@ -93,8 +92,8 @@ def scan(node: Builder, *inputs: Any) -> list[Any]:
 
 class ScanForm(NamedTuple):
     states: int
-    inputs: list[tuple[int, int]]  # the axis and the direction, 1 or -1, of each that is scanned
-    outputs: list[tuple[int, int]]
+    inputs: tuple[Scanned, ...]  # those that follow the states
+    outputs: tuple[Scanned, ...]
 
     @staticmethod
     def of(node: FileNode) -> "ScanForm":
@@ -103,12 +102,12 @@ class ScanForm(NamedTuple):
         states = len(node.inputs) - node.attributes["num_scan_inputs"]
         require(0 <= states < len(node.inputs), "num_scan_inputs does not fit its inputs")
 
-        def settings(side: str, count: int) -> list[tuple[int, int]]:
+        def settings(side: str, count: int) -> tuple[Scanned, ...]:
             axes, backward = (
                 node.attributes.get(f"scan_{side}_{name}", [0] * count) for name in ("axes", "directions")
             )
             require(len(axes) == len(backward) == count, f"it needs an axis and a direction for each {side}")
-            return [(axis, -1 if back else 1) for axis, back in zip(axes, backward, strict=True)]
+            return tuple(Scanned(axis, -1 if back else 1) for axis, back in zip(axes, backward, strict=True))
 
         collected = len(node.attributes["body"].outputs) - states
         return ScanForm(states, settings("input", len(node.inputs) - states), settings("output", collected))
