@@ -9,6 +9,7 @@ from neurun_py.config import textfile
 from neurun_py.errors import InputError, printable
 
 _INDEXED = re.compile(r"(\d{1,7})(?:\s*[:,;=]\s*|\s+)(\S.*)")
+_BRACKETED = re.compile(r"""\s*[\[{][^\n"',:\[{]+[\]}]""")
 _BACKGROUNDS = ("background", "__background__", "dummy", "???")
 
 
@@ -17,7 +18,7 @@ def read(path: Path) -> list[str]:
     text = textfile.read(path, InputError)
     if not text.strip() or "\0" in text:
         raise InputError(f"{origin}: it is empty, or is not text")
-    indexed = _from_json(text, origin)
+    indexed = _from_json(text, origin, path.suffix.lower() == ".json")
     return parse(text.split("\n"), origin) if indexed is None else _by_index(indexed, origin)
 
 
@@ -32,20 +33,28 @@ def parse(lines: Sequence[str], origin: str) -> list[str]:
     return "\n".join(lines).rstrip().split("\n")
 
 
-def _from_json(text: str, origin: str) -> list[tuple[int, str]] | None:
+def _from_json(text: str, origin: str, is_named_json: bool) -> list[tuple[int, str]] | None:
     """The entries of a list, of an object from index to name, or of such an object under "id2label"."""
+    if text.lstrip()[0] not in "[{" and not is_named_json:
+        return None
     try:
-        document = json.loads(text, object_pairs_hook=tuple) if text.lstrip()[0] in "[{" else None
-    except (ValueError, RecursionError):
-        document = None
+        document = json.loads(text, object_pairs_hook=tuple)
+    except (ValueError, RecursionError) as error:
+        if _is_vocabulary(text) and not is_named_json:
+            return None
+        raise InputError(f"{origin}: it is not valid JSON: {printable(str(error))}") from None
     if isinstance(document, list):
         return [(index, str(name)) for index, name in enumerate(document)]
-    if document is None:
-        return None
-    pairs = dict(document).get("id2label", document)
+    pairs = dict(document).get("id2label", document) if isinstance(document, tuple) else None
     if not isinstance(pairs, tuple) or not all(key.isdecimal() and len(key) < 8 for key, _ in pairs):
         raise InputError(f"{origin}: JSON labels are a list of names, or an object from index to name")
     return [(int(key), str(name[-1] if isinstance(name, list) and name else name)) for key, name in pairs]
+
+
+def _is_vocabulary(text: str) -> bool:
+    """Whether a leading bracket is part of a name, as in `[PAD]`, or is one of a list of characters."""
+    names = text.split()
+    return bool(_BRACKETED.match(text)) or (len(names) > 2 and all(len(name) == 1 for name in names))
 
 
 def _by_index(entries: Sequence[tuple[int, str]], origin: str) -> list[str]:

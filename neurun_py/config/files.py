@@ -11,6 +11,7 @@ from neurun_py.config.schema import Located, shown, whole_number
 from neurun_py.errors import ConfigError, printable
 from neurun_py.executable import limits
 
+_NO_BREAK_SPACE = "\xa0"
 _NULLS = ("", "~", "null", "Null", "NULL")
 _CORE_TAGS = {f"tag:yaml.org,2002:{kind}" for kind in ("str", "int", "bool", "null", "seq", "map")}
 
@@ -22,10 +23,9 @@ def read_settings(path: str | os.PathLike[str]) -> dict[str, str]:
 def read_yaml(path: str | os.PathLike[str]) -> Located:
     """The file's one mapping. Every value is text, None, a list or a mapping; a key of bare digits is an int."""
     origin = printable(os.fspath(path))
-    # A no-break space, pasted from a web page, would otherwise become part of a key.
-    text = textfile.read(path, ConfigError).replace("\xa0", " ")
+    text = textfile.read(path, ConfigError)
     try:
-        events = yaml.parse(text, Loader=getattr(yaml, "CSafeLoader", yaml.SafeLoader))
+        events = yaml.parse(_with_plain_spaces(text), Loader=getattr(yaml, "CSafeLoader", yaml.SafeLoader))
         documents = [document for document in _Reader(events, origin).documents() if document is not None]
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line if error.problem_mark else 0
@@ -40,6 +40,19 @@ def read_yaml(path: str | os.PathLike[str]) -> Located:
     if documents and not isinstance(documents[0], Located):
         raise ConfigError(f"{origin}: a config is a mapping of `key: value`, not {shown(documents[0])}")
     return documents[0] if documents else Located()
+
+
+def _with_plain_spaces(text: str) -> str:
+    """A no-break space, pasted from a web page, serves as a space. Within quotes, or within a name, it stays."""
+    if _NO_BREAK_SPACE not in text:
+        return text
+    characters = list(text.replace(_NO_BREAK_SPACE, " "))
+    # The loader in Python, whose marks count characters.
+    for token in yaml.scan("".join(characters), Loader=yaml.SafeLoader):
+        within = slice(token.start_mark.index, token.end_mark.index)
+        if isinstance(token, yaml.ScalarToken) and "\n" not in text[within]:
+            characters[within] = text[within]
+    return "".join(characters)
 
 
 class _Reader:

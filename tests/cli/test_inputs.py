@@ -154,6 +154,7 @@ def test_floats_of_any_width_and_order_convert(dtype):
         ("20 km/h\n30 km/h", ["20 km/h", "30 km/h"]),
         ("0\n1\n2", ["0", "1", "2"]),
         ("[PAD]\n[UNK]", ["[PAD]", "[UNK]"]),
+        ("[\n]\na\n{", ["[", "]", "a", "{"]),
         ('["cat", "dog"]', ["cat", "dog"]),
         ('{"1": ["n02", "dog"], "0": ["n01", "cat"]}', ["cat", "dog"]),
         ('{"size": 3, "id2label": {"0": "cat"}}', ["cat"]),
@@ -170,6 +171,20 @@ def test_a_wrong_label_file_is_refused(tmp_path, text):
     (tmp_path / "labels").write_text(text)
     with pytest.raises(InputError, match="labels: "):
         labels.read(tmp_path / "labels")
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        *[("labels", text) for text in ('[\n"cat",\n"dog",\n]', '{"0": "cat",\n"1": "d', "[cat, dog]", "{0: 'cat'}")],
+        ("labels", '["cat"]\n["dog"]'),
+        ("labels.json", '"cat",\n"dog"]'),
+    ],
+)
+def test_broken_json_is_not_read_as_lines(tmp_path, name, text):
+    (tmp_path / name).write_text(text)
+    with pytest.raises(InputError, match=f"{name}: it is not valid JSON.*line"):
+        labels.read(tmp_path / name)
 
 
 def test_a_background_label_is_dropped_where_the_model_has_no_such_class():

@@ -171,3 +171,9 @@ def test_the_example_configs_place_the_sample_as_they_say(path):
     for step in steps:
         pin = config.nodes.get(step["node"]) or config.ops.get(step["op"])
         assert step["backend"] in ([pin] if pin else config.backends)
+
+
+def test_a_no_break_space_is_a_space_except_within_a_name(read):
+    text = """# é\nnodes:\n~~"a~b":~cpu~# c\n~~'~a b':~cpu\n~~d~e~:~cpu\nbackends:~[cpu,~reference~]~\n"""
+    config = read(text.replace("~", "\xa0"))
+    assert (list(config.nodes), config.backends) == (["a\xa0b", "\xa0a b", "d\xa0e"], ("cpu", "reference"))
