@@ -2,12 +2,15 @@
 
 import sys
 
+import numpy as np
 import pytest
+from onnx import TensorProto, helper
 
 import neurun_py
 from support.commands import DIGITS, neurun, refusal
-from support.compare import assert_close
-from support.peers import random_feed, run_litert
+from support.compare import assert_close, assert_equal
+from support.onnx_builder import OnnxBuilder
+from support.peers import random_feed, run_litert, run_onnxruntime
 from support.shared import shared_model
 from support.tosa import ON_TOSA, needs_tosa
 
@@ -20,6 +23,20 @@ def test_an_export_keeps_the_names_of_inputs_and_outputs(tmp_path):
     session = neurun_py.load(tmp_path / "digits.tosa", ON_REFERENCE)
     feed = random_feed(session.inputs)
     assert_close(session.run(feed), run_litert(DIGITS, feed))
+
+
+@needs_tosa
+def test_a_cast_to_float16_rounds_in_the_export_and_on_the_reference_model(tmp_path):
+    b = OnnxBuilder()
+    x = b.input(np.float32([[1 + 2**-11, 1 + 3 * 2**-11, -0.1], [65519, 65520, 1e-7]]))
+    half = b.Transpose(b.Cast(x, to=TensorProto.FLOAT16))
+    model = b.model(
+        b.Cast(half, to=TensorProto.FLOAT), helper.make_tensor_value_info(half, TensorProto.FLOAT16, [3, 2])
+    )
+    (tmp_path / "model.onnx").write_bytes(model.SerializeToString())
+    neurun("export-tosa", tmp_path / "model.onnx", "-o", tmp_path / "model.tosa")
+    for name, config in (("model.tosa", ON_REFERENCE), ("model.onnx", ON_TOSA)):
+        assert_equal(neurun_py.load(tmp_path / name, config).run(b.feed), run_onnxruntime(model, b.feed))
 
 
 @needs_tosa

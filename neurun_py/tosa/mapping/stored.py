@@ -3,11 +3,11 @@
 import numpy as np
 
 from neurun_py.ir import Node, Operand, ops
-from neurun_py.ir.tensor import BOOL, FLOAT32, INT8, INT16, INT32, INT64, UINT8
+from neurun_py.ir.tensor import BOOL, FLOAT16, FLOAT32, INT8, INT16, INT32, INT64, UINT8
 from neurun_py.tosa import operators as tosa
 from neurun_py.tosa.graph import Tensor
 
-_DTYPES = {BOOL: BOOL, INT8: INT8, UINT8: INT8, INT16: INT16, INT32: INT32, FLOAT32: FLOAT32}
+_DTYPES = {BOOL: BOOL, INT8: INT8, UINT8: INT8, INT16: INT16, INT32: INT32, FLOAT16: FLOAT16, FLOAT32: FLOAT32}
 
 
 def dtype_of(operand: Operand) -> np.dtype:

@@ -5,6 +5,7 @@ from typing import Any, Literal, TypeVar
 
 from neurun_py import semantics
 from neurun_py.ir import Node, ops
+from neurun_py.ir.tensor import FLOAT16
 from neurun_py.tosa.operators import NoMapping, require
 
 # `function(op, node, *input tensors)` returns a tensor, or one for each output.
@@ -13,6 +14,8 @@ Function = TypeVar("Function", bound=Mapping)
 
 _PLAIN: dict[type[ops.Op], Mapping] = {}
 _QUANTIZED: dict[type[ops.Op], Mapping] = {}
+# A Cast, and what the passes may put between two.
+_ON_FLOAT16 = (ops.Cast, ops.Identity, ops.Reshape, ops.Transpose)
 _TABLES = {"plain": [_PLAIN], "quantized": [_QUANTIZED], "any": [_PLAIN, _QUANTIZED]}
 
 
@@ -35,6 +38,9 @@ def is_quantized(node: Node) -> bool:
 
 
 def mapping_of(node: Node) -> Mapping:
+    if not isinstance(node.op, _ON_FLOAT16):
+        is_half = any(operand.dtype == FLOAT16 for operand in (*node.inputs, *node.outputs))
+        require(not is_half, "the TOSA mapping does not compute in float16")
     quantized = is_quantized(node)
     table = _QUANTIZED if quantized else _PLAIN
     for kind in type(node.op).__mro__:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from neurun_py.ir import Node, ops
-from neurun_py.ir.tensor import BOOL, FLOAT32, INT32
+from neurun_py.ir.tensor import BOOL, FLOAT16, FLOAT32, INT32
 from neurun_py.tosa import operators as tosa
 from neurun_py.tosa.graph import Tensor
 from neurun_py.tosa.mapping import stored
@@ -111,6 +111,10 @@ def cast(op: ops.Cast, node: Node, x: Tensor) -> Tensor:
     (source,), dtype = node.inputs, stored.dtype_of(node.output)
     if source.dtype == op.dtype:
         return x
+    x = tosa.cast(x, FLOAT32) if x.dtype == FLOAT16 else x
+    if dtype.kind == "f":
+        exact = stored.widened(x, source) if stored.offset(source) or x.dtype == BOOL else x
+        return tosa.cast(tosa.cast(exact, FLOAT32), dtype)
     if x.dtype == FLOAT32 and dtype == BOOL:
         return unary("LOGICAL_NOT", tosa.binary("EQUAL", x, 0))
     if op.saturate and op.dtype.itemsize < 4:  # TOSA's own cast to int32 saturates
