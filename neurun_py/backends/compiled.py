@@ -5,7 +5,9 @@ from typing import ClassVar
 
 from neurun_py.contract import Backend, CompiledStep, Group, Options, WeightStore
 from neurun_py.ir import Graph, Node, ops
+from neurun_py.kernels.elementwise.division import with_check
 from neurun_py.kernels.rule import Context, Rule
+from neurun_py.semantics.division import faults_of
 
 
 class CompiledBackend(Backend):
@@ -27,13 +29,15 @@ class CompiledBackend(Backend):
     def absorbs(self, producer: Node, consumer: Node) -> bool:
         # A convolution that shares another's step still does all of its arithmetic.
         may_be_free = self.options.fuse_steps and not isinstance(consumer.op, ops.Convolution)
+        may_be_free = may_be_free and not faults_of(producer) and not faults_of(consumer)
         rule = self._rule(producer) if may_be_free else None
         return bool(rule and rule.extend and rule.extend(producer, lambda node: node is consumer))
 
     def partition(self, graph: Graph, nodes: Sequence[Node]) -> list[list[Node]]:
         if not self.options.fuse_steps:
             return super().partition(graph, nodes)
-        rules = {node: rule for node in nodes if (rule := self._rule(node))}
+        # A division that may fail is a step of its own, so that its inputs can be checked and the error names it.
+        rules = {node: rule for node in nodes if (rule := self._rule(node)) and not faults_of(node)}
         groups = [[node] for node in nodes if node not in rules]
         free = set(rules)
         for node, rule in sorted(rules.items(), key=lambda item: -item[1].priority):
@@ -44,8 +48,11 @@ class CompiledBackend(Backend):
         return groups
 
     def compile(self, group: Group, weights: WeightStore) -> CompiledStep:
-        rule = self._rule(group.nodes[0])
-        return rule.build(group.nodes, Context(self.options, self.layouts[0], weights)) if rule else CompiledStep()
+        node, context = group.nodes[0], Context(self.options, self.layouts[0], weights)
+        if not (rule := self._rule(node)):
+            return CompiledStep()
+        step, faults = rule.build(group.nodes, context), faults_of(node)
+        return with_check(step, node, faults, context) if faults else step
 
     def _candidates(self, node: Node) -> list[Rule]:
         kind = type(node.op)

@@ -55,7 +55,7 @@ def lesser_of(a: Vector, b: Vector) -> Vector:
 
 
 def quotient(a: Vector, b: Vector) -> Vector:
-    """Integers truncate toward zero, and give 0 where the divisor is 0."""
+    """Integers truncate toward zero. Idle lanes hold anything, so no divisor may trap."""
     if a.dtype.kind == "f":
         return a / b
     negates = (b < 0) & (b == -1)  # the processor traps on the least integer over -1

@@ -15,6 +15,7 @@ from neurun_py.ir.graph import is_bytes
 from neurun_py.ir.symbolic import is_open
 from neurun_py.passes.engine import rule
 from neurun_py.passes.rewriter import Rewriter
+from neurun_py.semantics.division import faults_of
 
 _MOST_NODES = 24
 _FUNCTIONS = (ops.Unary, ops.Binary, ops.Where, ops.Cast, ops.Dequantize)
@@ -38,6 +39,8 @@ def tabulate(node: Node, rewriter: Rewriter) -> bool:
     if not found:
         return False
     x, members = found
+    if any(map(faults_of, members)):
+        return False
     values = {x: np.arange(np.iinfo(x.dtype).min, np.iinfo(x.dtype).max + 1, dtype=x.dtype)}
 
     def value_of(operand: Operand) -> np.ndarray:

@@ -36,7 +36,7 @@ def sigmoid(x: np.ndarray) -> np.ndarray:
 
 
 def divide(lhs: np.ndarray, rhs: np.ndarray) -> np.ndarray:
-    """Integers truncate toward zero, and give 0 where the divisor is 0."""
+    """Integers truncate toward zero."""
     if lhs.dtype.kind == "f":
         return lhs / rhs
     return (lhs - np.fmod(lhs, rhs)) // rhs

@@ -7,6 +7,7 @@ import numpy as np
 
 from neurun_py.ir import Node, ops
 from neurun_py.ir.layout import NCHW_TO_NHWC, NHWC_TO_NCHW, Layout
+from neurun_py.semantics.division import require_quotient
 
 Definition = Callable[..., Any]
 Objection = Callable[[Node], str | None]
@@ -43,8 +44,13 @@ def refusal(node: Node) -> str | None:
     return f"it has no {'quantised ' if _is_quantized(node) else ''}definition of {node.op.name}"
 
 
-def evaluate(node: Node, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
-    """Compute a node's outputs. They may be views of the inputs."""
+def evaluate(node: Node, inputs: Sequence[np.ndarray], for_table: bool = False) -> list[np.ndarray]:
+    """Compute a node's outputs. They may be views of the inputs.
+
+    A table holds every input, so with `for_table` a division by zero gives some value. Whoever reads it checks first.
+    """
+    if not for_table:
+        require_quotient(node, inputs)
     definition = _lookup(node)
     assert definition, refusal(node)
     planar = isinstance(node.op, ops.Spatial) and node.op.layout is Layout.NCHW

@@ -18,7 +18,13 @@ def with_constants(op, shape, *constant_shapes):
 
 
 def of_whole_numbers(op, dtype):
-    return lambda net: net(op, *[net(ops.Cast(dtype=np.dtype(dtype)), net.input(9, 40, dtype=np.int8)) for _ in "ab"])
+    def case(net):
+        a, b = (net(ops.Cast(dtype=np.dtype(dtype)), net.input(9, 40, dtype=np.int8)) for _ in "ab")
+        if dtype == "int32":
+            b = net(ops.Where(), net(ops.Equal(), b, np.int32(0)), np.int32(1), b)
+        return net(op, a, b)
+
+    return case
 
 
 def of_bools(op, count):
@@ -52,7 +58,7 @@ _POOLS = {
     "ragged": {"window": (2, 3), "stride": (2, 2), "clamp": (0, 1)},
 }
 _CASTS = "float32-int8 float32-uint8 float32-int32 float32-bool int8-float32 uint8-float32 uint8-int8 int8-uint8"
-_CASTS += " int32-uint8 uint8-bool int32-int16"
+_CASTS += " int32-uint8 uint8-bool int32-int16 float32-float16 float16-float32 float16-int8 uint8-float16"
 _INDEX = np.dtype(np.int32)
 
 PLAIN = {

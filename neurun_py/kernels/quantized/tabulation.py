@@ -41,14 +41,15 @@ def table_through(nodes: Sequence[Node]) -> np.ndarray:
     for node in nodes:
         variable = sole_variable(node)
         inputs = [values.view(x.dtype) if x is variable else x.data.reshape(1) for x in node.inputs]
-        values = np.ascontiguousarray(semantics.evaluate(node, inputs)[0]).view(unsigned)
+        values = np.ascontiguousarray(semantics.evaluate(node, inputs, for_table=True)[0]).view(unsigned)
     return values
 
 
 def pair_table(node: Node) -> np.ndarray:
     """The result's byte for each pair of flipped input bytes."""
     first, second = map(every_value, node.inputs)
-    return np.ascontiguousarray(semantics.evaluate(node, [first[:, None], second[None]])[0]).view(np.uint8)
+    (results,) = semantics.evaluate(node, [first[:, None], second[None]], for_table=True)
+    return np.ascontiguousarray(results).view(np.uint8)
 
 
 class Fit(NamedTuple):

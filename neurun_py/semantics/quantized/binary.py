@@ -31,7 +31,7 @@ def arithmetic(node: Node, *inputs: np.ndarray) -> np.ndarray:
 
 @defines(ops.Div, quantized=True, unless=without_rescale)
 def divide(node: Node, lhs: np.ndarray, rhs: np.ndarray) -> np.ndarray:
-    """The dividend, shifted as far left as it goes, times the divisor's reciprocal. Dividing by zero saturates."""
+    """The dividend, shifted as far left as it goes, times the divisor's reciprocal. A table saturates at a zero."""
     op = node.op
     assert isinstance(op, ops.Div) and op.rescale
     dividend, divisor = centred(node.inputs[0], lhs), centred(node.inputs[1], rhs)

@@ -91,7 +91,7 @@ def tabulated_pair(op: ops.Div, node: Node, lhs: Tensor, rhs: Tensor) -> Tensor:
     _require_bytes(lhs, rhs)
     values = (_BYTES - stored.offset(node.inputs[0])).astype(node.inputs[0].dtype)
     square = Operand(0, "", node.output.type.with_shape((256, 256)))
-    (table,) = semantics.evaluate(Node(op, node.inputs, (square,)), [values[:, None], values])
+    (table,) = semantics.evaluate(Node(op, node.inputs, (square,)), [values[:, None], values], for_table=True)
     row, column = (tosa.add(tosa.cast(x, INT32), 128) for x in (lhs, rhs))
     return _looked_up(table, tosa.add(tosa.mul(row, 256), column))
 

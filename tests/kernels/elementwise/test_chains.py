@@ -44,7 +44,11 @@ def test_floats_at_their_edges():
 def test_integers_at_their_edges(dtype):
     bounds = np.iinfo(dtype)
     numbers = [n for n in (bounds.min, -7, -2, -1, 0, 1, 2, 3, 7, bounds.max) if n >= bounds.min]
-    check_each([*BINARY, ops.Pow(), *BITWISE], *pairs(numbers, dtype))
+    a, b = pairs(numbers, dtype)
+    divisions = [ops.Div(), ops.Mod(), ops.FloorMod(), ops.FloorDiv()]
+    check_each([op for op in (*BINARY, ops.Pow(), *BITWISE) if op not in divisions], a, b)
+    has_quotient = (b != 0) & ((a != bounds.min) | (b != -1))
+    check_each(divisions, a[has_quotient], b[has_quotient])
     check_each(UNARY, np.array(numbers, dtype))
 
 

@@ -73,6 +73,10 @@ def test_arithmetic_broadcasts(kind, rounding):
         net = QuantizedNet(seed)
         dtype, shapes = BYTE_TYPES[kind in (ops.Sub, ops.Div)], net.pick(((5, 64), (64,)), ((3, 1, 80), (7, 80)))
         a, b = (net.tensor(*shape, dtype=dtype) for shape in shapes)
+        if kind is ops.Div:  # no divisor may stand for 0
+            zero = b.quantization.zero_point
+            table = tuple(value ^ 1 if value == zero else value for value in range(256))
+            b = net.apply(ops.Lookup(dtype=b.dtype, table=table), b, scale=b.quantization.scale, zero_point=zero)
         net.arithmetic(kind, a, b, rounding)
         net.check()
 

@@ -54,7 +54,7 @@ HELPER int outcome(long a, long b, int type) {
     return real(a) < real(b) ? BELOW : real(a) == real(b) ? EQUAL : real(a) > real(b) ? ABOVE : UNORDERED;
 }
 
-// Dividing by zero gives zero.
+// `check_division` reports a divisor of zero.
 HELPER long divided(int function, long a, long b) {
     if (!b) return 0;
     const long quotient = b == -1 ? (long)(0 - (ulong)a) : a / b, rest = (ulong)a - (ulong)quotient * (ulong)b;
@@ -104,6 +104,19 @@ KERNEL map(
     if (item >= p.items) return;
     const int3 at = locate(&p.nest, 0, item);
     put(y, p.type_y, item, mapped(&p, fetch(a, p.type_a, at.x), fetch(b, p.type_b, at.y), fetch(c, p.type_c, at.z), table));
+}
+
+typedef struct {
+    int items, type, zero, overflows;
+    Nest nest;
+} Division;
+
+KERNEL check_division(const Division p, global const uchar *restrict a, global const uchar *restrict b, global int *failed) {
+    const uint item = get_global_id(0);
+    if (item >= p.items) return;
+    const int3 at = locate(&p.nest, 0, item);
+    const long least = p.type == INT64 ? LONG_MIN : INT_MIN, divisor = fetch(b, p.type, at.y);
+    if (divisor == p.zero || (p.overflows && divisor == -1 && fetch(a, p.type, at.x) == least)) *failed = 1;
 }
 
 // The input is [outer, length, inner], and a work-item takes one line.
