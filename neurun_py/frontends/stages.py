@@ -75,6 +75,10 @@ class Fixed(NamedTuple):
     variable: str | None = None
 
 
+# How an inner model gets a value: as an input, with no run, or as one that was left out.
+Argument = TensorSpec | Fixed | None
+
+
 @dataclass(eq=False, kw_only=True)
 class Part(Model, Generic[NodeT]):
     """Nodes of a file as a model: all of them, those that a stage has left, or a body. A format adds their context."""
@@ -199,7 +203,7 @@ class Cutter(ABC, Generic[NodeT]):
         self,
         role: str,
         callee: Part[NodeT],
-        arguments: Iterable[tuple[str, TensorSpec | Fixed | None]],
+        arguments: Sequence[tuple[str, Argument]],
         results: Sequence[str],
         captures: Iterable[str] = (),
         assigns: Sequence[str] = (),
@@ -208,21 +212,13 @@ class Cutter(ABC, Generic[NodeT]):
 
         `captures` are this stage's tensors and variables that it reads, and `assigns` the variables that it writes.
         """
-        inputs: dict[str, TensorSpec] = {}
-        fixed: dict[str, Fixed | None] = {}
-        passed = []
-        for name, argument in arguments:
-            if isinstance(argument, TensorSpec):
-                inputs[name] = replace(argument, name=name)
-            else:
-                fixed[name] = argument
-            if not isinstance(argument, Fixed):
-                passed.append(name)
         # A variable may change from pass to pass, even if it holds a constant now.
-        shared, shared_fixed = self._share(dict.fromkeys((*captures, *assigns)), self._part.variable_names)
-        self._hand_on(shared)
-        index = self._add_inner(callee, inputs | shared, fixed | shared_fixed, [*filter(None, results), *assigns])
-        return Body(role, index, tuple(passed), tuple(results), tuple(shared), tuple(assigns))
+        shared = {name: self._argument(name, self._part.variable_names) for name in (*captures, *assigns)}
+        inputs = tuple(name for name, x in shared.items() if isinstance(x, TensorSpec))
+        self._hand_on(inputs)
+        index = self._add_inner(callee, dict(arguments) | shared, [*filter(None, results), *assigns])
+        passed = tuple(name for name, x in arguments if not isinstance(x, Fixed))
+        return Body(role, index, passed, tuple(results), inputs, tuple(assigns))
 
     def spec(self, name: str) -> TensorSpec:
         """A value as an input of an inner model. Open dimensions that are equal get one name."""
@@ -303,35 +299,25 @@ class Cutter(ABC, Generic[NodeT]):
         elif value:
             graph.set_output(name, value)
 
-    def _share(
-        self, names: Iterable[str], changing: Collection[str]
-    ) -> tuple[dict[str, TensorSpec], dict[str, Fixed | None]]:
-        """The inputs and the fixed values of an inner model that reads these names."""
-        inputs, fixed = {}, {}
-        for name in names:
-            if name not in changing and ((value := self._value(name)) is None or self.fixed(value)):
-                fixed[name] = self.fixed(value)
-            else:
-                inputs[name] = self.spec(name)
-        return inputs, fixed
+    def _argument(self, name: str, changing: Collection[str]) -> Argument:
+        if name in changing:
+            return self.spec(name)
+        value = self._value(name)
+        return None if value is None else self.fixed(value) or self.spec(name)
 
     def _rest(self, outputs: Sequence[str], by_controls: Collection[str]) -> int | None:
         if not outputs:
             return None
-        needs = dict.fromkeys((*(name for node in self._waiting for name in self.needs(node)), *outputs))
-        inputs, fixed = self._share([name for name in needs if name in by_controls or self._has(name)], by_controls)
-        self._hand_on(name for name in inputs if name not in by_controls)
-        return self._add_inner(replace(self.continued(), nodes=self._waiting, folded=()), inputs, fixed, outputs)
+        needs = (*(name for node in self._waiting for name in self.needs(node)), *outputs)
+        shared = {name: self._argument(name, by_controls) for name in needs if name in by_controls or self._has(name)}
+        self._hand_on(name for name, x in shared.items() if isinstance(x, TensorSpec) and name not in by_controls)
+        return self._add_inner(replace(self.continued(), nodes=self._waiting, folded=()), shared, outputs)
 
-    def _add_inner(
-        self,
-        part: Part[NodeT],
-        inputs: Mapping[str, TensorSpec],
-        fixed: Mapping[str, Fixed | None],
-        outputs: Iterable[str],
-    ) -> int:
-        specs = tuple(map(unknown, dict.fromkeys(outputs)))
-        self._inner.append(replace(part, inputs=tuple(inputs.values()), outputs=specs, fixed=fixed, is_first=False))
+    def _add_inner(self, part: Part[NodeT], arguments: Mapping[str, Argument], results: Iterable[str]) -> int:
+        inputs = tuple(replace(x, name=name) for name, x in arguments.items() if isinstance(x, TensorSpec))
+        fixed = {name: x for name, x in arguments.items() if not isinstance(x, TensorSpec)}
+        outputs = tuple(map(unknown, dict.fromkeys(results)))
+        self._inner.append(replace(part, inputs=inputs, outputs=outputs, fixed=fixed, is_first=False))
         return len(self._inner) - 1
 
     def _account_for_nodes(self) -> None:

@@ -137,7 +137,7 @@ class _Cutter(Cutter[FileNode]):
         callee = replace(
             self._part, graph=graph, nodes=graph.nodes, folded=graph.folded, output_types=None, halves=halves
         )
-        arguments = itertools.zip_longest(graph.inputs, specs)
+        arguments = list(itertools.zip_longest(graph.inputs, specs))
         return self.body(role, callee, arguments, graph.outputs, graph.captures, self._generators(graph.nodes))
 
     def _generators(self, nodes: Iterable[FileNode]) -> list[str]:

@@ -116,7 +116,7 @@ class _Cutter(Cutter[FileOperator]):
             body = self.body(
                 role,
                 replace(caller, subgraph=callee, nodes=callee.operators, folded=()),
-                zip(names, arguments, strict=True),
+                list(zip(names, arguments, strict=True)),
                 results=[callee.tensors[callee.outputs[position]].name for position in places],
                 captures=self._variables_if(callee, callee.operators, READS),
                 assigns=self._variables_if(callee, callee.operators, WRITES),
