@@ -48,7 +48,8 @@ def _with_plain_spaces(text: str) -> str:
         return text
     characters = list(text.replace(_NO_BREAK_SPACE, " "))
     # The loader in Python, whose marks count characters.
-    for token in yaml.scan("".join(characters), Loader=yaml.SafeLoader):
+    tokens: Iterator[Any] = yaml.scan("".join(characters), Loader=yaml.SafeLoader)
+    for token in tokens:
         within = slice(token.start_mark.index, token.end_mark.index)
         if isinstance(token, yaml.ScalarToken) and "\n" not in text[within]:
             characters[within] = text[within]

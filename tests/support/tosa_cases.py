@@ -21,7 +21,7 @@ def of_whole_numbers(op, dtype):
     def case(net):
         a, b = (net(ops.Cast(dtype=np.dtype(dtype)), net.input(9, 40, dtype=np.int8)) for _ in "ab")
         if dtype == "int32":
-            b = net(ops.Where(), net(ops.Equal(), b, np.int32(0)), np.int32(1), b)
+            b = net(ops.Where(), net(ops.Equal(), b, np.int32([0])), np.int32([1]), b)
         return net(op, a, b)
 
     return case

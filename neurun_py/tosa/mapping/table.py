@@ -15,7 +15,7 @@ Function = TypeVar("Function", bound=Mapping)
 _PLAIN: dict[type[ops.Op], Mapping] = {}
 _QUANTIZED: dict[type[ops.Op], Mapping] = {}
 # A Cast, and what the passes may put between two.
-_ON_FLOAT16 = (ops.Cast, ops.Identity, ops.Reshape, ops.Transpose)
+_ON_FLOAT16 = (ops.Cast, ops.Identity, ops.Permute, ops.Reshape, ops.Transpose)
 _TABLES = {"plain": [_PLAIN], "quantized": [_QUANTIZED], "any": [_PLAIN, _QUANTIZED]}
 
 
