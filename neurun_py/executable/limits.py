@@ -9,6 +9,7 @@ RANK = 16
 WINDOW_EXTENT = 1 << 20
 # Of one axis that is resized, which takes a table of that length: 23 minutes of audio at 48 kHz.
 RESIZE_EXTENT = 1 << 26
+TRANSFORM_LENGTH = 1 << 26  # of a Fourier transform, which takes tables of that length too
 CONFIG_FILE_BYTES = 16 << 20
 CONFIG_NESTING = 16
 THREADS = 256

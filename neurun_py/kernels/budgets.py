@@ -21,6 +21,7 @@ QUANTIZED_BAND = _in_l1(20_000)  # a band's staged input and its output
 WEIGHT_BLOCK = _in_l2(96 << 10)  # packed panels, beside the next such block and the pixels that pass by
 MATMUL_BAND = _in_l2(256 << 10)  # rows of the left-hand side, while the panels pass
 WINOGRAD_CHUNK = _in_l2(256 << 10)  # the transformed tiles that go through the product together
+FOURIER_BUFFERS = _in_l2(512 << 10)  # a longer transform is cut into shorter ones
 
 # NHWC.
 SEPARABLE_BAND = _in_l1(24 << 10)  # the rows between the depthwise convolution and the projection

@@ -1,7 +1,8 @@
-"""DetectionPostProcess. Candidates leave a heap best first, so only the boxes that are looked at are decoded."""
+"""DetectionPostProcess. Only the boxes that the suppression looks at are decoded."""
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -10,11 +11,13 @@ from neurun_py.contract import CompiledStep, Options, buffer
 from neurun_py.ir import Node, ops
 from neurun_py.ir.tensor import FLOAT32, FLOAT64, INT64
 from neurun_py.kernels.axes.lines import Fold, element, lines_of
-from neurun_py.kernels.axes.ranking import rank_best, rank_key, sink
+from neurun_py.kernels.axes.ranking import rank_best
 from neurun_py.kernels.axes.reduction import Reduce, parts_for
 from neurun_py.kernels.functions import greater_of
 from neurun_py.kernels.movement.copy import Region, fill_kernel
 from neurun_py.kernels.rule import CYCLE, Context, Rule, memory_seconds
+from neurun_py.kernels.suppression import Box, Survivors, Threshold, suppress_kernel
+from neurun_py.kernels.transpose import transpose_kernel
 from neurun_py.simd import (
     Kernel,
     Pointer,
@@ -24,13 +27,10 @@ from neurun_py.simd import (
     elementary,
     join,
     load,
-    maximum,
-    minimum,
     parameters,
-    routine,
     scratch,
-    share,
     store,
+    table,
     take,
     unrolled,
     where,
@@ -38,81 +38,24 @@ from neurun_py.simd import (
 
 
 @parameters
-class Survivors:
-    """Lists of up to `most` boxes each, best first. An unused place has a NaN for its score."""
-
-    lists: int
-    most: int
-    scores: Pointer
+class EncodedBoxes:
+    encodings: Pointer
+    pitch: int
     anchors: Pointer
-    boxes: Pointer
+    scales: Pointer
+
+    def at(self, number: Any) -> Box:
+        corners = _decoded(self, number)
+        return corners[0], corners[1], corners[2], corners[3]
 
 
 @unrolled
-def _decoded(kernel: "Suppress", anchor: Any) -> Vector:
-    offsets = convert(load(kernel.encodings + anchor * kernel.encoding_pitch, 4), FLOAT64) / load(kernel.scales, 4)
-    centre, size = (load(kernel.anchors + (4 * anchor + first), 2) for first in (0, 2))
+def _decoded(boxes: EncodedBoxes, anchor: Any) -> Vector:
+    offsets = convert(load(boxes.encodings + anchor * boxes.pitch, 4), FLOAT64) / load(boxes.scales, 4)
+    centre, size = (load(boxes.anchors + (4 * anchor + first), 2) for first in (0, 2))
     centre = convert(take(offsets, 0, 2) * convert(size, FLOAT64) + convert(centre, FLOAT64), FLOAT32)
     half = elementary.exp(convert(take(offsets, 2, 2), FLOAT32)) * size * 0.5
     return join([centre - half, centre + half])
-
-
-@unrolled
-def _overlap(a: Vector, b: Vector) -> Any:
-    """Intersection over union."""
-    (a_low, a_high), (b_low, b_high) = ((take(box, 0, 2), take(box, 2, 2)) for box in (a, b))
-    common = maximum(minimum(a_high, b_high) - maximum(a_low, b_low), 0.0)
-    a_area, b_area, shared = (sides[0] * sides[1] for sides in (a_high - a_low, b_high - b_low, common))
-    return where((a_area > 0) & (b_area > 0), shared / (a_area + b_area - shared), 0.0)
-
-
-@routine
-def _gather_candidates(kernel: "Suppress", scores: Pointer, heap: Pointer) -> int:
-    """Make a heap with the highest score at its root, and among equals the lowest anchor. Returns its size."""
-    size = 0
-    for anchor in range(kernel.count):
-        score = scores[anchor * kernel.score_pitch]
-        if score >= kernel.score_threshold:
-            heap[2 * size], heap[2 * size + 1] = rank_key(score, 0), -anchor
-            size += 1
-    for place in range(size // 2 - 1, -1, -1):
-        sink(heap, size, place, heap[2 * place], heap[2 * place + 1])
-    return size
-
-
-@parameters
-class Suppress(Kernel):
-    """List number `n` takes its scores from column `first_column + n`."""
-
-    encodings: Pointer
-    encoding_pitch: int
-    anchors: Pointer
-    count: int
-    scales: Pointer
-    scores: Pointer
-    score_pitch: int
-    first_column: int
-    score_threshold: float
-    iou_threshold: float
-    heaps: Pointer
-    survivors: Survivors
-
-    def run(self, worker: int, workers: int) -> None:
-        found, heap = self.survivors, self.heaps + worker * 2 * self.count
-        first, last = share(found.lists, worker, workers)
-        for number in range(first, last):
-            scores, start = self.scores + (self.first_column + number), number * found.most
-            size, end = _gather_candidates(self, scores, heap), start
-            while size and end < start + found.most:
-                anchor, size = -heap[1], size - 1
-                sink(heap, size, 0, heap[2 * size], heap[2 * size + 1])
-                box, other = _decoded(self, anchor), start
-                while other < end and not _overlap(load(found.boxes + 4 * other, 4), box) > self.iou_threshold:
-                    other += 1
-                if other == end:
-                    store(found.boxes + 4 * end, box)
-                    found.scores[end], found.anchors[end] = scores[anchor * self.score_pitch], anchor
-                    end += 1
 
 
 @parameters
@@ -120,6 +63,10 @@ class Report(Kernel):
     """Write the best of all survivors over outputs that hold zeros."""
 
     survivors: Survivors
+    encoded: EncodedBoxes
+    list_scores: Pointer  # [lists, anchors]
+    anchors: int
+    survivor_scores: Pointer  # NaN for a place that is not used
     class_scores: Pointer
     score_pitch: int
     background: int
@@ -137,19 +84,23 @@ class Report(Kernel):
 
     def run(self, worker: int, workers: int) -> None:
         found = self.survivors
-        rank_best(found.scores, 1, found.lists * found.most, self.most, 1, self.heap)
+        for number in range(found.lists):
+            for place in range(number * found.most, number * found.most + found.lengths[number]):
+                self.survivor_scores[place] = self.list_scores[number * self.anchors + found.indices[place]]
+        rank_best(self.survivor_scores, 1, found.lists * found.most, self.most, 1, self.heap)
         for rank in range(self.most):
             place = self.heap[2 * rank + 1]
-            if found.scores[place] != found.scores[place]:
+            if self.survivor_scores[place] != self.survivor_scores[place]:
                 break
-            scores = self.class_scores + (found.anchors[place] * self.score_pitch + self.background)
+            anchor = convert(found.indices[place], INT64)
+            scores = self.class_scores + (anchor * self.score_pitch + self.background)
             if self.by_class:
                 self.class_heap[1] = place // found.most
             else:
                 rank_best(scores, 1, self.class_count, self.best_classes, 1, self.class_heap)
             for choice in range(self.best_classes):
                 slot, kind = rank * self.spacing + choice, self.class_heap[2 * choice + 1]
-                store(self.boxes + 4 * slot, load(found.boxes + 4 * place, 4))
+                store(self.boxes + 4 * slot, _decoded(self.encoded, anchor))
                 self.classes[slot], self.scores[slot] = kind, scores[kind]
             self.count[0] = rank + 1
 
@@ -165,50 +116,49 @@ def _cost(node: Node, options: Options) -> float:
     )
 
 
+def _list_scores(node: Node, by_class: bool, background: int, context: Context) -> tuple[Kernel, Pointer]:
+    """The scores that boxes compete by, and the kernel that writes them: a row for each class, or one of the best."""
+    class_scores, (_, count, columns) = context.weights.address(node.inputs[1]), node.inputs[1].shape
+    if by_class:
+        rows = scratch(columns * count, FLOAT32)
+        foreground = replace(rows, offset=background * count * FLOAT32.itemsize)
+        return transpose_kernel(class_scores, rows, (count, columns), (1, 0), context), foreground
+    best = Fold(combine=greater_of, neutral=-math.inf, term=_foreground if background else element)
+    lines, row = lines_of((count, columns), 1, FLOAT32.itemsize), scratch(count, FLOAT32)
+    parts = parts_for(lines, FLOAT32.itemsize, context)
+    return Reduce(x=class_scores, y=row, lines=lines, fold=best, divisor=None, parts=parts), row
+
+
 def _build(nodes: Sequence[Node], context: Context) -> CompiledStep:
     (node,), op = nodes, nodes[0].op
     assert isinstance(op, ops.DetectionPostProcess)
     encodings, class_scores, anchors = map(context.weights.address, node.inputs)
     _, count, columns = node.inputs[1].shape
     by_class, background = op.detections_per_class is not None, columns - op.classes
-    lists, most = op.classes if by_class else 1, min(count, op.detections_per_class or op.detections)
-    places = lists * most
-    survivors = Survivors(
-        lists=lists,
+    lists, most = op.classes if by_class else 1, op.detections_per_class or op.detections
+    scales = aligned(np.array(op.scales, FLOAT64))
+    encoded = EncodedBoxes(encodings=encodings, pitch=node.inputs[0].shape[2], anchors=anchors, scales=scales)
+    scoring, list_scores = _list_scores(node, by_class, background, context)
+    suppress = suppress_kernel(
+        encoded,
+        list_scores,
+        (1, lists, count),
         most=most,
-        scores=scratch(places, FLOAT32),
-        anchors=scratch(places, INT64),
-        boxes=scratch(4 * places, FLOAT32),
+        limit=table([most]),
+        overlap=aligned(np.array(op.iou_threshold, FLOAT32)),
+        threshold=Threshold(value=aligned(np.array(op.score_threshold, FLOAT32)), passing="reaching"),
+        parts=context.parts(_cost(node, context.options), lists),
     )
-    fills = [(math.nan, survivors.scores, places), *[(0, buffer(y), y.type.size) for y in node.outputs]]
-    kernels: list[Kernel] = [
-        fill_kernel(np.array(v, FLOAT32), Region(y, 0, (1,)), (size,), context) for v, y, size in fills
-    ]
-    scores = class_scores if by_class else scratch(count, FLOAT32)
-    if not by_class:
-        best = Fold(combine=greater_of, neutral=-math.inf, term=_foreground if background else element)
-        lines = lines_of((count, columns), 1, FLOAT32.itemsize)
-        parts = parts_for(lines, FLOAT32.itemsize, context)
-        kernels.append(Reduce(x=class_scores, y=scores, lines=lines, fold=best, divisor=None, parts=parts))
-    parts = context.parts(_cost(node, context.options), lists)
-    suppress = Suppress(
-        encodings=encodings,
-        encoding_pitch=node.inputs[0].shape[2],
-        anchors=anchors,
-        count=count,
-        scales=aligned(np.array(op.scales, FLOAT64)),
-        scores=scores,
-        score_pitch=columns if by_class else 1,
-        first_column=background if by_class else 0,
-        score_threshold=float(op.score_threshold),
-        iou_threshold=float(op.iou_threshold),
-        heaps=scratch(parts * 2 * count, INT64),
-        survivors=survivors,
-        parts=parts,
-    )
-    outputs = [buffer(operand) for operand in node.outputs]
+    places = lists * suppress.survivors.most
+    survivor_scores, outputs = scratch(places, FLOAT32), [buffer(operand) for operand in node.outputs]
+    fills = [(math.nan, survivor_scores, places), *[(0, buffer(y), y.type.size) for y in node.outputs]]
+    filling = [fill_kernel(np.array(v, FLOAT32), Region(y, 0, (1,)), (size,), context) for v, y, size in fills]
     report = Report(
-        survivors=survivors,
+        survivors=suppress.survivors,
+        encoded=encoded,
+        list_scores=list_scores,
+        anchors=count,
+        survivor_scores=survivor_scores,
         class_scores=class_scores,
         score_pitch=columns,
         background=background,
@@ -224,7 +174,7 @@ def _build(nodes: Sequence[Node], context: Context) -> CompiledStep:
         scores=outputs[2],
         count=outputs[3],
     )
-    return CompiledStep([*kernels, suppress, report])
+    return CompiledStep([*filling, scoring, suppress, report])
 
 
 RULES = (Rule(operations=(ops.DetectionPostProcess,), build=_build, cost=_cost),)

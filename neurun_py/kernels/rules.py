@@ -1,9 +1,10 @@
 """The rules that both compiled backends end their lists with."""
 
-from neurun_py.kernels import detection, fourier, int16, quantized, random, roi_align, suppression, transpose
+from neurun_py.kernels import detection, int16, quantized, random, roi_align, suppression, transpose
 from neurun_py.kernels.attention import rule as attention
 from neurun_py.kernels.axes import arg_extremes, normalization, ranking, reduction, softmax, windows
 from neurun_py.kernels.elementwise import chains, dynamic_quantize
+from neurun_py.kernels.fourier import rule as fourier
 from neurun_py.kernels.matmul import rules as matmul
 from neurun_py.kernels.movement import gather, padding, selection, sizes, slicing
 from neurun_py.kernels.rule import Rule

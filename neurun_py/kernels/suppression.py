@@ -1,10 +1,10 @@
 """Non-maximum suppression. Candidates leave a heap best first, and meet the chosen boxes a vector at a time."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Literal, Protocol
 
 from neurun_py.contract import CompiledStep, Options, buffer
-from neurun_py.ir import Node, ops
+from neurun_py.ir import Node, Shape, ops
 from neurun_py.ir.symbolic import smaller
 from neurun_py.ir.tensor import FLOAT32, INT32, INT64
 from neurun_py.kernels.axes.ranking import rank_key, sink
@@ -26,6 +26,7 @@ from neurun_py.simd import (
     routine,
     scratch,
     splat,
+    static,
     unrolled,
     where,
 )
@@ -33,12 +34,31 @@ from neurun_py.simd import (
 Box = tuple[Any, Any, Any, Any]  # the low corner, then the high one
 
 
+# The scores that make a box a candidate: any, those above the threshold, or those that reach it.
+Passing = Literal["all", "above", "reaching"]
+
+
+class Boxes(Protocol):
+    def at(self, number: Any) -> Box:
+        """A box, counted across the images."""
+
+
+@parameters
+class ListedBoxes:
+    values: Pointer
+    centred: bool
+
+    def at(self, number: Any) -> Box:
+        values = self.values + 4 * number
+        pairs = [(values[axis], values[axis + 2]) for axis in (0, 1)]
+        low = [where(self.centred != 0, a - b * 0.5, minimum(a, b)) for a, b in pairs]
+        high = [where(self.centred != 0, a + b * 0.5, maximum(a, b)) for a, b in pairs]
+        return low[0], low[1], high[0], high[1]
+
+
 @unrolled
-def _box_at(values: Pointer, centred: Any) -> Box:
-    pairs = [(values[axis], values[axis + 2]) for axis in (0, 1)]
-    low = [where(centred != 0, a - b * 0.5, minimum(a, b)) for a, b in pairs]
-    high = [where(centred != 0, a + b * 0.5, maximum(a, b)) for a, b in pairs]
-    return low[0], low[1], high[0], high[1]
+def _box_at(boxes: Boxes, number: Any) -> Box:
+    return boxes.at(number)
 
 
 @unrolled
@@ -63,78 +83,125 @@ def _any_above(values: Vector, threshold: Any, count: Any) -> Any:
     return any_lane((values > threshold) & (iota() < minimum(count, LANES)))
 
 
+@parameters
+class Threshold:
+    value: Pointer
+    passing: Passing = static()
+
+
+@unrolled
+def _passes(threshold: Threshold, scores: Any) -> Any:
+    if threshold.passing == "all":
+        return (scores == scores) | True
+    return scores > threshold.value[0] if threshold.passing == "above" else scores >= threshold.value[0]
+
+
 @routine
-def _candidates(scores: Pointer, count: int, threshold: float, thresholded: int, heap: Pointer) -> int:
+def _candidates(scores: Pointer, count: int, threshold: Threshold, heap: Pointer) -> int:
     """Make a heap with the highest score at its root, and among equals the lowest box. Returns its size."""
     size = 0
     for start in range(0, count, LANES):
-        if not thresholded or _any_above(load(scores + start), threshold, LANES):
+        if any_lane(_passes(threshold, load(scores + start))):
             for box in range(start, min(start + LANES, count)):
                 heap[2 * size], heap[2 * size + 1] = ~rank_key(scores[box], 1), -box
-                size += (scores[box] > threshold) | (thresholded == 0)
+                size += _passes(threshold, scores[box])
     for place in range(size // 2 - 1, -1, -1):
         sink(heap, size, place, heap[2 * place], heap[2 * place + 1])
     return size
 
 
 @parameters
-class SuppressEach(Kernel):
-    """Each class of each image is a list. Workers take them in turn, since neighbours are often equally busy."""
+class Survivors:
+    """For each class of each image, a list of up to `most` boxes, best first."""
 
-    boxes: Pointer
-    scores: Pointer
-    limit: Pointer
-    overlap: Pointer
-    threshold: Pointer
-    thresholded: bool
-    centred: bool
     lists: int
     classes: int
-    count: int
     most: int
-    heaps: Pointer
-    chosen: Pointer
-    survivors: Pointer  # `most` for each list
+    indices: Pointer
     lengths: Pointer
 
+
+@parameters
+class Suppress(Kernel):
+    """Workers take the lists in turn, since neighbours are often equally busy."""
+
+    boxes: Boxes
+    scores: Pointer  # `count` for each list
+    count: int
+    limit: Pointer
+    overlap: Pointer
+    threshold: Threshold
+    heaps: Pointer
+    chosen: Pointer
+    survivors: Survivors
+
     def run(self, worker: int, workers: int) -> int:
-        overlap, most = self.overlap[0], min(self.most, self.limit[0])
+        survivors, overlap = self.survivors, self.overlap[0]
         if not 0 <= overlap <= 1:
             return 1
-        heap, chosen = self.heaps + worker * 2 * self.count, self.chosen + worker * 4 * round_up(self.most, LANES)
-        for number in range(worker, self.lists, workers):
-            boxes, found = self.boxes + number // self.classes * 4 * self.count, 0
-            size = _candidates(self.scores + number * self.count, self.count, self.threshold[0], self.thresholded, heap)
+        most = min(survivors.most, self.limit[0])
+        heap = self.heaps + worker * 2 * self.count
+        chosen = self.chosen + worker * 4 * round_up(survivors.most, LANES)
+        for number in range(worker, survivors.lists, workers):
+            first_box, found = number // survivors.classes * self.count, 0
+            size = _candidates(self.scores + number * self.count, self.count, self.threshold, heap)
             while size and found < most:
                 index, size = -heap[1], size - 1
                 sink(heap, size, 0, heap[2 * size], heap[2 * size + 1])
-                box, first = _box_at(boxes + 4 * index, self.centred), 0
+                box, first = _box_at(self.boxes, first_box + index), 0
                 while first < found and not _any_above(_overlaps(chosen, first, box), overlap, found - first):
                     first += LANES
                 if first >= found:
                     _choose(chosen, found, box)
-                    self.survivors[number * self.most + found] = index
+                    survivors.indices[number * survivors.most + found] = index
                     found += 1
-            self.lengths[number] = found
+            survivors.lengths[number] = found
         return 0
+
+
+def suppress_kernel(
+    boxes: Boxes,
+    scores: Pointer,
+    shape: Shape,
+    *,
+    most: int,
+    limit: Pointer,
+    overlap: Pointer,
+    threshold: Threshold,
+    parts: int,
+) -> Suppress:
+    """The scores' `shape` is [images, classes, boxes]. A list has room for `most`, and ends at `limit`."""
+    images, classes, count = shape
+    lists, most = images * classes, smaller(count, most)
+    survivors = Survivors(
+        lists=lists, classes=classes, most=most, indices=scratch(lists * most, INT32), lengths=scratch(lists, INT64)
+    )
+    return Suppress(
+        boxes=boxes,
+        scores=scores,
+        count=count,
+        limit=limit,
+        overlap=overlap,
+        threshold=threshold,
+        heaps=scratch(parts * 2 * count, INT64),
+        chosen=scratch(parts * 4 * round_up(most, LANES), FLOAT32),
+        survivors=survivors,
+        parts=parts,
+    )
 
 
 @parameters
 class ListSurvivors(Kernel):
-    survivors: Pointer
-    lengths: Pointer
-    lists: int
-    classes: int
-    most: int
+    survivors: Survivors
     y: Pointer
     count: Pointer
 
     def run(self, worker: int, workers: int) -> None:
-        row = 0
-        for number in range(self.lists):
-            image, kind = number // self.classes, number % self.classes
-            for place in range(number * self.most, number * self.most + self.lengths[number]):
-                self.y[3 * row], self.y[3 * row + 1], self.y[3 * row + 2] = image, kind, self.survivors[place]
+        found, row = self.survivors, 0
+        for number in range(found.lists):
+            image, kind = number // found.classes, number % found.classes
+            for place in range(number * found.most, number * found.most + found.lengths[number]):
+                self.y[3 * row], self.y[3 * row + 1], self.y[3 * row + 2] = image, kind, found.indices[place]
                 row += 1
         self.count[0] = row
 
@@ -147,32 +214,19 @@ def _build(nodes: Sequence[Node], context: Context) -> CompiledStep:
     (node,), op = nodes, nodes[0].op
     assert isinstance(op, ops.NonMaxSuppression)
     boxes, scores, limit, overlap, threshold = map(context.weights.address, node.inputs)
-    images, classes, count = node.inputs[1].shape
-    lists, most = images * classes, smaller(count, op.most)
-    parts = context.parts(_cost(node, context.options), lists)
-    survivors, lengths = scratch(lists * most, INT32), scratch(lists, INT64)
-    suppress = SuppressEach(
-        boxes=boxes,
-        scores=scores,
+    shape = node.inputs[1].shape
+    suppress = suppress_kernel(
+        ListedBoxes(values=boxes, centred=op.centred),
+        scores,
+        shape,
+        most=op.most,
         limit=limit,
         overlap=overlap,
-        threshold=threshold,
-        thresholded=op.thresholded,
-        centred=op.centred,
-        lists=lists,
-        classes=classes,
-        count=count,
-        most=most,
-        heaps=scratch(parts * 2 * count, INT64),
-        chosen=scratch(parts * 4 * round_up(most, LANES), FLOAT32),
-        survivors=survivors,
-        lengths=lengths,
-        parts=parts,
+        threshold=Threshold(value=threshold, passing="above" if op.thresholded else "all"),
+        parts=context.parts(_cost(node, context.options), shape[0] * shape[1]),
     )
     y, total = map(buffer, node.outputs)
-    report = ListSurvivors(
-        survivors=survivors, lengths=lengths, lists=lists, classes=classes, most=most, y=y, count=total
-    )
+    report = ListSurvivors(survivors=suppress.survivors, y=y, count=total)
     return CompiledStep([suppress, report], failure=BAD_OVERLAP)
 
 
@@ -185,10 +239,10 @@ def _decays(overlaps: Vector, sigma: Any) -> Vector:
 class SuppressSoftly(Kernel):
     """A score is brought up to date when it reaches the top of the heap."""
 
-    boxes: Pointer
+    boxes: ListedBoxes
     scores: Pointer
     overlap: Pointer
-    threshold: Pointer
+    threshold: Threshold
     sigma: Pointer
     count: int
     most: int
@@ -204,13 +258,13 @@ class SuppressSoftly(Kernel):
         if self.sigma[0] < 0:
             return 1
         heap, found = self.heap, 0
-        size = _candidates(self.scores, self.count, self.threshold[0], 1, heap)
+        size = _candidates(self.scores, self.count, self.threshold, heap)
         for place in range(size):
             self.latest[-heap[2 * place + 1]], self.met[-heap[2 * place + 1]] = self.scores[-heap[2 * place + 1]], 0
         most = min(self.most, size)
         while size and found < most:
             index = -heap[1]
-            box, score, stays = _box_at(self.boxes + 4 * index, 0), self.latest[index], True
+            box, score, stays = _box_at(self.boxes, index), self.latest[index], True
             end, met = found, self.met[index]
             while stays and end > met:
                 first = (end - 1) & -LANES
@@ -220,7 +274,7 @@ class SuppressSoftly(Kernel):
                     score *= decays[lane]
                     stays &= overlaps[lane] < self.overlap[0]
                 end = first
-            if stays and score > self.threshold[0]:
+            if stays and _passes(self.threshold, score):
                 self.met[index] = found
                 if score == self.latest[index]:
                     _choose(self.chosen, found, box)
@@ -243,10 +297,10 @@ def _build_soft(nodes: Sequence[Node], context: Context) -> CompiledStep:
     boxes, scores, overlap, threshold, sigma = map(context.weights.address, node.inputs)
     (indices, kept, found), count = map(buffer, node.outputs), node.inputs[1].type.size
     kernel = SuppressSoftly(
-        boxes=boxes,
+        boxes=ListedBoxes(values=boxes, centred=False),
         scores=scores,
         overlap=overlap,
-        threshold=threshold,
+        threshold=Threshold(value=threshold, passing="above"),
         sigma=sigma,
         count=count,
         most=op.most,
