@@ -150,6 +150,7 @@ FUNCTIONS: dict[type[ops.Op], Function] = {
     ops.BitwiseAnd: Function(lambda op, a, b: a & b),
     ops.BitwiseOr: Function(lambda op, a, b: a | b),
     ops.BitwiseXor: Function(lambda op, a, b: a ^ b),
+    ops.BitCast: Function(lambda op, x: reinterpret(x, op.dtype)),
     ops.BitwiseNot: Function(lambda op, x: ~x),
     ops.ShiftLeft: Function(lambda op, x, count: where(_shifts_within(count), x << count, 0), 4),
     ops.ShiftRight: Function(lambda op, x, count: where(_shifts_within(count), x >> count, _sign_bits(x)), 4),

@@ -1,9 +1,8 @@
-"""Operations that are exactly one of numpy's: the rarer real functions, the bitwise ones, and scattering."""
+"""Operations that are exactly one of numpy's: the rarer real functions and the bitwise ones."""
 
 import numpy as np
 
 from neurun_py.ir import ops
-from neurun_py.semantics.indexing import gather_nd
 from neurun_py.semantics.registry import defines
 
 _UFUNCS: dict[type[ops.Op], np.ufunc] = {
@@ -25,7 +24,6 @@ _UFUNCS: dict[type[ops.Op], np.ufunc] = {
     ops.ShiftLeft: np.left_shift,
     ops.ShiftRight: np.right_shift,
 }
-_REDUCTIONS: dict[str, np.ufunc] = {"add": np.add, "mul": np.multiply, "max": np.maximum, "min": np.minimum}
 
 
 @defines(*_UFUNCS)
@@ -33,12 +31,6 @@ def ufunc(op: ops.Op, *inputs: np.ndarray) -> np.ndarray:
     return _UFUNCS[type(op)](*inputs)
 
 
-@defines(ops.ScatterNd)
-def scatter_nd(op: ops.ScatterNd, x: np.ndarray, indices: np.ndarray, updates: np.ndarray) -> np.ndarray:
-    places = gather_nd(ops.GatherNd(from_end=op.from_end), np.arange(x.size).reshape(x.shape), indices)
-    result = x.flatten()
-    if op.reduction == "none":
-        result[places] = updates
-    else:
-        _REDUCTIONS[op.reduction].at(result, places, updates)
-    return result.reshape(x.shape)
+@defines(ops.BitCast)
+def bit_cast(op: ops.BitCast, x: np.ndarray) -> np.ndarray:
+    return x.view(op.dtype)

@@ -33,6 +33,17 @@ class Cast(Conversion):
 
 
 @operation
+class BitCast(Conversion):
+    """The same bits, as another type of the same width."""
+
+    def infer(self, *inputs: TensorType) -> TensorType:
+        source = inputs[0].dtype
+        require(source.kind in "fiu" and self.dtype.kind in "fiu", "it takes and gives integers and floats")
+        require(source.itemsize == self.dtype.itemsize, f"{source} and {self.dtype} differ in width")
+        return super().infer(*inputs)
+
+
+@operation
 class Quantize(Conversion):
     """`round(x / scale) + zero_point`, saturated, with an IEEE division."""
 

@@ -56,18 +56,86 @@ class GatherElements(Indexing):
         return x.with_shape(indices.shape)
 
 
-@operation
-class ScatterNd(OrderSensitive):
-    """A copy of the input, in which the slices that GatherNd would pick take the updates, in order."""
+ScatterReduction = Literal["none", "add", "mul", "max", "min"]
 
-    reduction: Literal["none", "add", "mul", "max", "min"] = "none"
+
+@family
+class Scatter(OrderSensitive):
+    """A copy of the input, in which the places that `gather` would read take the updates, in order."""
+
+    reduction: ScatterReduction = "none"
     from_end: bool = True
+    skips_outside: bool = False  # an update whose index is out of range is dropped, and is no error
 
     roles = ("Input", "Indices", "Updates")
+
+    @property
+    def gather(self) -> Indexing:
+        raise NotImplementedError
 
     def infer(self, *inputs: TensorType) -> TensorType:
         x, indices, updates = inputs
         require_same_dtype(x, updates)
-        require(indices.rank and indices.shape[-1], "its indices address no axis")
-        require(GatherNd().infer(x, indices).shape == updates.shape, "its updates do not fit its indices")
+        require(self.gather.infer(x, indices).shape == updates.shape, "its updates do not fit its indices")
         return x
+
+
+@operation
+class ScatterNd(Scatter):
+    @property
+    def gather(self) -> Indexing:
+        return GatherNd(from_end=self.from_end)
+
+    def infer(self, *inputs: TensorType) -> TensorType:
+        require(inputs[1].rank and inputs[1].shape[-1], "its indices address no axis")
+        return super().infer(*inputs)
+
+
+@operation
+class ScatterElements(Scatter):
+    axis: int = 0
+
+    @property
+    def gather(self) -> Indexing:
+        return GatherElements(axis=self.axis, from_end=self.from_end)
+
+
+def _require_weighted_rows(table: TensorType, indices: TensorType, weights: TensorType) -> None:
+    require(table.rank == 2 and table.dtype.kind == "f", "its table is no matrix of floats")
+    require(indices.dtype in (INT32, INT64), "its indices are neither int32 nor int64")
+    require(weights == TensorType(indices.shape, table.dtype), "it needs a weight for each index")
+
+
+@operation
+class WeightedGather(OrderSensitive):
+    """The sum, over the first axis of `Indices`, of the table's rows times their weights: any interpolation.
+
+    A negative index adds nothing, whatever its weight is.
+    """
+
+    roles = ("Table", "Indices", "Weights")
+
+    def infer(self, *inputs: TensorType) -> TensorType:
+        table, indices, weights = inputs
+        _require_weighted_rows(table, indices, weights)
+        require(indices.rank, "its indices have no axis to sum over")
+        return table.with_shape((*indices.shape[1:], table.shape[1]))
+
+
+@operation
+class EmbeddingBag(OrderSensitive):
+    """For each bag, the table's rows at `Indices[start:end]` times their weights, reduced to one row.
+
+    Bounds and negative indices are as in Python. An empty bag gives 0, or for "max" minus infinity.
+    """
+
+    reduction: Literal["sum", "mean", "max"] = "sum"
+
+    roles = ("Table", "Indices", "Weights", "Starts", "Ends")
+
+    def infer(self, *inputs: TensorType) -> TensorType:
+        table, indices, weights, starts, ends = inputs
+        _require_weighted_rows(table, indices, weights)
+        require(indices.rank == starts.rank == 1, "its indices or its bounds are no vector")
+        require(starts == ends and starts.dtype == INT64, "it needs a start and an end of int64 for each bag")
+        return table.with_shape((starts.size, table.shape[1]))

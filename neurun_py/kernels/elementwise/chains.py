@@ -8,7 +8,7 @@ import numpy as np
 
 from neurun_py.contract import CompiledStep, Options, buffer
 from neurun_py.ir import Node, Operand, ops
-from neurun_py.ir.tensor import FLOAT32, FLOAT64, INT32, INT64
+from neurun_py.ir.tensor import FLOAT16, FLOAT32, FLOAT64, INT32, INT64
 from neurun_py.kernels.elementwise import conversions
 from neurun_py.kernels.elementwise.kernel import Stage, elementwise_kernel, elementwise_seconds, input_of, may_overwrite
 from neurun_py.kernels.functions import FUNCTIONS, Function, entry_of
@@ -99,6 +99,8 @@ def _refusal(node: Node) -> str | None:
         getattr(op, "rescale", None) or any(operand.quantization for operand in operands)
     ):
         return f"it has no {op.name} on these quantised operands"
+    if isinstance(op, ops.BitCast) and node.inputs[0].dtype == FLOAT16:
+        return "it has no BitCast of float16"  # a chain widens each float16 that it reads
     for operand in node.outputs if isinstance(op, ops.OfComplex) else operands:
         if operand.dtype.kind not in "bfiu" or (operand.dtype == FLOAT64 and _formula(node).function.float32_only):
             return f"it has no {op.name} on {operand.dtype}"
