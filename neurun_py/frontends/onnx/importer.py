@@ -80,7 +80,8 @@ class Importer:
     def _import(self, node: FileNode, scope: Scope) -> None:
         if node.lacking:
             raise Unsupported(node.lacking)
-        builder = Builder(self.graph, self._known, node, scope, self.run, self.variables, self._generators.get(node))
+        generator = self._generators.get(node)
+        builder = Builder(self.graph, self._known, node.sources, node, scope, self.run, self.variables, generator)
         inputs = [scope[name] for name in node.inputs]
         halves = [scope.is_float16(name) for name in node.inputs]
         results: Sequence[Value]
