@@ -234,7 +234,7 @@ class _Finder:
         scales, zeros = self._array(scale), self._array(zero)
         if scales is None or (zero and zeros is None) or node.attributes.get("block_size") or node.lacking:
             return None
-        if len(node.outputs) != 1:
+        if len(node.outputs) != 1 or np.isinf(scales).any():
             return None
         if zeros is not None:
             # A zero point that was widened from 4 bits must not reach an operator that saturates at 8.

@@ -4,16 +4,13 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from neurun_py.errors import printable
-from neurun_py.frontends.onnx.tensors import DTYPES, why_lacking
+from neurun_py.frontends.onnx.tensors import BFLOAT16, DTYPES, why_lacking
 
 _LACKING_ACTIVATIONS = ("affine", "scaledtanh", "softsign", "thresholdedrelu")
 
 # An attribute, the values of it that are refused, and why.
 _SETTINGS: dict[str, tuple[tuple[str, tuple[Any, ...], str], ...]] = {
     "BatchNormalization": (("training_mode", (1,), "training mode is not supported"),),
-    "DFT": (("inverse", (1,), "the inverse transform is not supported"),),
-    "GridSample": (("mode", ("cubic", "bicubic"), ""),),
-    "Resize": (("coordinate_transformation_mode", ("tf_crop_and_resize",), ""),),
     "com.microsoft.FusedMatMul": tuple(
         (name, (1,), "transposed batch dimensions are not supported") for name in ("transBatchA", "transBatchB")
     ),
@@ -21,7 +18,6 @@ _SETTINGS: dict[str, tuple[tuple[str, tuple[Any, ...], str], ...]] = {
 # Why an operator gives no output but its first.
 _FURTHER_OUTPUTS = {
     "BatchNormalization": "training mode is not supported",
-    "MaxPool": "the indices of the maxima are not supported",
 }
 
 
@@ -29,7 +25,7 @@ def lacking_form(kind: str, attributes: Mapping[str, Any], outputs: Sequence[str
     if kind in _FURTHER_OUTPUTS and any(outputs[1:]):
         return _FURTHER_OUTPUTS[kind]
     for element in map(attributes.get, ("to", "dtype")):
-        if isinstance(element, int) and element and element not in DTYPES:
+        if isinstance(element, int) and element and element not in DTYPES and (kind, element) != ("Cast", BFLOAT16):
             return why_lacking(element)
     for name, refused, reason in _SETTINGS.get(kind, ()):
         value = attributes.get(name)

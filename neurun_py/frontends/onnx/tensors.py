@@ -36,6 +36,7 @@ DTYPES: dict[int, np.dtype] = {
 ELEMENTS = {dtype: element for element, dtype in DTYPES.items()}
 # These serve only as weights that are dequantised, where a wider type means the same.
 NIBBLES: dict[int, np.dtype] = {pb.TensorProto.INT4: INT8, pb.TensorProto.UINT4: UINT8}
+BFLOAT16 = pb.TensorProto.BFLOAT16
 # A bfloat16 weight is held as float32, and may go to any operator.
 WIDENED: dict[int, np.dtype] = {**NIBBLES, pb.TensorProto.BFLOAT16: FLOAT32}
 

@@ -165,7 +165,7 @@ def test_an_inner_tensor_of_a_fused_group_can_be_selected(tmp_path):
     ("scale", "zero", "cause"),
     [
         (float("nan"), np.int8(0), "scale nan"),
-        ([1.0, float("inf"), 1.0], np.int8([0, 0, 0]), "scale inf"),
+        ([1.0, float("nan"), 1.0], np.int8([0, 0, 0]), "scale nan"),
         ([1.0, 1.0], np.int8([0, 0]), "2 scales"),
         (1.0, np.int32(300), "zero point 300|zero point is int32"),
     ],

@@ -8,10 +8,11 @@ import numpy as np
 
 from neurun_py.frontends.onnx.builder import Builder
 from neurun_py.frontends.onnx.converters.registry import FIRST, converts
-from neurun_py.frontends.onnx.tensors import dtype_of
+from neurun_py.frontends.onnx.tensors import BFLOAT16, dtype_of
 from neurun_py.frontends.unsupported import Unsupported
 from neurun_py.ir import Operand, ops
-from neurun_py.ir.tensor import BOOL, FLOAT16, FLOAT32, FLOAT64
+from neurun_py.ir.ops import require
+from neurun_py.ir.tensor import BOOL, FLOAT16, FLOAT32, FLOAT64, INT32, INT64
 
 _SAME_NAME = (
     "Abs Acos Acosh Add Asin Asinh Atan Atanh BitwiseAnd BitwiseNot BitwiseOr BitwiseXor Ceil Cos Cosh Div Equal Exp "
@@ -31,7 +32,6 @@ _WITH_ATTRIBUTES: dict[str, Callable[[Builder], ops.Op]] = {
     "LeakyRelu": lambda node: ops.LeakyRelu(alpha=node["alpha"]),
     "Elu": lambda node: ops.Elu(alpha=node["alpha"]),
     "Selu": lambda node: ops.Elu(alpha=node["alpha"], gain=node["gamma"]),
-    "Celu": lambda node: ops.Elu(alpha=node["alpha"], width=node["alpha"]),
     "HardSigmoid": lambda node: ops.HardSigmoid(alpha=node["alpha"], beta=node["beta"]),
     "Gelu": lambda node: ops.Gelu(approximate=node.choose("approximate", {"none": False, "tanh": True})),
     "Mod": lambda node: ops.Mod() if node["fmod"] else ops.FloorMod(),
@@ -70,11 +70,13 @@ def dropout(node: Builder, x: Operand, ratio: Operand | None = None, training: O
 
 @converts("Cast")
 def cast(node: Builder, x: Operand) -> Operand:
-    return _converted(node, x, dtype_of(node["to"]))
+    return _as_bfloat16(node, x) if node["to"] == BFLOAT16 else _converted(node, x, dtype_of(node["to"]))
 
 
 @converts("CastLike")
 def cast_like(node: Builder, x: Operand, like: Operand) -> Operand:
+    if node.scope.is_bfloat16(node.node.inputs[1]):
+        return _as_bfloat16(node, x)
     return _converted(node, x, FLOAT16 if node.scope.is_float16(node.node.inputs[1]) else like.dtype)
 
 
@@ -86,6 +88,45 @@ def _converted(node: Builder, x: Operand, dtype: np.dtype) -> Operand:
     if node.scope.is_float16(node.node.inputs[0]):
         return x
     return node.cast(x if x.dtype.itemsize == 1 else node.cast(x, FLOAT16), FLOAT32)  # a byte needs no rounding
+
+
+def _as_bfloat16(node: Builder, x: Operand) -> Operand:
+    """It is held as float32, of which it is the upper half. Ties go to the even."""
+    x = node.cast(x, FLOAT32)
+    bits = node.emit(ops.BitCast(dtype=INT32), x)
+    is_odd = node.emit(ops.BitwiseAnd(), node.emit(ops.ShiftRight(), bits, 16), 1)
+    raised = node.emit(ops.Add(), node.emit(ops.Add(), bits, 0x7FFF), is_odd)
+    rounded = node.emit(ops.BitCast(dtype=FLOAT32), node.emit(ops.BitwiseAnd(), raised, -0x10000))
+    return node.emit(ops.Where(), node.emit(ops.IsNaN(), x), x, rounded)
+
+
+@converts("BitCast")
+def bit_cast(node: Builder, x: Operand) -> Operand:
+    if node.scope.is_bfloat16(node.node.inputs[0]):
+        raise Unsupported("the bits of a bfloat16 are not supported")
+    dtype = dtype_of(node["to"])
+    x = node.cast(x, FLOAT16) if node.scope.is_float16(node.node.inputs[0]) else x
+    if BOOL in (x.dtype, dtype):
+        require(x.dtype.itemsize == dtype.itemsize, f"{x.dtype} and {dtype} differ in width")
+        return node.cast(x, dtype)
+    return _converted(node, node.emit(ops.BitCast(dtype=dtype), x), dtype)
+
+
+@converts("Celu")
+def celu(node: Builder, x: Operand) -> Operand:
+    """With an alpha of 0, ONNX's formula multiplies 0 by an infinity unless x is negative."""
+    if node["alpha"]:
+        return node.emit(ops.Elu(alpha=node["alpha"], width=node["alpha"]), x)
+    return node.emit(ops.Where(), node.emit(ops.Less(), x, 0), node.constant(0, x.dtype), math.nan)
+
+
+@converts("Shrink")
+def shrink(node: Builder, x: Operand) -> Operand:
+    """ONNX's own definition casts the attributes to the input's type first, which spoils them for integers."""
+    real, bound, bias = node.floating(x), node["lambd"], node["bias"]
+    above = node.emit(ops.Where(), node.emit(ops.Greater(), real, bound), node.emit(ops.Sub(), real, bias), 0)
+    result = node.emit(ops.Where(), node.emit(ops.Less(), real, -bound), node.emit(ops.Add(), real, bias), above)
+    return result if real is x else node.cast(node.cast(result, INT64), x.dtype)
 
 
 @converts("Erf")

@@ -1,11 +1,16 @@
 """Operators that take their indices from data."""
 
+from dataclasses import replace
+
+import numpy as np
+
+from neurun_py.frontends.indexing import reversed_sequences
 from neurun_py.frontends.onnx.builder import Builder
 from neurun_py.frontends.onnx.converters.registry import FIRST, converts
 from neurun_py.ir import Operand, ops
 from neurun_py.ir.arithmetic import Span
 from neurun_py.ir.ops import require
-from neurun_py.ir.tensor import INT64
+from neurun_py.ir.tensor import BOOL, INT64
 
 _REDUCTIONS = {name: name for name in ("none", "add", "mul", "max", "min")}
 
@@ -33,16 +38,29 @@ def gather_nd(node: Builder, x: Operand, indices: Operand) -> Operand:
 
 @converts("ScatterND")
 def scatter_nd(node: Builder, x: Operand, indices: Operand, updates: Operand) -> Operand:
-    return node.emit(ops.ScatterNd(reduction=node.choose("reduction", _REDUCTIONS, "none")), x, indices, updates)
+    return _scatter(node, ops.ScatterNd(), x, indices, updates)
 
 
 @converts("ScatterElements", "Scatter")
 def scatter_elements(node: Builder, x: Operand, indices: Operand, updates: Operand) -> Operand:
-    shape, rank = indices.shape, len(x.shape)
-    require(len(shape) == rank, "its indices differ in rank from its input")
-    coordinates = [node.expand(node.positions(shape, axis, indices.dtype), shape) for axis in range(rank)]
-    coordinates[node.axis(node["axis"], rank)] = indices
-    return scatter_nd(node, x, node.stack(coordinates, rank), updates)
+    axis, maker = node.axis(node["axis"], len(x.shape)), indices.producer
+    # PyTorch scatters whole rows by expanding one index for each.
+    if axis == 0 and maker and isinstance(maker.op, ops.Expand) and updates.shape[1:] == x.shape[1:]:
+        (column,) = maker.inputs
+        if column.shape == (updates.shape[0], *[1] * (len(x.shape) - 1)) and indices.shape == updates.shape:
+            return _scatter(node, ops.ScatterNd(), x, node.reshape(column, (column.shape[0], 1)), updates)
+    return _scatter(node, ops.ScatterElements(axis=axis), x, indices, updates)
+
+
+def _scatter(node: Builder, op: ops.Scatter, x: Operand, indices: Operand, updates: Operand) -> Operand:
+    if node.get("reduction") != "mean":
+        return node.emit(replace(op, reduction=node.choose("reduction", _REDUCTIONS, "none")), x, indices, updates)
+    require(x.dtype != BOOL, "it takes the mean of bools")
+    # The sum is wider than the mean, so that it does not overflow.
+    adding, wide = replace(op, reduction="add"), np.dtype(f"{x.dtype.kind}8")
+    totals = node.emit(adding, node.cast(x, wide), indices, node.cast(updates, wide))
+    counts = node.emit(adding, node.full(x.shape, 1, wide), indices, node.full(updates.shape, 1, wide))
+    return node.cast(node.emit(ops.Div() if wide.kind == "f" else ops.FloorDiv(), totals, counts), x.dtype)
 
 
 @converts("OneHot")
@@ -62,7 +80,4 @@ def one_hot(node: Builder, indices: Operand, depth: Operand, values: Operand) ->
 @converts("ReverseSequence")
 def reverse_sequence(node: Builder, x: Operand, lengths: Operand) -> Operand:
     time, batch = node.axes([node["time_axis"], node["batch_axis"]], len(x.shape))
-    steps = node.positions(x.shape, time)
-    mirrored = node.emit(ops.Sub(), node.emit(ops.Sub(), node.along(lengths, batch, len(x.shape)), 1), steps)
-    indices = node.emit(ops.Where(), node.emit(ops.Less(), mirrored, 0), steps, mirrored)
-    return node.emit(ops.GatherElements(axis=time), x, node.expand(indices, x.shape))
+    return reversed_sequences(node, x, lengths, time, batch)

@@ -7,16 +7,18 @@ from dataclasses import replace
 from neurun_py.frontends.onnx.builder import Builder
 from neurun_py.frontends.onnx.converters import windows
 from neurun_py.frontends.onnx.converters.registry import FIRST, converts
-from neurun_py.frontends.onnx.converters.windows import Axis
+from neurun_py.frontends.onnx.converters.unpooling import indices_of_maxima
 from neurun_py.frontends.unsupported import Unsupported
+from neurun_py.frontends.windows import Axis, geometry
 from neurun_py.ir import Operand, ops
 from neurun_py.ir.arithmetic import round_up
 from neurun_py.ir.ops import require
 
 
 @converts("MaxPool", quantized=FIRST)
-def max_pool(node: Builder, x: Operand) -> Operand:
-    return _pool(node, x, ops.MaxPool2D, lambda declared, whole: None)
+def max_pool(node: Builder, x: Operand) -> list[Operand]:
+    maxima = _pool(node, x, ops.MaxPool2D, lambda declared, whole: None)
+    return [maxima, indices_of_maxima(node, x, _axes(node, x)[1], maxima.shape)] if node.wants(1) else [maxima]
 
 
 @converts("AveragePool")
@@ -57,6 +59,17 @@ def _powers(node: Builder, x: Operand) -> Operand:
     return node.emit(ops.Pow(), node.emit(ops.Abs(), x), node["p"])
 
 
+def _axes(node: Builder, x: Operand) -> tuple[list[Axis], list[Axis]]:
+    """With the padding that is declared, and with what is added to that for a last window."""
+    declared = windows.sliding_axes(node, x.shape[2:], node["kernel_shape"])
+    whole = [
+        # ONNX Runtime rounds its count of steps toward 0, which is upward where the window exceeds the image.
+        _rounded_up(axis, extent) if node.get("ceil_mode") or _room(axis, extent) < 0 else axis
+        for axis, extent in zip(declared, x.shape[2:], strict=True)
+    ]
+    return declared, whole
+
+
 def _pool(
     node: Builder,
     x: Operand,
@@ -64,13 +77,8 @@ def _pool(
     counted: Callable[[ops.Padding, ops.Padding], ops.Padding | None],
 ) -> Operand:
     """`counted` picks the padding that an average counts: the declared, or the whole, with what `ceil_mode` adds."""
-    declared = windows.sliding_axes(node, x.shape[2:], node["kernel_shape"])
-    whole = [
-        # ONNX Runtime rounds its count of steps toward 0, which is upward where the window exceeds the image.
-        _rounded_up(axis, extent) if node.get("ceil_mode") or _room(axis, extent) < 0 else axis
-        for axis, extent in zip(declared, x.shape[2:], strict=True)
-    ]
-    sizes = [1 + _room(axis, extent) // axis.stride for axis, extent in zip(whole, x.shape[2:], strict=True)]
+    declared, whole = _axes(node, x)
+    sizes = [axis.places(extent) for axis, extent in zip(whole, x.shape[2:], strict=True)]
     if not all(size > 0 for size in sizes):
         problem = f"its window {list(node['kernel_shape'])} does not fit the padded image {list(x.shape[2:])}"
         require(all(size >= 0 for size in sizes), problem)
@@ -78,10 +86,10 @@ def _pool(
         return node.retyped(node.full(empty.shape, 0, x.dtype), empty)
 
     def pool(image: Operand, declared: Sequence[Axis], whole: Sequence[Axis]) -> Operand:
-        geometry = windows.geometry(whole)
-        if padding := counted(windows.geometry(declared)["padding"], geometry["padding"]):
-            geometry["counted_padding"] = padding
-        return node.emit(kind(window=(whole[0].size if len(whole) == 2 else 1, whole[-1].size), **geometry), image)
+        sliding = geometry(whole)
+        if padding := counted(geometry(declared)["padding"], sliding["padding"]):
+            sliding["counted_padding"] = padding
+        return node.emit(kind(window=(whole[0].size if len(whole) == 2 else 1, whole[-1].size), **sliding), image)
 
     if len(x.shape) <= 4:
         return windows.from_image(node, pool(windows.to_image(node, x), declared, whole), len(x.shape))
@@ -91,12 +99,11 @@ def _pool(
         )
     # A maximum or an average over a box is one over each of its sides in turn.
     # With the channels last, each of those fills its vectors.
-    last = len(x.shape) - 1
-    x = node.transpose(x, (0, *range(2, last + 1), 1))
+    x = windows.channels_last(node, x)
     for axis, (side, whole_side) in enumerate(zip(declared, whole, strict=True), 1):
         pooled = pool(node.around(x, axis), [side, Axis()], [whole_side, Axis()])
         x = node.reshape(pooled, (*x.shape[:axis], pooled.shape[1], *x.shape[axis + 1 :]))
-    return node.transpose(x, (0, last, *range(1, last)))
+    return windows.channels_first(node, x)
 
 
 def _room(axis: Axis, extent: int) -> int:

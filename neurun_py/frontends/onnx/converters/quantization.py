@@ -44,7 +44,12 @@ def with_quantization(node: Builder, x: Operand, scale: Operand | None, zero: Op
 
 
 def _is_one_constant(*parameters: Operand | None) -> bool:
-    return all(x.constant and x.type.size == 1 for x in parameters if x)
+    return all(x.constant and x.type.size == 1 and not _is_infinite(x) for x in parameters if x)
+
+
+def _is_infinite(scale: Operand) -> bool:
+    """A quantiser writes such a scale where it has met an infinity, as in a logarithm of 0 that is masked later."""
+    return bool(scale.constant and np.isinf(scale.data).any())
 
 
 def _spread(
@@ -53,7 +58,7 @@ def _spread(
     """The scale and the zero point as floats that broadcast to `x`."""
     block, rank = node.get("block_size"), len(x.shape)
     axis = 0 if scale.type.size == 1 and not block else node.axis(node.get("axis", 1), rank)
-    if not block and all(parameter.constant for parameter in (scale, zero) if parameter):
+    if not block and all(parameter.constant for parameter in (scale, zero) if parameter) and not _is_infinite(scale):
         quantization_of(node, name, dtype, scale, zero, x.shape[axis] if rank else 1)
 
     def spread(values: Operand) -> Operand:
@@ -85,6 +90,8 @@ def quantize(node: Builder, x: Operand, scale: Operand, zero: Operand | None, dt
     steps, offsets = _spread(node, name, x, dtype, scale, zero)
     assert steps
     levels = node.emit(ops.Round(), node.emit(ops.Div(), x, steps))
+    if _is_infinite(scale):  # ONNX Runtime gives a NaN the lowest level
+        levels = node.emit(ops.Where(), node.emit(ops.IsNaN(), levels), -np.inf, levels)
     return node.saturated(node.emit(ops.Add(), levels, offsets) if offsets else levels, dtype)
 
 
@@ -96,7 +103,8 @@ def dequantize(node: Builder, x: Operand, scale: Operand, zero: Operand | None =
     assert steps
     levels = node.cast(node.retyped(x, TensorType(x.shape, x.dtype)), FLOAT32)
     result = node.emit(ops.Mul(), node.emit(ops.Sub(), levels, offsets) if offsets else levels, steps)
-    note_levels(node, result, x, scale, zero)
+    if result.constant and not _is_infinite(scale):
+        note_levels(node, result, x, scale, zero)
     return result
 
 

@@ -8,6 +8,7 @@ from typing import Any, get_args
 import numpy as np
 
 from neurun_py.frontends.onnx.builder import Builder
+from neurun_py.frontends.onnx.converters.cropping import crop_and_resize
 from neurun_py.frontends.onnx.converters.registry import FIRST, converts
 from neurun_py.frontends.onnx.converters.windows import from_image, to_image
 from neurun_py.ir import Operand, TensorType, ops
@@ -30,6 +31,8 @@ def resize(node: Builder, x: Operand, *settings: Operand | None) -> Operand:
     wanted = dict(zip(axes, _targets(node, [x.shape[axis] for axis in axes], scales, sizes), strict=True))
     targets = [wanted.get(axis, (extent, 1.0)) for axis, extent in enumerate(x.shape)]
     mode = node.choose("mode", _MODES)
+    if node.get("coordinate_transformation_mode") == "tf_crop_and_resize":
+        return _cropped(node, node.retyped(x, TensorType(x.shape, x.dtype)), settings[0], wanted, mode)
     resizer = functools.partial(
         ops.Resize,
         mode=mode,
@@ -56,6 +59,14 @@ def resize(node: Builder, x: Operand, *settings: Operand | None) -> Operand:
     if x.dtype.kind == "f" or (mode == "nearest" and not narrow):
         return _resize_axes(node, x, targets, resized, jointly)
     real = _resize_axes(node, node.floating(node.retyped(x, TensorType(x.shape, x.dtype))), targets, resized, jointly)
+    return node.saturated(node.emit(ops.Round(), real), x.dtype)
+
+
+def _cropped(node: Builder, x: Operand, region: Operand | None, targets: dict[int, AxisSize], mode: str) -> Operand:
+    require(x.type.size, "its input is empty")
+    if x.dtype.kind == "f" or mode == "nearest":
+        return crop_and_resize(node, x, region, targets, mode)
+    real = crop_and_resize(node, node.floating(x), region, targets, mode)
     return node.saturated(node.emit(ops.Round(), real), x.dtype)
 
 

@@ -1,20 +1,19 @@
-"""AffineGrid, and GridSample as one weighted Gather for each corner of a cell."""
+"""AffineGrid and GridSample."""
 
-import functools
-import itertools
 import math
 
 import numpy as np
 
 from neurun_py.frontends.onnx.builder import Builder
+from neurun_py.frontends.onnx.converters.interpolation import LINEAR, Taps, clamped, cubic, sample, taps_around
 from neurun_py.frontends.onnx.converters.matrix import multiply, swapped
 from neurun_py.frontends.onnx.converters.registry import converts
+from neurun_py.frontends.onnx.converters.windows import channels_first, channels_last
 from neurun_py.ir import Operand, ops
 from neurun_py.ir.ops import require
 from neurun_py.ir.symbolic import equal
-from neurun_py.ir.tensor import INT32
 
-Tap = tuple[Operand, Operand]  # an index and a weight for each point
+_FILTERS = {"nearest": None, "linear": LINEAR, "bilinear": LINEAR, **dict.fromkeys(("cubic", "bicubic"), cubic(-0.75))}
 
 
 @converts("AffineGrid")
@@ -38,47 +37,29 @@ def affine_grid(node: Builder, theta: Operand, size: Operand) -> Operand:
 def grid_sample(node: Builder, x: Operand, grid: Operand) -> Operand:
     batch, channels, *image = x.shape
     fits = len(grid.shape) == len(x.shape) and equal(grid.shape[0], batch) and equal(grid.shape[-1], len(image))
-    require(fits and math.prod(image), f"its grid {grid.type} does not fit its input {x.type}")
-    points = node.reshape(node.cast(grid, x.dtype), (batch, math.prod(grid.shape[1:-1]), len(image)))
-    pixels = node.transpose(node.reshape(x, (batch, channels, math.prod(image))), (0, 2, 1))
+    require(fits and image and math.prod(image), f"its grid {grid.type} does not fit its input {x.type}")
+    pixels = node.reshape(channels_last(node, node.floating(x)), (batch, *image, 1, channels))
+    points = node.reshape(node.cast(grid, pixels.dtype), (batch, math.prod(grid.shape[1:-1]), 1, len(image)))
+    points = node.transpose(points, (3, 0, 1, 2))
     # A point lists its coordinates from the last axis to the first.
-    taps = [
-        _taps(node, node.pick(points, 2, len(image) - 1 - axis), extent, math.prod(image[axis + 1 :]))
-        for axis, extent in enumerate(image)
-    ]
-    add, times = functools.partial(node.emit, ops.Add()), functools.partial(node.emit, ops.Mul())
-    terms = []
-    for corner in itertools.product(*taps):
-        offsets, weights = zip(*corner, strict=True)
-        values = node.emit(ops.Gather(axis=1, batch_dims=1), pixels, functools.reduce(add, offsets))
-        weight = node.reshape(functools.reduce(times, weights), (*points.shape[:2], 1))
-        # A pixel of weight 0 takes no part, even if it is not finite.
-        terms.append(node.emit(ops.Where(), node.emit(ops.Equal(), weight, 0), 0, times(values, weight)))
-    return node.reshape(node.transpose(functools.reduce(add, terms), (0, 2, 1)), (batch, channels, *grid.shape[1:-1]))
+    taps = [_taps(node, node.pick(points, 0, len(image) - 1 - axis), extent) for axis, extent in enumerate(image)]
+    values = node.reshape(sample(node, pixels, taps), (*grid.shape[:-1], channels))
+    return node.cast(channels_first(node, values), x.dtype)
 
 
-def _taps(node: Builder, coordinates: Operand, extent: int, stride: int) -> list[Tap]:
+def _taps(node: Builder, coordinates: Operand, extent: int) -> Taps:
     """The pixels along one axis that each point reads. Coordinates run from -1 to 1."""
     aligned = node["align_corners"]
     span = extent - 1 if aligned else extent
-    position = node.emit(ops.Mul(), node.emit(ops.Add(), coordinates, 1), span / 2)
-    position = position if aligned else node.emit(ops.Sub(), position, 0.5)
-    if node.choose("mode", {"nearest": True, "linear": False, "bilinear": False}):
-        taps = [(node.emit(ops.Round(), position), node.full(position.shape, 1, position.dtype))]
+    positions = node.emit(ops.Mul(), node.emit(ops.Mul(), node.emit(ops.Add(), coordinates, 1), 0.5), span)
+    positions = positions if aligned else node.emit(ops.Sub(), positions, 0.5)
+    if kind := node.choose("mode", _FILTERS):
+        indices, weights = taps_around(node, positions, kind)
     else:
-        low = node.emit(ops.Floor(), position)
-        share = node.emit(ops.Sub(), position, low)
-        taps = [(low, node.emit(ops.Sub(), 1, share)), (node.emit(ops.Add(), low, 1), share)]
+        indices = node.reshape(node.emit(ops.Round(), positions), (1, *positions.shape))
+        weights = node.full(indices.shape, 1, indices.dtype)
     padding = node.choose("padding_mode", {name: name for name in ("zeros", "border", "reflection")})
-    results = []
-    for index, weight in taps:
-        if padding == "reflection" and span:
-            index = node.emit(ops.FloorMod(), index, 2 * span)
-            index = node.emit(ops.Minimum(), index, node.emit(ops.Sub(), span + extent - 1, index))
-        inside = node.emit(ops.Clip(low=0, high=extent - 1), index)
-        if padding == "zeros":
-            weight = node.emit(ops.Where(), node.emit(ops.Equal(), inside, index), weight, 0)
-        # Once more as integers, since a NaN converts to anything.
-        inside = node.emit(ops.Clip(low=0, high=extent - 1), node.cast(inside, INT32))
-        results.append((node.emit(ops.Mul(), inside, stride), weight))
-    return results
+    if padding == "reflection" and span:
+        indices = node.emit(ops.FloorMod(), indices, 2 * span)
+        indices = node.emit(ops.Minimum(), indices, node.emit(ops.Sub(), span + extent - 1, indices))
+    return Taps(indices if padding == "zeros" else clamped(node, indices, extent), weights)

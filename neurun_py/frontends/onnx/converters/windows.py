@@ -1,11 +1,10 @@
 """What convolutions and pools share: images in the IR's order, and ONNX's ways to describe a sliding window."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any
 
 from neurun_py.frontends.onnx.builder import Builder
 from neurun_py.frontends.unsupported import Unsupported
+from neurun_py.frontends.windows import Axis
 from neurun_py.ir import Operand, Shape
 from neurun_py.ir.layout import NCHW_TO_NHWC, NHWC_TO_NCHW
 from neurun_py.ir.ops import InvalidOperation, require, require_extents
@@ -16,7 +15,7 @@ def to_image(node: Builder, x: Operand) -> Operand:
     """NCHW as NHWC. A 1-D signal becomes an image of height 1."""
     require(len(x.shape) >= 3, f"it needs an input of rank 3 or above, but has {x.type}")
     if len(x.shape) > 4:
-        raise Unsupported("only 1-D and 2-D images are supported")
+        raise Unsupported("it takes at most three spatial dimensions, and on integers two")
     return node.transpose(node.reshape(x, (*x.shape[:2], *(1, *x.shape[2:])[-2:])), NCHW_TO_NHWC)
 
 
@@ -25,19 +24,13 @@ def from_image(node: Builder, image: Operand, rank: int) -> Operand:
     return node.reshape(planes, planes.shape[:2] + planes.shape[2 - rank :])
 
 
-@dataclass(frozen=True, slots=True)
-class Axis:
-    """How a window slides along one axis."""
+def channels_last(node: Builder, x: Operand) -> Operand:
+    return node.transpose(x, (0, *range(2, len(x.shape)), 1))
 
-    size: int = 1
-    stride: int = 1
-    dilation: int = 1
-    before: int = 0
-    after: int = 0
 
-    @property
-    def span(self) -> int:
-        return (self.size - 1) * self.dilation + 1
+def channels_first(node: Builder, x: Operand) -> Operand:
+    last = len(x.shape) - 1
+    return node.transpose(x, (0, last, *range(1, last)))
 
 
 def axis_values(node: Builder, attribute: str, count: int, default: int) -> Sequence[int]:
@@ -77,13 +70,3 @@ def sliding_axes(node: Builder, image: Shape, window: Shape) -> list[Axis]:
         )
         for axis, n in zip(axes, image, strict=True)
     ]
-
-
-def geometry(axes: Sequence[Axis]) -> dict[str, Any]:
-    """The attributes that the IR's convolutions and pools have in common."""
-    rows, columns = [Axis(), *axes][-2:]
-    return {
-        "stride": (rows.stride, columns.stride),
-        "dilation": (rows.dilation, columns.dilation),
-        "padding": (rows.before, rows.after, columns.before, columns.after),
-    }
