@@ -91,6 +91,7 @@ def _elementwise() -> Iterator[Case]:
     yield single(ops.BatchNorm(), IMAGE, CHANNELS, CHANNELS)
     yield single(ops.Cast(dtype=INT32), replace(IMAGE, low=-50, high=50))
     yield single(ops.Cast(dtype=FLOAT32), WHOLE, note="from int32")
+    yield single(ops.BitCast(dtype=INT32), IMAGE)
     yield single(ops.FakeQuant(low=-1.0, high=1.5), IMAGE)
 
 
@@ -132,6 +133,16 @@ def _movement() -> Iterator[Case]:
     scattered = IMAGE, Values((5, 2), INT64, 0, 2), Values((5, 7, 12))
     yield single(ops.ScatterNd(), *scattered)
     yield single(ops.ScatterNd(reduction="add"), *scattered, note="adding")
+    beyond = IMAGE, Values((2, 9, 3, 12), INT32, -9, 9), Values((2, 9, 3, 12))
+    yield single(ops.ScatterElements(axis=2, reduction="max", skips_outside=True), *beyond)
+    table = Values((11, 21))
+    yield single(ops.WeightedGather(), table, Values((4, 3, 5), INT32, -2, 11), Values((4, 3, 5)))
+    members, bounds = (
+        (Values((30,), INT64, -11, 11), Values((30,))),
+        (Values((6,), INT64, 0, 15), Values((6,), INT64, 15, 40)),
+    )
+    yield single(ops.EmbeddingBag(), table, *members, *bounds)
+    yield single(ops.EmbeddingBag(reduction="mean"), table, *members, *bounds, note="the mean")
 
 
 def _sequences() -> Iterator[Case]:
@@ -149,6 +160,8 @@ def _sequences() -> Iterator[Case]:
     yield single(ops.SVDF(rank=2), Values((2, 6)), constant(6, 5), constant(3), Values((2, 6, 5)))
     yield single(ops.RealFFT(), Values((3, 32)))
     yield single(ops.RealFFT(rank=2), Values((3, 4, 16)), note="two axes")
+    yield single(ops.DFT(length=60), Values((3, 60, 2)))
+    yield single(ops.DFT(length=35, inverse=True, onesided=True), Values((3, 18, 2)), note="inverse, to a real signal")
     for kind in declared(ops.OfComplex):
         yield single(kind(), Values((3, 17), COMPLEX64))
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from neurun_py.errors import printable
 from neurun_py.frontends.onnx.file import FileGraph, FileTensor
-from neurun_py.frontends.onnx.tensors import NIBBLES, WIDENED, dtype_of
+from neurun_py.frontends.onnx.tensors import BFLOAT16, NIBBLES, WIDENED, dtype_of
 from neurun_py.frontends.stages import Value
 from neurun_py.ir import Constant, Graph, Operand, TensorType
 from neurun_py.ir.ops import InvalidOperation
@@ -30,6 +30,11 @@ class Scope(dict[str, Value]):
         if name in self._tensors:
             return self._tensors[name].type.dtype == FLOAT16
         return name in self.halves or (name not in self and self._parent is not None and self._parent.is_float16(name))
+
+    def is_bfloat16(self, name: str) -> bool:
+        if name in self._tensors:
+            return self._tensors[name].element == BFLOAT16
+        return name not in self and self._parent is not None and self._parent.is_bfloat16(name)
 
     def was_4_bit(self, name: str) -> bool:
         """Whether a tensor that is held as bytes is a weight of 4-bit elements in the file."""

@@ -7,7 +7,7 @@ from typing import Any, Literal
 from neurun_py.contract import CompiledStep, Options, buffer
 from neurun_py.ir import Node, ops
 from neurun_py.ir.symbolic import is_open
-from neurun_py.ir.tensor import FLOAT32, INT64
+from neurun_py.ir.tensor import FLOAT16, INT64
 from neurun_py.kernels.functions import greater_of
 from neurun_py.kernels.movement.gather import out_of_range
 from neurun_py.kernels.rule import BYTES_PER_SECOND, CYCLE, STEP_SECONDS, Context, Rule
@@ -24,11 +24,11 @@ from neurun_py.simd import (
     minimum,
     parameters,
     share,
-    splat,
     static,
     store_partial,
     unrolled,
     where,
+    zeros,
 )
 
 MOST_VECTORS = 8
@@ -60,7 +60,7 @@ def _row(kernel: "ReduceBags", place: Any) -> Any:
 
 @unrolled
 def _start(kernel: "ReduceBags") -> list[Vector]:
-    return [splat(-math.inf if kernel.reduction == "max" else 0.0, kernel.lanes)] * kernel.vectors
+    return [zeros(kernel.lanes, kernel.y.dtype) - (math.inf if kernel.reduction == "max" else 0.0)] * kernel.vectors
 
 
 @unrolled
@@ -153,7 +153,7 @@ def _build(nodes: Sequence[Node], context: Context) -> CompiledStep:
 
 
 def _refusal(node: Node) -> str | None:
-    return None if node.output.dtype == FLOAT32 else f"it has no {node.op.name} on {node.output.dtype}"
+    return f"it has no {node.op.name} on float16" if node.output.dtype == FLOAT16 else None
 
 
 RULES = (

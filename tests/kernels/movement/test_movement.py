@@ -94,6 +94,45 @@ def test_scattered_updates_keep_their_order():
     check_node(ops.ScatterNd(), values(4, 3, 5), indices, values(4, 5), tolerance=0)
 
 
+@pytest.mark.parametrize("seed", seeds(10))
+def test_scatters_with_a_reduction(seed):
+    rng = np.random.default_rng(seed)
+    dtype, reduction = ["f4", "i8"][seed % 2], ["none", "add", "mul", "max", "min"][seed % 5]
+    x, settings = (
+        values(6, 3, int(rng.choice([1, 7, 70])), dtype=dtype),
+        {"reduction": reduction, "skips_outside": True},
+    )
+    indices = rng.integers(-8, 8, (40, 1))
+    check_node(ops.ScatterNd(**settings), x, indices, values(40, *x.shape[1:], dtype=dtype), tolerance=0)
+    indices = rng.integers(-4, 4, (5, 9, x.shape[2]))
+    check_node(ops.ScatterElements(axis=1, **settings), x, indices, values(*indices.shape, dtype=dtype), tolerance=0)
+
+
+@pytest.mark.parametrize("columns", [1, 3, 17, 128])
+def test_rows_are_reduced_as_they_are_gathered(columns):
+    rng, table = np.random.default_rng(0), values(9, columns)
+    table[0] = np.inf
+    check_node(ops.WeightedGather(), table, rng.integers(-3, 9, (4, 25)), values(4, 25))
+    bounds = np.int64([0, 3, 3, 9, -4, -99]), np.int64([3, 3, 20, 5, 99, 2])
+    for reduction in ("sum", "mean", "max"):
+        check_node(ops.EmbeddingBag(reduction=reduction), table, rng.integers(-8, 9, 30), values(30), *bounds)
+
+
+@pytest.mark.parametrize(
+    ("op", "shape", "others"),
+    [
+        (ops.ScatterNd(reduction="add"), (1, 1), [values(1, 8)]),
+        (ops.ScatterElements(), (1, 1), [values(1, 1)]),
+        (ops.WeightedGather(), (1,), [values(1)]),
+        (ops.EmbeddingBag(), (1,), [values(1), np.int64([0]), np.int64([1])]),
+    ],
+)
+def test_a_row_beyond_the_last_is_an_error(op, shape, others):
+    graph, feed = node_graph(op, values(5, 8), np.full(shape, 5), *others)
+    with pytest.raises(InputError, match=r"node 0 .* out of range for an axis of 5"):
+        guarded_program(graph).run(feed)
+
+
 @pytest.mark.parametrize("index", [5, -6, 2**62, -(2**63)])
 @pytest.mark.parametrize("op", [ops.Gather(), ops.GatherNd(), ops.GatherElements()])
 def test_an_index_out_of_range_is_an_error(op, index):

@@ -67,7 +67,7 @@ def is_within(node: Emitter, positions: Operand, extent: int) -> Operand:
 
 def sample(node: Emitter, pixels: Operand, axes: Sequence[Taps], gains: Operand | None = None) -> Operand:
     """`pixels` is [batch, ..., groups, channels], and points are [batch, ..., groups]. Outside the image lie zeros."""
-    batch, *image, groups, channels = pixels.shape
+    _, *image, groups, channels = pixels.shape
     rows, points = math.prod(pixels.shape[:-1]), axes[0].indices.shape[1:]
     dtype = INT32 if len(image) * rows < 1 << 31 else INT64
     first_rows = node.emit(ops.Mul(), node.positions(points, 0, dtype), math.prod(image) * groups)
