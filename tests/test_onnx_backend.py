@@ -21,6 +21,8 @@ LEAST_PASSING_SHARE = 0.7
 SINCE_CORRECTED = re.compile(r"test_(resize_downsample_scales_(linear|cubic)_align_corners|qlinearmatmul_.D_int8_.*)")
 # These expect one draw of numpy's generator, which the suite itself says that no runtime need match.
 RANDOM = re.compile(r"test_bernoulli.*")
+# Where the true value is 0, these expect the 1.9e-7 that numpy's float32 FFT leaves, which is above their tolerance.
+NOISY = re.compile(r"test_dft_inverse.*")
 
 
 @pytest.fixture(scope="module")
@@ -56,7 +58,8 @@ def passes(case, config):
         for inputs, outputs in data_sets:
             results = prepared.run(list(map(as_array, inputs)))
             for result, expected in zip(results, map(as_array, outputs), strict=True):
-                np.testing.assert_allclose(result, expected, case.rtol, case.atol, strict=True)
+                atol = 3e-7 if NOISY.fullmatch(case.name) else case.atol
+                np.testing.assert_allclose(result, expected, case.rtol, atol, strict=True)
     except UnsupportedError:
         return False
     except Exception as error:

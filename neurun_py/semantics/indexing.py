@@ -47,13 +47,13 @@ def gather_elements(op: ops.GatherElements, x: np.ndarray, indices: np.ndarray) 
 
 @defines(ops.Scatter)
 def scatter(op: ops.Scatter, x: np.ndarray, indices: np.ndarray, updates: np.ndarray) -> np.ndarray:
-    inside = np.True_
+    inside = np.array(True)
     if op.skips_outside:
         indexed = x.shape[op.axis] if isinstance(op, ops.ScatterElements) else x.shape[: indices.shape[-1]]
         inside = (indices < indexed) & (indices >= (np.negative(indexed) if op.from_end else 0))
         indices = np.where(inside, indices, 0)
         if isinstance(op, ops.ScatterNd):
-            inside = inside.all(-1)[(..., *[None] * (x.ndim - indices.shape[-1]))]
+            inside = np.reshape(inside.all(-1), indices.shape[:-1] + (1,) * (x.ndim - indices.shape[-1]))
     places = plain_definition(op.gather)(op.gather, np.arange(x.size).reshape(x.shape), indices)
     result, kept = x.flatten(), np.broadcast_to(inside, updates.shape)
     if op.reduction == "none":

@@ -90,6 +90,6 @@ def test_a_division_in_another_precision_is_refused():
 def test_unsupported_settings_are_listed_beside_an_unknown_operator():
     b = OnnxBuilder(20)
     x = b.node("mine.Unknown", b.input((1, 1, 4, 4)))
-    x = b.GridSample(b.MaxPool(x, kernel_shape=[1, 1], outputs=2)[0], b.noise(1, 4, 2, 2), mode="cubic")
-    with pytest.raises(neurun_py.UnsupportedError, match=r"(?s)Unknown.*indices.*mode = cubic.*inverse"):
-        b.load(b.DFT(x, inverse=1))
+    x = b.Cast(b.RNN(x, b.noise(1, 4, 4), b.noise(1, 4, 4), activations=["Affine"]), to=onnx.TensorProto.FLOAT8E5M2)
+    with pytest.raises(neurun_py.UnsupportedError, match=r"(?s)Unknown.*Affine.*float8e5m2"):
+        b.load(x)

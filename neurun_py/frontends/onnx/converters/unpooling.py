@@ -29,7 +29,7 @@ def _offsets(node: Builder, coordinates: Sequence[Operand], strides: Sequence[in
     return node.reshape(total, (math.prod(total.shape[:rank]), math.prod(total.shape[rank:])))
 
 
-def _row_major(image: Shape) -> list[int]:
+def _row_major(image: Sequence[int]) -> list[int]:
     return [math.prod(image[axis + 1 :]) for axis in range(len(image))]
 
 
@@ -52,7 +52,7 @@ def indices_of_maxima(node: Builder, x: Operand, axes: Sequence[Axis], shape: Sh
     coordinates = [_within_image(node, axis, extent) for axis, extent in zip(axes, image, strict=True)]
     offsets = _offsets(node, coordinates, _row_major(image))
     by_columns = node.choose("storage_order", {0: False, 1: True}, 0)
-    found = _offsets(node, coordinates, _row_major(tuple(image[::-1]))[::-1]) if by_columns else offsets
+    found = _offsets(node, coordinates, _row_major(image[::-1])[::-1]) if by_columns else offsets
     if offsets.shape[1] > 1:
         pixels = windows.channels_last(node, node.retyped(x, TensorType(x.shape, x.dtype)))
         values = node.emit(ops.Gather(axis=1), node.reshape(pixels, (batch, math.prod(image), channels)), offsets)
