@@ -71,10 +71,11 @@ def _matrices() -> Iterator[Case]:
     yield single(ops.BlockFullyConnected(bits=4, block=16), Values((5, 37)), *blocks, bias)
     queries, keys = Values((2, 6, 5, 16)), Values((2, 3, 5, 16))
     yield single(ops.Rotary(width=12), queries, Values((2, 1, 5, 6)), Values((2, 1, 5, 6)))
-    yield single(ops.Attention(scale=0.25), queries, keys, keys, Values((2, 1, 5, 5)))
-    past, last = Values((2, 3, 7, 16)), Values((2,), INT32, 4, 12)
-    cached = ops.CachedAttention(scale=0.25, length=12, causal=True)
-    yield single(cached, queries, keys, keys, constant(1, 1, 1, 12), past, past, last)
+    no_last, no_sinks = Values((0,), INT32, constant=True), constant(0)
+    yield single(ops.Attention(scale=0.25), queries, keys, keys, Values((2, 1, 5, 5)), no_last, no_sinks)
+    past, last, evicted = Values((2, 3, 9, 16)), Values((2,), INT32, 4, 12), Values((2,), INT32, 0, 3)
+    cached = ops.CachedAttention(scale=0.25, length=12, causal=True, window=6)
+    yield single(cached, queries, keys, keys, constant(1, 1, 1, 12), last, constant(6), past, past, evicted)
 
 
 def _elementwise() -> Iterator[Case]:

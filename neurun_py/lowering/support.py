@@ -94,6 +94,11 @@ class Support:
                 return all(self.is_last_resort(other) or self.refusal(other, instead_of) for other in self.allowed)
         return False
 
+    def stays(self, node: Node, instead_of: Node) -> bool:
+        backends = [instead_of.pin.backend] if instead_of.pin else sorted(self.allowed, key=self.is_last_resort)
+        first = next((backend for backend in backends if self.refusal(backend, instead_of) is None), None)
+        return first is None or self.refusal(first, node) is None
+
     def host_placement(self, node: Node, nearby: Iterable[str]) -> Placement:
         named = sorted(dict.fromkeys([*nearby, *self.allowed]), key=self.is_last_resort)
         for backend in (*named, *DEFAULT_BACKENDS):

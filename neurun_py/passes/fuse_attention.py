@@ -1,9 +1,7 @@
-"""Turn a decoder's written-out attention into one operation.
+"""Turn written-out attention into one operation.
 
 softmax(q @ repeat(k).T * scale + mask) @ repeat(v)         Attention(q, k, v, mask)
 Attention(q, concat(past k, k), concat(past v, v), mask)    CachedAttention(q, k, v, mask, past k, past v)
-
-A short encoder's attention stays as it is: the rule for BatchMatMul runs that in one step, through its transposes.
 """
 
 import math
@@ -13,7 +11,6 @@ import numpy as np
 
 from neurun_py.ir import Node, Operand, Permutation, Shape, ops
 from neurun_py.ir.layout import identity, permute
-from neurun_py.ir.symbolic import typical
 from neurun_py.ir.tensor import FLOAT32, INT32
 from neurun_py.passes.constants import expanded, scalar
 from neurun_py.passes.engine import rule
@@ -23,58 +20,77 @@ from neurun_py.passes.rewriter import Rewriter
 # Added to any score, a number this low comes out as itself.
 _ABSORBS = -1e30
 _LONGEST_CHAIN = 10
-# From so many keys on, moving each head's rows together pays.
-_LEAST_LONG = 512
-_SWAP = (0, 1, 3, 2)
-
-
-@dataclass(frozen=True)
-class _Choice:
-    """A mask by Where, which puts `low` in the place of the scores."""
-
-    condition: Operand
-    low: Operand
-    keeps: bool  # the scores, where the condition holds
-
-
-@dataclass(frozen=True)
-class _Merged:
-    """A mask that is added while the batch and the heads share an axis, as Bloom's alibi is."""
-
-    mask: Operand
-
-
-# A float is a factor for the masks before it.
-_Mask = Operand | _Choice | _Merged | float
 
 
 @dataclass(frozen=True)
 class _Scores:
     product: Node
     scale: float = 1.0
+    gain: Operand | None = None  # a further factor, which is the same for all keys
     softcap: float = 0.0
-    masks: tuple[_Mask, ...] = ()
+    fill: float = 0.0
+    masks: tuple[tuple[Node, Operand], ...] = ()  # the nodes from the first mask on, each with the scores that it reads
     nodes: tuple[Node, ...] = ()
 
 
 @dataclass
 class _Heads:
-    """Queries, keys or values: `source`, transposed by `order`, is [batch, heads, positions, depth]."""
+    """Queries, keys or values: `source`, transposed by `order`, is [..., heads, positions, depth]."""
 
     source: Operand
-    order: Permutation
+    order: Permutation  # of at least four axes, the first of which `source` may lack
     factor: float = 1.0
     nodes: list[Node] = field(default_factory=list)
 
     @property
     def shape(self) -> Shape:
-        return permute(self.source.shape, self.order)
+        return permute(expanded(self.source.shape, 4), self.order)
+
+
+@dataclass(frozen=True)
+class _Adapters:
+    """Adds the nodes that bring operands into the form that Attention takes."""
+
+    rewriter: Rewriter
+    like: Node
+    scores: Shape  # [..., heads, queries, keys]
+
+    def emit(self, op: ops.Op, *inputs: Operand) -> Operand:
+        node = self.rewriter.add(op, inputs, None, self.like)
+        node.implied, node.pin = True, None
+        return node.output
+
+    def reshaped(self, x: Operand, shape: Shape) -> Operand:
+        return x if x.shape == shape else self.emit(ops.Reshape(shape=shape), x)
+
+    def of_rank_4(self, x: Operand, rank: int) -> Operand:
+        """An operand that broadcasts to `rank` axes. Where those are three, the batch and the heads share one."""
+        *batch, heads, rows, columns = shape = expanded(x.shape, len(self.scores))
+        if rank == 3 and heads != 1:
+            return self.reshaped(x, (*self.scores[:2], rows, columns))
+        if math.prod(batch) != 1 and tuple(batch) != self.scores[:-3]:
+            x = self.emit(ops.Expand(shape=(*self.scores[:-3], *shape[-3:])), self.reshaped(x, shape))
+        return self.reshaped(x, (math.prod(x.shape[:-3]), heads, rows, columns))
+
+    def in_order(self, heads: _Heads) -> Operand:
+        x = self.reshaped(heads.source, expanded(heads.source.shape, 4))
+        x = x if heads.order == identity(len(x.shape)) else self.emit(ops.Transpose(permutation=heads.order), x)
+        return self.of_rank_4(x, 4)
+
+    def bias(self, masks: tuple[tuple[Node, Operand], ...]) -> Operand:
+        """What the masks make of scores that are all 0."""
+        bias = zero = self.rewriter.graph.add_constant(np.zeros((1, 1, 1, 1), FLOAT32))
+        for node, scores in masks:
+            inputs = [bias if x is scores else self.of_rank_4(x, len(scores.shape)) for x in node.inputs]
+            is_first_term = bias is zero and node.op == ops.Add()
+            bias = inputs[inputs[0] is zero] if is_first_term else self.emit(node.op, *inputs)
+        return bias
 
 
 @rule(ops.Softmax, outcome="attentions fused: {}")
 def fuse_attention(node: Node, rewriter: Rewriter) -> bool:
     shape, match = node.output.shape, Match(node)
-    if node.op != ops.Softmax(axis=len(shape) - 1) or len(shape) not in (3, 4) or node.output.dtype != FLOAT32:
+    if node.op != ops.Softmax(axis=len(shape) - 1) or node.output.dtype != FLOAT32:
         return False
     guarded = _without_nan(match, node.output)
     weights = guarded or node.output
@@ -84,30 +100,41 @@ def fuse_attention(node: Node, rewriter: Rewriter) -> bool:
     product, scores = weights.sole_consumer, _scores(node.inputs[0], _LONGEST_CHAIN)
     if not scores or not product or not isinstance(product.op, ops.BatchMatMul) or product.op.transpose_lhs:
         return False
-    first = scores.product
-    assert isinstance(first.op, ops.BatchMatMul)
-    queries = _heads(first.inputs[0], first.op.transpose_lhs, scaled=True)
-    keys = _heads(first.inputs[1], not first.op.transpose_rhs, scaled=True)
-    values = _heads(product.inputs[1], product.op.transpose_rhs, scaled=False)
-    if not (queries and keys and values) or product.inputs[0] is not weights or product.inputs[1] is weights:
+    if product.inputs[0] is not weights or product.inputs[1] is weights or product.inputs[1].dtype != FLOAT32:
         return False
-    if (grouped := (_ungrouped(keys), _ungrouped(values)))[0].shape[1] == grouped[1].shape[1]:
-        keys, values = grouped
-    is_cached = any(x.source.output_names or _is_appended(x.source) for x in (keys, values))
-    is_cached |= any(user.outputs[0].output_names for user in keys.source.consumers if user not in keys.nodes)
-    is_long = typical(keys.shape[2]) >= _LEAST_LONG
-    if not (guarded or is_cached or is_long or queries.shape[2] == 1 or keys.shape[1] != queries.shape[1]):
-        return False
-    whole = (*queries.shape[:3], keys.shape[2])
-    if not rewriter.may_round_differently(product) or not all(_fits(mask, whole) for mask in scores.masks):
+    first, (queries, keys, values) = scores.product, _operands(scores.product, product)
+    whole = (*queries.shape[:-1], keys.shape[-2])
+    others = [(x, len(own.shape)) for mask, own in scores.masks for x in mask.inputs if x is not own]
+    others += [(scores.gain, len(first.output.shape))] if scores.gain else []
+    if any(x.shape[:-3] != whole[:-3] for x in (keys, values)) or not all(_fits(*each, whole) for each in others):
         return False
     scale = scores.scale * queries.factor * keys.factor
-    op = ops.Attention(scale=scale, softcap=scores.softcap, nan_as_zero=bool(guarded))
+    op = ops.Attention(scale=scale, softcap=scores.softcap, fill=scores.fill, nan_as_zero=bool(guarded))
     match.nodes += [*scores.nodes, *queries.nodes, *keys.nodes, *values.nodes]
-    inputs = [*[_in_order(x, first, rewriter) for x in (queries, keys, values)], _bias(scores, whole, node, rewriter)]
+    adapters = _Adapters(rewriter, first, whole)
+    inputs = [adapters.in_order(x) for x in (queries, keys, values)]
+    if scores.gain:
+        inputs[0] = adapters.emit(ops.Mul(), inputs[0], adapters.of_rank_4(scores.gain, len(first.output.shape)))
+    inputs += [adapters.bias(scores.masks), *(rewriter.graph.add_constant(np.empty(0, x)) for x in (INT32, FLOAT32))]
     fused = _replace(product, op, inputs, [first, *match.nodes], rewriter)
     rewriter.prune(() if fused else inputs)
     return fused
+
+
+def _operands(first: Node, second: Node) -> tuple[_Heads, _Heads, _Heads]:
+    """The queries, keys and values of two products."""
+    assert isinstance(first.op, ops.BatchMatMul) and isinstance(second.op, ops.BatchMatMul)
+    ways = [
+        (first.inputs[0], first.op.transpose_lhs, True),
+        (first.inputs[1], not first.op.transpose_rhs, True),
+        (second.inputs[1], second.op.transpose_rhs, False),
+    ]
+    same_ranks = all(len(each.inputs[0].shape) == len(each.inputs[1].shape) for each in (first, second))
+    queries, keys, values = (_heads(*way, unmerges=same_ranks) for way in ways)
+    if any(len(x.source.shape) < 4 for x in (queries, keys, values)):
+        queries, keys, values = (_heads(*way, unmerges=False) for way in ways)
+    grouped = _ungrouped(keys), _ungrouped(values)
+    return (queries, *grouped) if grouped[0].shape[1] == grouped[1].shape[1] else (queries, keys, values)
 
 
 def _replace(product: Node, op: ops.Op, inputs: list[Operand], absorbed: list[Node], rewriter: Rewriter) -> bool:
@@ -115,21 +142,34 @@ def _replace(product: Node, op: ops.Op, inputs: list[Operand], absorbed: list[No
         (result,) = op.result_types([x.type for x in inputs])
     except ops.InvalidOperation:  # the products broadcast in some other way
         return False
-    if result == product.output.type:
-        return rewriter.replace(product, op, inputs, absorbed, absorbed[0])
-    if (math.prod(result.shape[:2]), *result.shape[2:]) != product.output.shape:
+    written, output = product.output, rewriter.graph.new_operand(result)
+    if result.size != written.type.size or result.shape[2:] != written.shape[-2:]:
         return False
-    # The batch and the heads share an axis. The product first moves to rank 4, where it can be replaced.
-    merged, output = product.output, rewriter.graph.new_operand(result)
+    if not rewriter.support.stays(Node(op, tuple(inputs), (output,)), product):
+        return False
+    if result == written.type:
+        return rewriter.replace(product, op, inputs, absorbed, absorbed[0])
+    # The product first moves to rank 4, where it can be replaced.
     rewriter.graph.remove(product)
     wide = rewriter.graph.add(product.op, product.inputs, [output], like=product)
-    if rewriter.replace(wide, op, inputs, absorbed, absorbed[0]):
-        assert output.producer
-        rewriter.add(ops.Reshape(shape=merged.shape), [output], [merged], like=output.producer).implied = True
-        return True
-    rewriter.graph.remove(wide)
-    rewriter.graph.add(product.op, product.inputs, [merged], like=product)
-    return False
+    if not rewriter.replace(wide, op, inputs, absorbed, absorbed[0]):
+        rewriter.graph.remove(wide)
+        rewriter.graph.add(product.op, product.inputs, [written], like=product)
+        return False
+    attention, user = output.producer, written.sole_consumer
+    assert attention
+    if user and isinstance(user.op, ops.Transpose) and result.shape == expanded(written.shape, 4):
+        rewriter.graph.remove(user)  # it comes first, so that the kernel can write through it
+        written, turn = user.output, ops.Transpose(permutation=_widened(user.op.permutation))
+        output = rewriter.add(turn, [output], None, like=user).output
+    rewriter.add(ops.Reshape(shape=written.shape), [output], [written], like=attention).implied = True
+    return True
+
+
+def _widened(permutation: Permutation) -> Permutation:
+    """For a tensor that has got leading axes of 1, up to rank 4."""
+    added = max(4 - len(permutation), 0)
+    return (*range(added), *(axis + added for axis in permutation))
 
 
 def _without_nan(match: Match, weights: Operand) -> Operand | None:
@@ -173,77 +213,61 @@ def _scores(operand: Operand, budget: int) -> _Scores | None:
         x, factor = scaled
         tanh = x.producer if x.producer and isinstance(x.producer.op, ops.Tanh) and x.sole_consumer else None
         found = _scores(tanh.inputs[0] if tanh else x, budget - 1)
-        if not found or found.softcap or (tanh and found.masks) or ((tanh or found.masks) and factor < 0):
+        if not found or found.softcap or found.fill or (tanh and found.masks) or ((tanh or found.masks) and factor < 0):
             return None
-        if found.masks:
-            return replace(found, scale=found.scale * factor, masks=(*found.masks, factor), nodes=(*found.nodes, node))
-        nodes = (*found.nodes, *filter(None, [tanh]), node)
-        return replace(found, scale=found.scale * factor, softcap=factor if tanh else 0.0, nodes=nodes)
-    ways: list[tuple[Operand, tuple[_Mask, ...]]] = []
+        masks, nodes = (*found.masks, (node, x)) if found.masks else (), (*found.nodes, *filter(None, [tanh]), node)
+        return replace(found, scale=found.scale * factor, softcap=factor if tanh else 0.0, masks=masks, nodes=nodes)
     if isinstance(node.op, ops.Reshape) and _merges_heads(*sorted((operand.shape, node.inputs[0].shape), key=len)):
-        ways = [(node.inputs[0], ())]
-    elif node.op == ops.Add() and len(operand.shape) in (3, 4):
-        pairs = [(x, mask) for x, mask in both_ways(node) if x.type == operand.type and x is not mask]
-        ways = [(x, (_Merged(mask) if len(x.shape) == 3 else mask,)) for x, mask in pairs]
-    elif isinstance(node.op, ops.Where) and len(operand.shape) == 4:
-        condition, chosen, otherwise = node.inputs
-        for x, low, keeps in ((chosen, otherwise, True), (otherwise, chosen, False)):
-            if x.type == operand.type and (scalar(low) or 0) <= _ABSORBS:
-                ways.append((x, (_Choice(condition, low, keeps),)))
-    for x, masks in ways:
-        if found := _scores(x, budget - 1):
-            return replace(found, masks=found.masks + masks, nodes=(*found.nodes, node))
+        found = _scores(node.inputs[0], budget - 1)
+        return found and replace(found, nodes=(*found.nodes, node))
+    for x, other in _ways_to_mask(node):
+        if x.type != operand.type or x is other or not (found := _scores(x, budget - 1)) or found.fill:
+            continue
+        found, low = replace(found, nodes=(*found.nodes, node)), scalar(other) or 0.0
+        if node.op == ops.Mul():
+            if other.shape[-1:] in ((), (1,)) and found.nodes == (node,):
+                return replace(found, gain=other)
+        elif not isinstance(node.op, ops.Where) or low <= _ABSORBS:
+            return replace(found, masks=(*found.masks, (node, x)))
+        elif low < 0 and not found.masks:
+            return replace(found, fill=low, masks=((node, x),))
     return None
 
 
-def _fits(mask: _Mask, scores: Shape) -> bool:
-    if isinstance(mask, float):
-        return True
-    if isinstance(mask, _Merged):
-        shape, scores = expanded(mask.mask.shape, 3), (scores[0] * scores[1], *scores[2:])
-    else:
-        shape = expanded((mask.condition if isinstance(mask, _Choice) else mask).shape, 4)
-    return all(own == extent or own == 1 for own, extent in zip(shape, scores, strict=True))
+def _ways_to_mask(node: Node) -> list[tuple[Operand, Operand]]:
+    """Each input that could be the scores, with what is added to them, multiplies them or is put in their place."""
+    if node.op in (ops.Add(), ops.Mul()):
+        return list(both_ways(node))
+    if isinstance(node.op, ops.Where):
+        return [(node.inputs[1], node.inputs[2]), (node.inputs[2], node.inputs[1])]
+    return [(node.inputs[0], node.inputs[1])] if node.op == ops.Sub() else []
 
 
-def _bias(scores: _Scores, whole: Shape, like: Node, rewriter: Rewriter) -> Operand:
-    """What the masks make of scores that are all 0."""
-
-    def emit(op: ops.Op, *inputs: Operand) -> Operand:
-        node = rewriter.add(op, inputs, None, like)
-        node.implied, node.pin = True, None
-        return node.output
-
-    bias = zero = rewriter.graph.add_constant(np.zeros((1, 1, 1, 1), FLOAT32))
-    for mask in scores.masks:
-        if isinstance(mask, _Merged):
-            rows, *rest = expanded(mask.mask.shape, 3)
-            mask = emit(ops.Reshape(shape=(*((1, 1) if rows == 1 else whole[:2]), *rest)), mask.mask)
-        if isinstance(mask, float):
-            bias = emit(ops.Mul(), bias, rewriter.graph.add_constant(np.array(mask, FLOAT32)))
-        elif isinstance(mask, _Choice):
-            bias = emit(ops.Where(), mask.condition, *((bias, mask.low) if mask.keeps else (mask.low, bias)))
-        else:
-            bias = mask if bias is zero else emit(ops.Add(), bias, mask)
-    return bias if len(bias.shape) == 4 else emit(ops.Reshape(shape=expanded(bias.shape, 4)), bias)
+def _fits(mask: Operand, rank: int, scores: Shape) -> bool:
+    """Whether a mask that broadcasts to `rank` axes does so to the scores."""
+    scores = (math.prod(scores[:-2]), *scores[-2:]) if rank == 3 and len(scores) == 4 else scores
+    shape = expanded(mask.shape, len(scores))
+    return len(shape) == len(scores) and all(own in (extent, 1) for own, extent in zip(shape, scores, strict=True))
 
 
-def _heads(operand: Operand, swapped: bool, scaled: bool) -> _Heads | None:
-    heads = _Heads(operand, _SWAP if swapped else identity(4))
+def _heads(operand: Operand, swapped: bool, scaled: bool, unmerges: bool) -> _Heads:
+    """With `unmerges`, it reads through a Reshape that puts the batch and the heads on one axis."""
+    *outer, rows, columns = straight = identity(max(len(operand.shape), 4))
+    heads = _Heads(operand, (*outer, columns, rows) if swapped else straight)
     while (node := heads.source.producer) and len(heads.nodes) < _LONGEST_CHAIN:
         rank, x = len(heads.source.shape), node.inputs[0] if node.inputs else None
         if scaled and heads.source.sole_consumer and (scaling := _scaling(node)):
             x, heads.factor = scaling[0], heads.factor * scaling[1]
-        elif isinstance(node.op, ops.Transpose) and rank == 4 and heads.order != identity(4):
-            heads.order = permute(node.op.permutation, heads.order)
-        elif rank == 3 and node.op == ops.Transpose(permutation=(0, 2, 1)):
-            heads.order = permute(_SWAP, heads.order)
-        elif not (isinstance(node.op, ops.Reshape) and x and _merges_heads(heads.source.shape, x.shape)):
+        elif isinstance(node.op, ops.Transpose) and (rank < 4 or heads.order != straight):
+            if unmerges and rank == 3 and node.op.permutation[0]:
+                break
+            heads.order = permute(_widened(node.op.permutation), heads.order)
+        elif not (unmerges and _is_merging(node)):
             break
         assert x
         heads.nodes += [node] if heads.source.sole_consumer else []
         heads.source = x
-    return heads if len(heads.source.shape) == 4 else None
+    return heads
 
 
 def _ungrouped(heads: _Heads) -> _Heads:
@@ -251,7 +275,7 @@ def _ungrouped(heads: _Heads) -> _Heads:
     match, (batch, _, *rest) = Match(), heads.shape
     repeated = match.argument(heads.source, ops.Reshape) or heads.source
     spaced = match.argument(repeated, ops.Expand) or match.argument(repeated, ops.Tile)
-    if not spaced or heads.order != identity(4):
+    if not spaced or heads.order != identity(4) or len(heads.source.shape) != 4:
         return heads
     if repeated is heads.source:
         return replace(heads, source=spaced) if spaced.shape == (batch, 1, *rest) else heads
@@ -262,28 +286,20 @@ def _ungrouped(heads: _Heads) -> _Heads:
     return replace(heads, source=x, nodes=heads.nodes + match.nodes) if fits else heads
 
 
-def _in_order(heads: _Heads, like: Node, rewriter: Rewriter) -> Operand:
-    if heads.order == identity(4):
-        return heads.source
-    node = rewriter.add(ops.Transpose(permutation=heads.order), [heads.source], None, like)
-    node.implied, node.pin = True, None
-    return node.output
-
-
 def _is_appended(x: Operand) -> bool:
     return bool(x.producer and x.producer.op == ops.Concat(axis=2) and len(x.producer.inputs) == 2)
 
 
 @rule(ops.Attention, outcome="caches fused into attention: {}")
 def fuse_cache(node: Node, rewriter: Rewriter) -> bool:
-    if type(node.op) is not ops.Attention:
+    if type(node.op) is not ops.Attention or node.op.causal or node.inputs[4].type.size:
         return False
-    queries, keys, values, bias = node.inputs
+    queries, keys, values, bias, last, sinks = node.inputs
     if not (_is_appended(keys) and _is_appended(values) and keys.producer and values.producer) or keys is values:
         return False
     joins = keys.producer, values.producer
     (past_keys, new_keys), (past_values, new_values) = (join.inputs for join in joins)
-    inputs: tuple[Operand, ...] = (queries, new_keys, new_values, bias, past_keys, past_values)
+    inputs: tuple[Operand, ...] = (queries, new_keys, new_values, bias, last, sinks, past_keys, past_values)
     if past_keys.shape[2] != past_values.shape[2] or any(join.pin and join.pin != node.pin for join in joins):
         return False
     if not _later_than([keys, values], node).isdisjoint(inputs):

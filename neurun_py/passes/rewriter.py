@@ -18,6 +18,9 @@ class BackendSupport(Protocol):
     def takes(self, node: Node, instead_of: Node) -> bool:
         """Whether a new node's own backend takes it or, if it has none, one as fast as that of `instead_of` does."""
 
+    def stays(self, node: Node, instead_of: Node) -> bool:
+        """Whether the first backend that takes `instead_of`, which may be a device, takes the new node too."""
+
     def host_placement(self, node: Node, nearby: Iterable[str]) -> Placement:
         """A placement in host memory for a Reshape or Transpose that a pass has made after lowering."""
 

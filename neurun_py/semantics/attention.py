@@ -20,30 +20,39 @@ def rotary(op: ops.Rotary, x: np.ndarray, cos: np.ndarray, sin: np.ndarray) -> n
 
 
 @defines(ops.Attention)
-def attention(
-    op: ops.Attention, queries: np.ndarray, keys: np.ndarray, values: np.ndarray, bias: np.ndarray
-) -> np.ndarray:
-    keys, values = (np.repeat(x, queries.shape[1] // x.shape[1], axis=1) for x in (keys, values))
+def attention(op: ops.Attention, *inputs: np.ndarray) -> np.ndarray:
+    queries, keys, values, bias, last, sinks = inputs
+    (batch, heads, count, _), length = queries.shape, keys.shape[2]
+    stops = last.astype(np.int64) + 1 if last.size else np.full(batch, length)
+    if (last.size or op.causal) and ((stops < (count if op.causal else 1)) | (stops > length)).any():
+        raise InputError(MISPLACED)
+    behind = stops.reshape(-1, 1, 1, 1) - 1 - np.arange(length)
+    values = np.where(behind.mT >= 0, values, 0)  # what lies beyond may be anything
+    keys, values = (np.repeat(x.astype(queries.dtype), heads // x.shape[1], axis=1) for x in (keys, values))
     scores = queries @ keys.mT * op.scale
     scores = (np.tanh(scores / op.softcap) * op.softcap if op.softcap else scores) + bias
+    scores = np.where(bias == op.fill, bias, scores) if op.fill else scores
+    behind = behind - np.arange(count)[::-1, None] if op.causal else behind
+    scores = np.where((behind >= 0) & (behind < (op.window or length)), scores, -np.inf)
+    if sinks.size:
+        scores = np.concatenate([scores, np.broadcast_to(sinks[:, None, None], (batch, heads, count, 1))], axis=3)
     weights = np.exp(scores - scores.max(axis=-1, keepdims=True, initial=-np.inf))
-    weights /= weights.sum(axis=-1, keepdims=True)
+    weights = weights[..., :length] / weights.sum(axis=-1, keepdims=True)
     return (np.where(np.isnan(weights), 0, weights) if op.nan_as_zero else weights) @ values
 
 
 @defines(ops.CachedAttention)
 def cached_attention(op: ops.CachedAttention, *inputs: np.ndarray) -> list[np.ndarray]:
-    queries, keys, values, bias, past_keys, past_values, last = inputs
+    queries, keys, values, bias, last, sinks, past_keys, past_values, evicted = inputs
     (batch, groups, count, _), past = keys.shape, past_keys.shape[2]
     starts = last.astype(np.int64) + 1 - count if last.size else np.full(batch, past)
-    if ((starts < 0) | (starts > min(past, op.length - count))).any():
+    evicted = evicted if evicted.size else np.zeros(batch, np.int64)
+    if ((starts < 0) | (evicted < 0) | (starts + evicted > past) | (starts + count > op.length)).any():
         raise InputError(MISPLACED)
     caches = []
     for old, new in ((past_keys, keys), (past_values, values)):
         caches.append(np.zeros((batch, groups, op.length, new.shape[3]), new.dtype))
-        for index, start in enumerate(starts):
-            caches[-1][index, :, : start + count] = np.concatenate([old[index, :, :start], new[index]], axis=1)
-    if op.causal:
-        behind = starts.reshape(-1, 1, 1, 1) + np.arange(count)[:, None] - np.arange(op.length)
-        bias = np.where((behind >= 0) & (behind < (op.window or op.length)), bias, -np.inf)
-    return [attention(op, queries, caches[0], caches[1], bias), *caches]
+        for index, (start, first) in enumerate(zip(starts, evicted, strict=True)):
+            kept = old[index, :, first : first + start]
+            caches[-1][index, :, : start + count] = np.concatenate([kept, new[index]], axis=1)
+    return [attention(op, queries, *caches, bias, starts + count - 1, sinks), *caches]

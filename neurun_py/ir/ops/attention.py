@@ -4,7 +4,7 @@ import math
 from typing import ClassVar
 
 from neurun_py.ir.ops.base import OrderSensitive, broadcast, operation, require, require_same_dtype
-from neurun_py.ir.tensor import INT32, TensorType
+from neurun_py.ir.tensor import INT8, INT32, TensorType
 
 
 @operation
@@ -35,30 +35,37 @@ class Rotary(OrderSensitive):
 class Attention(OrderSensitive):
     """`softmax(scale * queries @ keys.T + bias) @ values`, on tensors of [batch, heads, positions, depth].
 
-    Keys and values may have fewer heads, each for a group of adjacent heads of queries. The bias broadcasts to
-    [batch, heads, queries, keys].
+    Keys and values may have fewer heads, each for a group of adjacent heads of queries, and may be int8. The bias
+    broadcasts to [batch, heads, queries, keys]. `Last` has, for each of the batch, the position of the last key that
+    counts. `Sinks` has, for each head, one more score, whose weight goes to no value. Either may be empty.
     """
 
     scale: float
     softcap: float = 0.0  # unless 0, a score becomes `softcap * tanh(score / softcap)` before the bias
+    fill: float = 0.0  # unless 0, a bias of this value takes the place of its score
     nan_as_zero: bool = False  # for the weights of a query that may see no key
+    causal: bool = False  # the queries have the positions of the last keys, and see none beyond their own
+    window: int = 0  # unless 0, a causal query sees only so many positions
 
-    roles: ClassVar[tuple[str, ...]] = ("Query", "Key", "Value", "Bias")
+    roles: ClassVar[tuple[str, ...]] = ("Query", "Key", "Value", "Bias", "Last", "Sinks")
 
     def infer(self, *inputs: TensorType) -> TensorType | list[TensorType]:
         return self._attended(*inputs, length=inputs[1].shape[2] if inputs[1].rank == 4 else 0)
 
     def _attended(self, *inputs: TensorType, length: int) -> TensorType:
-        queries, keys, values, bias = inputs
-        require_same_dtype(*inputs)
-        require(queries.dtype.kind == "f" and all(x.rank == 4 for x in inputs), "it needs floats of rank 4")
+        queries, keys, values, bias, last, sinks = inputs
+        require_same_dtype(queries, bias, sinks, *(() if keys.dtype == values.dtype == INT8 else (keys, values)))
+        require(queries.dtype.kind == "f" and all(x.rank == 4 for x in inputs[:4]), "it needs floats of rank 4")
         require(math.isfinite(self.scale) and 0 <= self.softcap < math.inf, "its scale or its softcap is out of range")
+        require(self.window == 0 or (self.window > 0 and self.causal), "its window is negative, or it is not causal")
         (batch, heads, count, depth), groups = queries.shape, keys.shape[1]
         fits = keys.shape[::3] == (batch, depth) and groups > 0 and heads % groups == 0
         require(fits, f"its keys {keys} do not fit its queries {queries}")
         require(values.shape[:3] == keys.shape[:3], f"its values {values} do not fit its keys {keys}")
         scores = (batch, heads, count, length)
         require(broadcast(scores, bias.shape) == scores, f"its bias {bias} does not fit scores of {list(scores)}")
+        require(sinks.shape in ((0,), (heads,)), f"its sinks {sinks} are not one for each head")
+        _require_positions(last, batch)
         return queries.with_shape((batch, heads, count, values.shape[3]))
 
 
@@ -66,26 +73,29 @@ class Attention(OrderSensitive):
 class CachedAttention(Attention):
     """Attention over a cache of `length` positions, whose keys and values are its second and third output.
 
-    The cache is the past up to where the new keys and values start, then those, then zeros. `Last` has, for each of
-    the batch, the position of the last new one. Where it is empty, they start at the end of the past.
+    The cache is the past up to where the new keys and values start, then those, then zeros. They end at `Last` or,
+    where that is empty, start at the end of the past. Unless it is empty, `Evicted` says for each of the batch how
+    many positions are first dropped from the start of the past.
     """
 
     length: int
-    causal: bool = False  # query `i` sees no position beyond that of new key `i`
-    window: int = 0  # unless 0, a causal query sees only so many positions
 
-    roles = (*Attention.roles, "PastKey", "PastValue", "Last")
+    roles = (*Attention.roles, "PastKey", "PastValue", "Evicted")
 
     def infer(self, *inputs: TensorType) -> list[TensorType]:
-        queries, keys, values, bias, past_keys, past_values, last = inputs
-        result = self._attended(queries, keys, values, bias, length=self.length)
+        queries, keys, values, _, last, _, past_keys, past_values, evicted = inputs
+        result = self._attended(*inputs[:6], length=self.length)
         require_same_dtype(keys, past_keys, past_values)
         (batch, groups, count, _), past = keys.shape, past_keys.shape[2] if past_keys.rank == 4 else 0
         for old, new in ((past_keys, keys), (past_values, values)):
             require(old.shape == (batch, groups, past, new.shape[3]), f"its past {old} does not fit {new}")
-        require(last.dtype == INT32 and last.shape in ((0,), (batch,)), f"{last} is not an int32 for each of the batch")
+        _require_positions(evicted, batch)
         needed = count if last.size else past + count
         require(self.length >= needed, f"a cache of {self.length} positions does not hold {needed}")
         require(not self.causal or queries.shape[2] == count, "it is causal, but lacks a new key for each query")
-        require(self.window == 0 or (self.window > 0 and self.causal), "its window is negative, or it is not causal")
         return [result, *[x.with_shape((batch, groups, self.length, x.shape[3])) for x in (keys, values)]]
+
+
+def _require_positions(positions: TensorType, batch: int) -> None:
+    fits = positions.dtype == INT32 and positions.shape in ((0,), (batch,))
+    require(fits, f"{positions} is not an int32 for each of the batch")

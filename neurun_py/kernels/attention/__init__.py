@@ -1,4 +1,4 @@
-"""A decoder's attention: grouped heads are read where they lie, and what the mask hides is skipped.
+"""Attention: grouped heads are read where they lie, and what the mask hides is skipped.
 
 rule      the step
 heads     what the kernels share: the operands, the keys that each query sees, and the cache

@@ -15,15 +15,19 @@ from neurun_py.simd import (
     elementary,
     iota,
     load,
+    maximum,
     parameters,
     routine,
     share,
+    splat,
     static,
     store,
     unrolled,
     where,
+    zeros,
 )
 from neurun_py.simd.control import address_in
+from neurun_py.simd.widening import widened
 
 LOWEST = np.finfo(np.float32).min
 MINUS_INFINITY = np.float32(-np.inf)
@@ -55,17 +59,14 @@ class Source:
 
 @parameters
 class Heads:
-    queries: Pointer
-    keys: Cache
-    values: Cache
-    last: Pointer | None  # for each of the batch, the position of the last new key
-    past: int
-    new: int
+    last: Pointer | None  # for each of the batch, the position of the last key that counts
+    end: int  # or else one more than that, for all
+    sinks: Pointer | None
     bias: Pointer
     bias_strides: tuple[int, int, int, int]
-    views: Pointer  # [batch, view_heads, count, VIEW_WORDS]
+    views: Pointer  # [batch, view_heads, view_count, VIEW_WORDS]
     view_heads: int  # 1, unless the bias differs from head to head
-    y: Pointer
+    view_count: int  # 1, unless queries differ in what they see
     batch: int
     heads: int
     groups: int
@@ -73,13 +74,38 @@ class Heads:
     length: int  # of the keys
     scale: float
     softcap: float | None
+    fill: float | None
     nan_as_zero: bool
 
 
+@parameters
+class Update:
+    """How the keys and the values of a cache come from a past and from new ones."""
+
+    caches: tuple[Cache, Cache]
+    sources: tuple[Source, Source]
+    evicted: Pointer | None
+    past: int
+    new: int
+
+
 @unrolled
-def start_of(heads: Heads, item: Any) -> Any:
-    """Where the new keys begin, for one of the batch."""
-    return heads.past if heads.last is None else convert(heads.last[item], np.int64) + 1 - heads.new
+def end_of(heads: Heads, item: Any) -> Any:
+    """How many keys count, for one of the batch."""
+    return heads.end if heads.last is None else convert(heads.last[item], np.int64) + 1
+
+
+@unrolled
+def evicted_of(update: Update, item: Any) -> Any:
+    return 0 * item if update.evicted is None else convert(update.evicted[item], np.int64)
+
+
+@unrolled
+def kept_past(heads: Heads, update: Update, which: int, group: Any) -> Pointer:
+    """The first of a group's keys or values that is not evicted."""
+    source = update.sources[which]
+    first = group * source.capacity + evicted_of(update, group // heads.groups)
+    return source.past + first * update.caches[which].depth
 
 
 @unrolled
@@ -90,8 +116,23 @@ def bias_row(heads: Heads, item: Any, head: Any, query: Any) -> Pointer:
 
 @unrolled
 def view_of(heads: Heads, item: Any, head: Any, query: Any) -> Pointer:
-    own = where(heads.view_heads > 1, head, 0)
-    return heads.views + ((item * heads.view_heads + own) * heads.count + query) * VIEW_WORDS
+    head, query = where(heads.view_heads > 1, head, 0), where(heads.view_count > 1, query, 0)
+    return heads.views + ((item * heads.view_heads + head) * heads.view_count + query) * VIEW_WORDS
+
+
+@unrolled
+def biased(heads: Heads, scores: Any, bias: Any) -> Any:
+    return scores + bias if heads.fill is None else where(bias == heads.fill, bias, scores + bias)
+
+
+@unrolled
+def before_any_key(heads: Heads, head: Any, lanes: int) -> tuple[Vector, Vector]:
+    """The highest score and the total of the weights."""
+    if heads.sinks is None:
+        return splat(LOWEST, lanes), zeros(lanes)
+    sink = splat(heads.sinks[head], lanes)
+    peak = maximum(sink, LOWEST)
+    return peak, elementary.exp_of_negative(sink - peak)
 
 
 @unrolled
@@ -114,7 +155,7 @@ def head_at(cache: Cache, group: Any) -> Pointer:
 
 def row_part(row: Pointer, start: int, depth: int) -> Vector:
     """A vector of a row, with zeros beyond its end."""
-    vector = load(row + start)
+    vector = widened(load(row + start))
     return vector if start + LANES <= depth else where(iota() < depth - start, vector, 0.0)
 
 
@@ -129,11 +170,16 @@ def _adds_nothing(bias: Pointer) -> Any:
 
 
 @unrolled
-def _is_in_place(kernel: "Survey") -> Any:
-    if kernel.pasts is None:
-        return kernel.heads.past < 0  # never
-    keys, values = (address_in(cache.data) for cache in (kernel.heads.keys, kernel.heads.values))
-    return (address_in(kernel.pasts[0]) == keys) | (address_in(kernel.pasts[1]) == values)
+def _is_misplaced(kernel: "Survey", item: Any) -> Any:
+    heads, update, end = kernel.heads, kernel.update, end_of(kernel.heads, item)
+    wrong = (end < where(kernel.causal != 0, heads.count, 1)) | (end > heads.length)
+    if update is None:
+        return wrong
+    start, evicted = end - update.new, evicted_of(update, item)
+    wrong |= (start < 0) | (evicted < 0) | (start + evicted > update.past)
+    for cache, source in zip(update.caches, update.sources, strict=True):
+        wrong |= (address_in(source.past) == address_in(cache.data)) & (start < update.past)
+    return wrong
 
 
 @parameters
@@ -144,22 +190,19 @@ class Survey(Kernel):
     """
 
     heads: Heads
-    pasts: tuple[Pointer, Pointer] | None
+    update: Update | None
     causal: bool
     window: int
 
     def run(self, worker: int, workers: int) -> int:
         heads, step = self.heads, self.heads.bias_strides[3]
-        begin, end = share(heads.batch * heads.view_heads * heads.count, worker, workers)
+        begin, end = share(heads.batch * heads.view_heads * heads.view_count, worker, workers)
         for row in range(begin, end):
-            query, head = row % heads.count, row // heads.count % heads.view_heads
-            item = row // (heads.count * heads.view_heads)
-            start = start_of(heads, item)
-            if start < 0 or start > heads.past or start + heads.new > heads.length:
+            query, head = row % heads.view_count, row // heads.view_count % heads.view_heads
+            item = row // (heads.view_count * heads.view_heads)
+            if _is_misplaced(self, item):
                 return 1
-            if start < heads.past and _is_in_place(self):
-                return 1
-            stop = start + query + 1 if self.causal else heads.length
+            stop = end_of(heads, item) - (heads.count - 1 - query if self.causal else 0 * query)
             first = lowest = max(stop - self.window, 0) if self.window else 0 * stop
             bias = bias_row(heads, item, head, query)
             while first < stop and bias[first * step] <= HIDDEN:
@@ -192,16 +235,16 @@ def _copy(source: Pointer, target: Pointer, count: int) -> None:
 
 
 @routine
-def _fill(heads: Heads, cache: Cache, source: Source, group: int, first: int, stop: int) -> None:
-    depth, start, target = cache.depth, start_of(heads, group // heads.groups), head_at(cache, group)
-    past, end = source.past + group * source.capacity * depth, start + heads.new
+def _fill(fill: "Fill", cache: Cache, past: Pointer, new: Pointer, group: int, first: int, stop: int) -> None:
+    depth, end, target = cache.depth, end_of(fill.heads, group // fill.heads.groups), head_at(cache, group)
+    start = end - fill.update.new
     if first < start and address_in(past) != address_in(target):
         _copy(past + first * depth, target + first * depth, (min(stop, start) - first) * depth)
     low, high = max(first, start), min(stop, end)
     if low < high:
-        _copy(source.new + (group * heads.new + low - start) * depth, target + low * depth, (high - low) * depth)
+        _copy(new + (group * fill.update.new + low - start) * depth, target + low * depth, (high - low) * depth)
     for index in range(max(first, end) * depth, stop * depth):
-        target[index] = 0.0
+        target[index] = 0
 
 
 @parameters
@@ -209,8 +252,9 @@ class Fill(Subkernel):
     """Writes some positions of one group's keys and values."""
 
     heads: Heads
-    sources: tuple[Source, Source]
+    update: Update
 
     def run(self, group: int, first: int, stop: int) -> None:
-        _fill(self.heads, self.heads.keys, self.sources[0], group, first, stop)
-        _fill(self.heads, self.heads.values, self.sources[1], group, first, stop)
+        heads, update = self.heads, self.update
+        _fill(self, update.caches[0], kept_past(heads, update, 0, group), update.sources[0].new, group, first, stop)
+        _fill(self, update.caches[1], kept_past(heads, update, 1, group), update.sources[1].new, group, first, stop)

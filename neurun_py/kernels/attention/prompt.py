@@ -6,48 +6,84 @@ are scaled down to match.
 
 from typing import Any
 
+import numpy as np
+
 from neurun_py.kernels.attention.heads import (
     FIRST,
-    LOWEST,
     MINUS_INFINITY,
     PLAIN,
     STOP,
     Fill,
     Heads,
+    before_any_key,
     bias_row,
-    head_at,
+    biased,
     normalised,
     scaled,
     view_of,
 )
-from neurun_py.kernels.matmul.strided import TILE_COLUMNS, TILE_ROWS, TILE_VECTORS, row_starts, tile_product
+from neurun_py.kernels.matmul.strided import (
+    SQUARE,
+    TILE_COLUMNS,
+    TILE_ROWS,
+    TILE_VECTORS,
+    across,
+    row_starts,
+    tile_product,
+)
 from neurun_py.kernels.matmul.tiles import Tile
 from neurun_py.simd import (
+    LANES,
     Kernel,
     Pointer,
     Vector,
     call,
     ceil_div,
+    convert,
     elementary,
     fma,
     join,
     load,
+    local,
     parameters,
+    round_up,
     routine,
     share,
     splat,
+    static,
     store,
+    store_partial,
+    take,
     unrolled,
+    when,
+    where,
     zeros,
 )
+from neurun_py.simd.widening import widened
 
 _CHUNK = 96  # keys, in whole tiles
 _FILLED_AT_ONCE = 64  # positions
 
 
-def space_size(depth: int, width: int) -> int:
-    """For a worker: a block's queries, its results and its scores of one chunk, each with a column for a query."""
-    return (depth + width + _CHUNK) * TILE_COLUMNS
+@parameters
+class Rows:
+    """[batch, heads, positions, depth], where only a row need be contiguous."""
+
+    data: Pointer
+    strides: tuple[int, int]  # of the batch and the heads, to be multiplied by `capacity`
+    capacity: Any  # the `Capacity` of a cache, or 1
+    pitch: int
+    depth: int = static()
+
+
+@unrolled
+def space_size(keys: Rows, values: Rows) -> int:
+    """For a worker: a block's queries, its results and its scores of one chunk, each with a column for a query.
+
+    Then comes a chunk of keys or values as floats, where those are bytes.
+    """
+    floats = _CHUNK * round_up(max(keys.depth, values.depth), LANES) if keys.data.dtype.kind != "f" else 0
+    return (round_up(keys.depth, SQUARE) + values.depth + _CHUNK) * TILE_COLUMNS + floats
 
 
 @parameters
@@ -75,26 +111,61 @@ def _exp(x: Vector) -> Vector:
     return elementary.exp_of_negative(x)
 
 
-@routine
-def _score(heads: Heads, group: int, first: int, stop: int, panel: Pointer, scores: Pointer) -> None:
-    keys, depth = head_at(heads.keys, group), heads.keys.depth
-    for key in range(first, stop, TILE_ROWS):
-        tile = tile_product(
-            row_starts(keys, depth, key, stop - 1, TILE_ROWS), 1, panel, TILE_COLUMNS, depth, TILE_VECTORS
-        )
-        _store_scores(heads, tile, scores + (key - first) * TILE_COLUMNS)
+@unrolled
+def _row(rows: Rows, item: Any, head: Any, position: Any) -> Pointer:
+    return rows.data + ((item * rows.strides[0] + head * rows.strides[1]) * rows.capacity + position * rows.pitch)
+
+
+@unrolled
+def _count_to_widen(rows: Rows, count: Any) -> Any:
+    return 0 if rows.data.dtype.kind == "f" else count * rows.depth
+
+
+@unrolled
+def _widen(source: Pointer, target: Pointer) -> None:
+    store(target, widened(load(source)))
+
+
+@unrolled
+def _either(first: Pointer, room: Pointer) -> Pointer:
+    return first if first.dtype.kind == "f" else room
 
 
 @routine
-def _mask(heads: Heads, item: int, head: int, query: int, first: int, stop: int, scores: Pointer) -> None:
-    """Apply one query's bias to its lane of the scores, which are those of the keys from `first` to `stop`."""
-    view, bias = view_of(heads, item, head, query), bias_row(heads, item, head, query)
-    for key in range(first, min(view[FIRST], stop)):
-        scores[(key - first) * TILE_COLUMNS] = MINUS_INFINITY
-    for key in range(max(view[PLAIN], first), min(view[STOP], stop)):
-        scores[(key - first) * TILE_COLUMNS] += bias[key * heads.bias_strides[3]]
-    for key in range(max(view[STOP], first), stop):
-        scores[(key - first) * TILE_COLUMNS] = MINUS_INFINITY
+def _as_floats(rows: Rows, first: Pointer, count: int, room: Pointer) -> Pointer:
+    """Rows of bytes follow each other without a gap."""
+    for index in range(0, _count_to_widen(rows, count), LANES):
+        _widen(first + index, room + index)
+    return _either(first, room)
+
+
+@unrolled
+def _pack_queries(queries: Rows, first: Pointer, count: Any, index: Any, panel: Pointer) -> None:
+    for line, vector in enumerate(across(first + index, queries.pitch, 0, count - 1)):
+        store(panel + (index + line) * TILE_COLUMNS, vector)
+
+
+@routine
+def _score(heads: Heads, keys: Rows, first: Pointer, count: int, panel: Pointer, scores: Pointer) -> None:
+    for key in range(0, count, TILE_ROWS):
+        rows = row_starts(first, keys.pitch, key, count - 1, TILE_ROWS)
+        tile = tile_product(rows, 1, panel, TILE_COLUMNS, keys.depth, TILE_VECTORS)
+        _store_scores(heads, tile, scores + key * TILE_COLUMNS)
+
+
+@unrolled
+def _mask(kernel: "AttendBlocks", bias: Pointer, count: Any, key: Any, limits: Pointer, scores: Pointer) -> None:
+    """For SQUARE keys and `count` queries. `limits` has where each of those starts to see, and then where it stops."""
+    heads, strides = kernel.heads, kernel.heads.bias_strides
+    if kernel.bias_varies:
+        biases = across(bias + key, strides[2], 0, count - 1)
+    else:
+        biases = [splat(bias[(key + line) * strides[3]], TILE_COLUMNS) for line in range(SQUARE)]
+    first, stop = load(limits, TILE_COLUMNS), load(limits + TILE_COLUMNS, TILE_COLUMNS)
+    for line, vector in enumerate(biases):
+        place, own = scores + line * TILE_COLUMNS, convert(key + line, np.int32)
+        seen = (first <= own) & (stop > own)
+        store(place, where(seen, biased(heads, load(place, TILE_COLUMNS), vector), MINUS_INFINITY))
 
 
 @routine
@@ -115,14 +186,14 @@ def _weigh(scores: Pointer, count: int, peak: Vector, total: Vector) -> tuple[Ve
 
 
 @unrolled
-def _last_tile(heads: Heads) -> int:
-    return (heads.values.depth - 1) // TILE_ROWS * TILE_ROWS
+def _last_tile(values: Rows) -> int:
+    return (values.depth - 1) // TILE_ROWS * TILE_ROWS
 
 
 @unrolled
-def _columns(heads: Heads, values: Pointer, first: Any, is_last: bool) -> list[Pointer]:
-    count = (heads.values.depth - 1) % TILE_ROWS + 1 if is_last else TILE_ROWS
-    return [values + (first + number) for number in range(count)]
+def _columns(values: Rows, start: Pointer, first: Any, is_last: bool) -> list[Pointer]:
+    count = (values.depth - 1) % TILE_ROWS + 1 if is_last else TILE_ROWS
+    return [start + (first + number) for number in range(count)]
 
 
 @unrolled
@@ -133,12 +204,12 @@ def _add_tile(tile: Tile, results: Pointer, factor: Vector) -> None:
 
 
 @routine
-def _add_values(heads: Heads, values: Pointer, count: int, weights: Pointer, results: Pointer, factor: Vector) -> None:
-    width, last = heads.values.depth, _last_tile(heads)
+def _add_values(values: Rows, start: Pointer, count: int, weights: Pointer, results: Pointer, factor: Vector) -> None:
+    pitch, last = values.pitch, _last_tile(values)
     for first in range(0, last, TILE_ROWS):
-        tile = tile_product(_columns(heads, values, first, False), width, weights, TILE_COLUMNS, count, TILE_VECTORS)
+        tile = tile_product(_columns(values, start, first, False), pitch, weights, TILE_COLUMNS, count, TILE_VECTORS)
         _add_tile(tile, results + first * TILE_COLUMNS, factor)
-    rest = tile_product(_columns(heads, values, last, True), width, weights, TILE_COLUMNS, count, TILE_VECTORS)
+    rest = tile_product(_columns(values, start, last, True), pitch, weights, TILE_COLUMNS, count, TILE_VECTORS)
     _add_tile(rest, results + last * TILE_COLUMNS, factor)
 
 
@@ -147,46 +218,68 @@ def _normalise(heads: Heads, results: Pointer, reciprocals: Vector) -> None:
     store(results, normalised(heads, load(results, TILE_COLUMNS), reciprocals))
 
 
+@unrolled
+def _write(y: Rows, first: Pointer, results: Pointer, lane: Any, count: Any, column: Any) -> None:
+    """A tile's width of the results of SQUARE queries, from `lane` on."""
+    last = y.depth - 1 if y.depth % TILE_COLUMNS else column + TILE_COLUMNS
+    for line, vector in enumerate(across(results + lane, TILE_COLUMNS, column, last)):
+        with when(lane + line < count):
+            for start in range(0, min(y.depth, TILE_COLUMNS), LANES):
+                place, left = first + ((lane + line) * y.pitch + column + start), y.depth - column - start
+                store_partial(place, take(vector, start, LANES), left if y.depth % TILE_COLUMNS else LANES)
+
+
 @parameters
 class AttendBlocks(Kernel):
     heads: Heads
+    queries: Rows
+    keys: Rows
+    values: Rows
+    y: Rows
+    bias_varies: bool = static()  # from query to query
     space: Pointer
-    space_size: int
 
     def run(self, worker: int, workers: int) -> None:
-        heads, depth, width = self.heads, self.heads.keys.depth, self.heads.values.depth
-        panel, blocks = self.space + worker * self.space_size, ceil_div(heads.count, TILE_COLUMNS)
-        results, scores = panel + depth * TILE_COLUMNS, panel + (depth + width) * TILE_COLUMNS
+        heads, queries, keys, values = self.heads, self.queries, self.keys, self.values
+        panel, blocks = self.space + worker * space_size(keys, values), ceil_div(heads.count, TILE_COLUMNS)
+        results = panel + round_up(keys.depth, SQUARE) * TILE_COLUMNS
+        scores, limits = results + values.depth * TILE_COLUMNS, _room_for_limits()
+        room = scores + _CHUNK * TILE_COLUMNS
         # Under a causal mask later blocks take longer, so the workers take turns.
         for number in range(worker, heads.batch * heads.heads * blocks, workers):
             row, query = number // blocks, number % blocks * TILE_COLUMNS
             item, head, count = row // heads.heads, row % heads.heads, min(heads.count - query, TILE_COLUMNS)
-            group = row // (heads.heads // heads.groups)
+            group, bias = head // (heads.heads // heads.groups), bias_row(heads, item, head, query)
             # Some query sees each key from `first` to `stop`, and all see those from `low` to `high` with no bias.
             first, stop, low, high = heads.length, 0 * query, 0 * query, heads.length
             for lane in range(TILE_COLUMNS):
-                own = query + min(lane, count - 1)
-                view, source = view_of(heads, item, head, own), heads.queries + (row * heads.count + own) * depth
+                view = view_of(heads, item, head, query + min(lane, count - 1))
                 first, stop = min(first, view[FIRST]), max(stop, view[STOP])
                 low, high = max(low, view[FIRST]), min(high, view[PLAIN])
-                for index in range(depth):
-                    panel[index * TILE_COLUMNS + lane] = source[index]
-            for index in range(width):
+                limits[lane], limits[TILE_COLUMNS + lane] = view[FIRST], view[STOP]
+            for index in range(0, keys.depth, SQUARE):
+                _pack_queries(queries, _row(queries, item, head, query), count, index, panel)
+            for index in range(values.depth):
                 store(results + index * TILE_COLUMNS, zeros(TILE_COLUMNS))
 
-            peak, total = splat(LOWEST, TILE_COLUMNS), zeros(TILE_COLUMNS)
+            peak, total = before_any_key(heads, head, TILE_COLUMNS)
             for key in range(first, stop, _CHUNK):
-                end = min(key + _CHUNK, stop)
-                _score(heads, group, key, end, panel, scores)
-                if key < low or end > high:
-                    for lane in range(count):
-                        _mask(heads, item, head, query + lane, key, end, scores + lane)
-                peak, total, factor = _weigh(scores, end - key, peak, total)
-                _add_values(heads, head_at(heads.values, group) + key * width, end - key, scores, results, factor)
+                size = min(stop - key, _CHUNK)
+                _score(heads, keys, _as_floats(keys, _row(keys, item, group, key), size, room), size, panel, scores)
+                for index in range(0, size, SQUARE):
+                    if key + index < low or key + min(index + SQUARE, size) > high:
+                        _mask(self, bias, count, key + index, limits, scores + index * TILE_COLUMNS)
+                peak, total, factor = _weigh(scores, size, peak, total)
+                chunk = _as_floats(values, _row(values, item, group, key), size, room)
+                _add_values(values, chunk, size, scores, results, factor)
 
-            for index in range(width):
+            for index in range(values.depth):
                 _normalise(heads, results + index * TILE_COLUMNS, 1.0 / total)
-            for lane in range(count):
-                y = heads.y + (row * heads.count + query + lane) * width
-                for index in range(width):
-                    y[index] = results[index * TILE_COLUMNS + lane]
+            for column in range(0, values.depth, TILE_COLUMNS):
+                for lane in range(0, count, SQUARE):
+                    _write(self.y, _row(self.y, item, head, query), results, lane, count, column)
+
+
+@unrolled
+def _room_for_limits() -> Pointer:
+    return local(2 * TILE_COLUMNS, np.int32)

@@ -4,28 +4,61 @@ from collections.abc import Sequence
 
 from neurun_py.contract import CompiledStep, Options, buffer
 from neurun_py.ir import Node, Operand, ops
-from neurun_py.ir.symbolic import is_open
+from neurun_py.ir.symbolic import is_open, typical
 from neurun_py.ir.tensor import FLOAT32, INT64
 from neurun_py.kernels.attention import prompt, rotary, token
-from neurun_py.kernels.attention.heads import VIEW_WORDS, Cache, Fill, Heads, Source, Survey
-from neurun_py.kernels.matmul.strided import TILE_COLUMNS
+from neurun_py.kernels.attention.heads import VIEW_WORDS, Cache, Fill, Heads, Source, Survey, Update
+from neurun_py.kernels.matmul.strided import (
+    TILE_COLUMNS,
+    Strided,
+    leading_transposes,
+    read_through,
+    trailing_transpose,
+    written_through,
+)
 from neurun_py.kernels.nest import dense_strides
-from neurun_py.kernels.rule import CYCLE, MACS_PER_SECOND, Context, Rule, memory_seconds
+from neurun_py.kernels.rule import CYCLE, MACS_PER_SECOND, Context, IsFree, Rule, memory_seconds
 from neurun_py.semantics.attention import MISPLACED
-from neurun_py.simd import LANES, Kernel, ceil_div, scratch
+from neurun_py.simd import LANES, Fixed, Kernel, Pointer, ceil_div, scratch
 from neurun_py.simd.kernel import Capacity
 
 # A row of queries, keys or values is unrolled.
 DEEPEST = 1024
+# From so many keys on, moving each head's rows together pays.
+LEAST_LONG = 256
 
 
 def _refusal(node: Node) -> str | None:
-    queries, keys, values = node.inputs[:3]
+    queries, keys, values, bias = node.inputs[:4]
     if queries.dtype != FLOAT32:
         return f"it has no {node.op.name} on {queries.dtype}"
     if 0 in (*queries.shape, *keys.shape, *values.shape):
         return "it takes no empty queries, keys or values"
+    if bias.shape[2] != 1 and bias.shape[3] != _keys_and_values(node)[0].shape[2]:
+        return "it takes no bias that differs only from query to query"
     return None if keys.shape[3] <= DEEPEST else f"it takes no heads of more than {DEEPEST} elements"
+
+
+def _keys_and_values(node: Node) -> Sequence[Operand]:
+    """Those that the queries meet."""
+    return node.outputs[1:] or node.inputs[1:3]
+
+
+def _is_token(node: Node) -> bool:
+    count = node.inputs[0].shape[2]
+    return not is_open(count) and count == 1
+
+
+def _transposes(node: Node, is_free: IsFree) -> list[Node]:
+    """Those that leave the rows whole, which the kernel for many queries reads and writes through."""
+    if _is_token(node):
+        return []
+    is_short = type(node.op) is ops.Attention and typical(node.inputs[1].shape[2]) < LEAST_LONG
+    nodes = trailing_transpose(node.outputs[0], is_free)
+    for operand in node.inputs[: 3 if is_short else 1]:
+        before = leading_transposes(operand, node, is_free)
+        nodes += before if read_through(operand, before).strides[3] == 1 else []
+    return nodes
 
 
 def _seconds(node: Node, options: Options | None = None) -> float:
@@ -35,62 +68,108 @@ def _seconds(node: Node, options: Options | None = None) -> float:
     return memory_seconds(node) + 2 * scores * (keys.shape[3] + values.shape[3]) / MACS_PER_SECOND
 
 
+def _optional(operand: Operand, context: Context) -> Pointer | None:
+    return context.weights.address(operand) if operand.type.size else None
+
+
 def _heads(node: Node, context: Context) -> Heads:
-    op, (queries, keys, values, bias, *history), address = node.op, node.inputs, context.weights.address
+    op, (queries, keys, _, bias, last, sinks, *history) = node.op, node.inputs
     assert isinstance(op, ops.Attention)
-    (batch, heads, count, _), held = queries.shape, node.outputs[1:] or (keys, values)
-    caches = [Cache(data=address(x), capacity=Capacity(x), depth=int(x.shape[3])) for x in held]
+    batch, heads, count, _ = queries.shape
+    view_count = count if op.causal else bias.shape[2]
     return Heads(
-        queries=address(queries),
-        keys=caches[0],
-        values=caches[1],
-        last=address(history[2]) if history and history[2].type.size else None,
-        past=history[0].shape[2] if history else 0,
-        new=keys.shape[2],
-        bias=address(bias),
+        last=_optional(last, context),
+        end=keys.shape[2] + (history[0].shape[2] if history else 0),
+        sinks=_optional(sinks, context),
+        bias=context.weights.address(bias),
         bias_strides=dense_strides(bias.shape),  # type: ignore[arg-type]
-        views=scratch(batch * bias.shape[1] * count * VIEW_WORDS, INT64),
+        views=scratch(batch * bias.shape[1] * view_count * VIEW_WORDS, INT64),
         view_heads=bias.shape[1],
-        y=buffer(node.outputs[0]),
+        view_count=view_count,
         batch=batch,
         heads=heads,
         groups=keys.shape[1],
         count=count,
-        length=held[0].shape[2],
+        length=_keys_and_values(node)[0].shape[2],
         scale=float(op.scale),
         softcap=float(op.softcap) or None,
+        fill=float(op.fill) or None,
         nan_as_zero=op.nan_as_zero,
     )
 
 
-def _for_token(node: Node, heads: Heads, fill: Fill | None, context: Context) -> list[Kernel]:
-    chunks, size = ceil_div(heads.length, token.CHUNK), token.partial_size(heads.values.depth)
-    partials = scratch(heads.batch * heads.heads * chunks * size, FLOAT32)
-    origins = (
-        [(x.past, x.capacity) for x in fill.sources]
-        if fill
-        else [(x.data, x.capacity) for x in (heads.keys, heads.values)]
+def _caches(node: Node, context: Context) -> tuple[Cache, Cache]:
+    keys, values = (
+        Cache(data=context.weights.address(x), capacity=Capacity(x), depth=int(x.shape[3]))
+        for x in _keys_and_values(node)
     )
-    parts = context.parts(_seconds(node), heads.batch * heads.groups * chunks)
-    return [
-        token.AttendChunks(
-            heads=heads, fill=fill, origins=tuple(origins), partials=partials, partial_size=size, parts=parts
-        ),
-        token.JoinChunks(heads=heads, partials=partials, partial_size=size),
-    ]
+    return keys, values
 
 
-def _for_prompt(node: Node, heads: Heads, fill: Fill | None, context: Context) -> list[Kernel]:
+def _update(node: Node, context: Context) -> Update:
+    news, (*pasts, evicted), address = node.inputs[1:3], node.inputs[6:], context.weights.address
+    keys, values = (
+        Source(past=address(past if past.type.size else new), capacity=Capacity(past), new=address(new))
+        for past, new in zip(pasts, news, strict=True)
+    )
+    return Update(
+        caches=_caches(node, context),
+        sources=(keys, values),
+        evicted=_optional(evicted, context),
+        past=pasts[0].shape[2],
+        new=news[0].shape[2],
+    )
+
+
+def _for_token(nodes: Sequence[Node], heads: Heads, fill: Fill | None, context: Context) -> list[Kernel]:
+    node, caches = nodes[0], _caches(nodes[0], context)
+    chunks, size = ceil_div(heads.length, token.CHUNK), token.partial_size(caches[1].depth)
+    partials = scratch(heads.batch * heads.heads * chunks * size, FLOAT32)
+    attend = token.AttendChunks(
+        heads=heads,
+        queries=context.weights.address(node.inputs[0]),
+        caches=caches,
+        update=fill.update if fill else None,
+        fill=fill,
+        partials=partials,
+        partial_size=size,
+        parts=context.parts(_seconds(node), heads.batch * heads.groups * chunks),
+    )
+    y = buffer(node.outputs[0])
+    return [attend, token.JoinChunks(heads=heads, partials=partials, partial_size=size, y=y, depth=caches[1].depth)]
+
+
+def _strided_rows(tensor: Strided, context: Context) -> prompt.Rows:
+    data, (item, head, pitch, _) = context.weights.address(tensor.operand), tensor.strides
+    return prompt.Rows(data=data, strides=(item, head), capacity=1, pitch=pitch, depth=int(tensor.shape[3]))
+
+
+def _cache_rows(cache: Operand, nodes: Sequence[Node], context: Context) -> prompt.Rows:
+    if cache.producer in nodes[1:]:
+        return _strided_rows(read_through(cache, nodes), context)
+    data, groups, depth = context.weights.address(cache), cache.shape[1], int(cache.shape[3])
+    strides = groups * depth, depth
+    return prompt.Rows(data=data, strides=strides, capacity=Capacity(cache), pitch=Fixed(depth), depth=depth)
+
+
+def _for_prompt(nodes: Sequence[Node], heads: Heads, fill: Fill | None, context: Context) -> list[Kernel]:
+    node = nodes[0]
     parts = context.parts(_seconds(node), heads.batch * heads.heads * ceil_div(heads.count, TILE_COLUMNS))
-    size = prompt.space_size(heads.keys.depth, heads.values.depth)
-    kernels: list[Kernel] = []
-    if fill:
-        groups, copiers = heads.batch * heads.groups, context.parts(memory_seconds(node))
-        kernels.append(prompt.FillCaches(fill=fill, groups=groups, length=heads.length, parts=copiers))
-    return [
-        *kernels,
-        prompt.AttendBlocks(heads=heads, space=scratch(parts * size, FLOAT32), space_size=size, parts=parts),
-    ]
+    keys, values = (_cache_rows(x, nodes, context) for x in _keys_and_values(node))
+    attend = prompt.AttendBlocks(
+        heads=heads,
+        queries=_strided_rows(read_through(node.inputs[0], nodes), context),
+        keys=keys,
+        values=values,
+        y=_strided_rows(written_through(node.outputs[0], nodes), context),
+        bias_varies=node.inputs[3].shape[2] != 1,
+        space=scratch(parts * prompt.space_size(keys, values), FLOAT32),
+        parts=parts,
+    )
+    if not fill:
+        return [attend]
+    groups, copiers = heads.batch * heads.groups, context.parts(memory_seconds(node))
+    return [prompt.FillCaches(fill=fill, groups=groups, length=heads.length, parts=copiers), attend]
 
 
 def _may_have_room(cache: Operand) -> bool:
@@ -99,33 +178,32 @@ def _may_have_room(cache: Operand) -> bool:
 
 
 def _build(nodes: Sequence[Node], context: Context) -> CompiledStep:
-    (node,), address = nodes, context.weights.address
-    heads, news, pasts, fill = _heads(node, context), node.inputs[1:3], node.inputs[4:6], None
-    if pasts:
-        keys, values = (
-            Source(past=address(past if past.type.size else new), capacity=Capacity(past), new=address(new))
-            for past, new in zip(pasts, news, strict=True)
-        )
-        fill = Fill(heads=heads, sources=(keys, values))
-    survey = Survey(
-        heads=heads,
-        pasts=(fill.sources[0].past, fill.sources[1].past) if fill else None,
-        causal=getattr(node.op, "causal", False),
-        window=getattr(node.op, "window", 0),
-        parts=context.parts(node.inputs[3].type.size * CYCLE),
-    )
-    is_token = not is_open(heads.count) and heads.count == 1
-    borrowed = pasts or [x for x in news if x.shape[3] % LANES == 0]
+    node, op = nodes[0], nodes[0].op
+    assert isinstance(op, ops.Attention)
+    heads, pasts = _heads(node, context), node.inputs[6:8]
+    update = _update(node, context) if pasts else None
+    fill = Fill(heads=heads, update=update) if update else None
+    parts = context.parts(node.inputs[3].type.size * CYCLE)
+    survey = Survey(heads=heads, update=update, causal=op.causal, window=op.window, parts=parts)
+    borrowed = pasts or [x for x in node.inputs[1:3] if x.shape[3] % LANES == 0 and x.producer not in nodes]
     return CompiledStep(
-        [survey, *(_for_token if is_token else _for_prompt)(node, heads, fill, context)],
+        [survey, *(_for_token if _is_token(node) else _for_prompt)(nodes, heads, fill, context)],
         borrows=[x for x in borrowed if node.inputs.count(x) == 1],
         extends=[pair for pair in zip(node.outputs[1:], pasts, strict=True) if _may_have_room(pair[0])],
-        method="one query" if is_token else "blocks of queries",
+        method="one query" if _is_token(node) else "blocks of queries",
         failure=MISPLACED,
     )
 
 
 RULES = (
-    Rule(operations=(ops.Attention,), build=_build, refusal=_refusal, cost=_seconds, takes_empty=True),
+    Rule(
+        operations=(ops.Attention,),
+        build=_build,
+        refusal=_refusal,
+        cost=_seconds,
+        extend=_transposes,
+        priority=2,
+        takes_empty=True,
+    ),
     rotary.RULE,
 )

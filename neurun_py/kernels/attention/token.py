@@ -17,12 +17,16 @@ from neurun_py.kernels.attention.heads import (
     Cache,
     Fill,
     Heads,
+    Update,
+    before_any_key,
     bias_row,
+    biased,
+    end_of,
     head_at,
+    kept_past,
     normalised,
     row_part,
     scaled,
-    start_of,
     view_of,
 )
 from neurun_py.kernels.matmul.tiles import STREAMS, fetch
@@ -49,6 +53,7 @@ from neurun_py.simd import (
     share,
     shuffle,
     splat,
+    static,
     store,
     store_partial,
     unrolled,
@@ -59,6 +64,7 @@ from neurun_py.simd import (
 from neurun_py.simd.control import address_in
 from neurun_py.simd.kernel import LINE_FLOATS
 from neurun_py.simd.vector import drain_stores, store_past_cache
+from neurun_py.simd.widening import widened
 
 CHUNK = 64  # positions
 # What a chunk leaves for a head: its highest score, the total of its weights, and from VALUES on its weighted values.
@@ -123,7 +129,7 @@ def _weighted(cache: Cache, totals: Sequence[Vector], weight: Any, row: Pointer,
     places = [
         number * LANES if last < _AT_ONCE else minimum(column + number * LANES, last) for number in range(len(totals))
     ]
-    return [fma(weight, load(row + place), total) for place, total in zip(places, totals, strict=True)]
+    return [fma(weight, widened(load(row + place)), total) for place, total in zip(places, totals, strict=True)]
 
 
 @unrolled
@@ -135,19 +141,19 @@ def _store_totals(cache: Cache, totals: Sequence[Vector], target: Pointer, colum
 @unrolled
 def _is_moving(kernel: "AttendChunks", group: Any, stop: Any) -> Any:
     """Whether a chunk is read from the past, and copied meanwhile. Any other is first put in its place."""
-    heads, caches = kernel.heads, (kernel.heads.keys, kernel.heads.values)
-    if kernel.fill is None or any(cache.depth % LANES for cache in caches):
+    heads, update = kernel.heads, kernel.update
+    if update is None or any(cache.depth % LANES or cache.data.dtype.kind != "f" for cache in kernel.caches):
         return stop < 0  # never
-    moves = stop <= start_of(heads, group // heads.groups)
-    for cache, (data, _) in zip(caches, kernel.origins, strict=True):
-        moves &= (address_in(data) != address_in(cache.data)) & (address_in(cache.data) % (4 * LANES) == 0)
+    moves = stop <= end_of(heads, group // heads.groups) - update.new
+    for cache, source in zip(kernel.caches, update.sources, strict=True):
+        moves &= (address_in(source.past) != address_in(cache.data)) & (address_in(cache.data) % (4 * LANES) == 0)
     return moves
 
 
 @unrolled
 def _rows(kernel: "AttendChunks", which: int, group: Any, is_moving: Any) -> Rows:
-    cache, (data, capacity) = (kernel.heads.keys, kernel.heads.values)[which], kernel.origins[which]
-    origin, target = data + group * capacity * cache.depth, head_at(cache, group)
+    target = head_at(kernel.caches[which], group)
+    origin = target if kernel.update is None else kept_past(kernel.heads, kernel.update, which, group)
     return where(is_moving, origin, target), origin, target
 
 
@@ -173,7 +179,7 @@ def _fill(kernel: "AttendChunks", group: Any, first: Any, stop: Any, is_moving: 
 def _weigh(heads: Heads, item: int, head: int, first: int, stop: int, weights: Pointer, partial: Pointer) -> None:
     bias = bias_row(heads, item, head, 0)
     for key in range(max(first, view_of(heads, item, head, 0)[PLAIN]), stop):
-        weights[key - first] += bias[key * heads.bias_strides[3]]
+        weights[key - first] = biased(heads, weights[key - first], bias[key * heads.bias_strides[3]])
     peaks, totals = splat(LOWEST), zeros()
     for index in range(0, stop - first, LANES):
         peaks = max(peaks, load(weights + index))
@@ -188,13 +194,15 @@ def _weigh(heads: Heads, item: int, head: int, first: int, stop: int, weights: P
 @parameters
 class AttendChunks(Kernel):
     heads: Heads
+    queries: Pointer
+    caches: tuple[Cache, Cache]
+    update: Update | None
     fill: Fill | None
-    origins: tuple[tuple[Pointer, int], ...]  # the data and the capacity of the keys and the values, before `fill`
     partials: Pointer  # [batch, heads, chunks, partial_size]
     partial_size: int
 
     def run(self, worker: int, workers: int) -> None:
-        heads, keys, values, weights = self.heads, self.heads.keys, self.heads.values, local(CHUNK)
+        heads, keys, values, weights = self.heads, self.caches[0], self.caches[1], local(CHUNK)
         chunks, group_size = ceil_div(heads.length, CHUNK), heads.heads // heads.groups
         begin, end = share(heads.batch * heads.groups * chunks, worker, workers)
         for number in range(begin, end):
@@ -210,7 +218,7 @@ class AttendChunks(Kernel):
                 first, stop = max(low, view[FIRST]), min(high, view[STOP])
                 if first >= stop:
                     continue
-                query = heads.queries + (item * heads.heads + head) * keys.depth
+                query = self.queries + (item * heads.heads + head) * keys.depth
                 for key in range(first, stop, LANES):
                     products = _products(keys, query, key_rows[0], key, stop)
                     store(weights + (key - first), _within(scaled(heads, products), stop - key))
@@ -242,17 +250,21 @@ class JoinChunks(Kernel):
     heads: Heads
     partials: Pointer
     partial_size: int
+    y: Pointer
+    depth: int = static()
 
     def run(self, worker: int, workers: int) -> None:
-        heads, depth, chunks = self.heads, self.heads.values.depth, ceil_div(self.heads.length, CHUNK)
+        heads, depth, chunks = self.heads, self.depth, ceil_div(self.heads.length, CHUNK)
         begin, end = share(heads.batch * heads.heads, worker, workers)
         for row in range(begin, end):
             view = view_of(heads, row // heads.heads, row % heads.heads, 0)
             first = self.partials + (row * chunks + view[FIRST] // CHUNK) * self.partial_size
             size = (ceil_div(view[STOP], CHUNK) - view[FIRST] // CHUNK) * self.partial_size
-            peak, total = first[PEAK], zeros()[0]
+            sink, weight = before_any_key(heads, row % heads.heads, LANES)
+            peak = sink[0]
             for place in range(0, size, self.partial_size):
                 peak = max(peak, first[place + PEAK])
+            total = (weight * _exp(sink - peak))[0]
             for place in range(0, size, self.partial_size):
                 factor = _exp(splat(first[place + PEAK] - peak))[0]
                 first[place + PEAK], total = factor, fma(factor, first[place + TOTAL], total)
@@ -261,4 +273,4 @@ class JoinChunks(Kernel):
                 for place in range(0, size, self.partial_size):
                     weighted = fma(first[place + PEAK], load(first + (place + VALUES + column)), weighted)
                 result = normalised(heads, weighted, (1.0 / splat(total))[0])
-                store_partial(heads.y + (row * depth + column), result, depth - column)
+                store_partial(self.y + (row * depth + column), result, depth - column)

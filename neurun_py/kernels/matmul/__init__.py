@@ -18,7 +18,6 @@ Two computed tensors:
     strided          matrices that are read and written through transposes
     batched          BatchMatMul
     dots             a matrix times a vector
-    attention        two products and the softmax between them
 
 `quantized` has the products of 8-bit operands. NCHW convolutions broadcast their weights instead of their inputs, so
 `acl_like` has tiles of its own.

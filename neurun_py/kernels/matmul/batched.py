@@ -16,9 +16,9 @@ from neurun_py.kernels.matmul.strided import (
     Matrix,
     Strided,
     batches_of,
+    leading_transposes,
     matrix_of,
     pack_panel,
-    prologue_nodes,
     read_through,
     row_starts,
     store_tile,
@@ -70,7 +70,7 @@ def product_seconds(node: Node) -> float:
 
 
 def with_transposes(node: Node, is_free: IsFree) -> list[Node]:
-    before = [fused for operand in node.inputs for fused in prologue_nodes(operand, node, is_free)]
+    before = [fused for operand in node.inputs for fused in leading_transposes(operand, node, is_free)]
     return before + trailing_transpose(node.output, is_free)
 
 

@@ -1,4 +1,4 @@
-"""The rules for FullyConnected and BatchMatMul. A float BatchMatMul may be the start of attention."""
+"""The rules for FullyConnected and BatchMatMul."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -6,16 +6,10 @@ from dataclasses import replace
 from neurun_py.contract import CompiledStep
 from neurun_py.ir import Node, ops
 from neurun_py.kernels.matmul import blocks, dynamic, embedding, fully_connected
-from neurun_py.kernels.matmul.attention import build_attention, rest_of_attention
 from neurun_py.kernels.matmul.batched import build_product, product_seconds, with_transposes
 from neurun_py.kernels.matmul.quantized import rule as quantized
 from neurun_py.kernels.quantized.epilogue import byte_epilogue_nodes
 from neurun_py.kernels.rule import Context, Rule
-
-
-def _build(nodes: Sequence[Node], context: Context) -> CompiledStep:
-    attends = any(isinstance(node.op, ops.Softmax) for node in nodes)
-    return (build_attention if attends else build_product)(nodes, context)
 
 
 def _build_on_bytes(nodes: Sequence[Node], context: Context) -> CompiledStep:
@@ -29,9 +23,9 @@ RULES = (
     embedding.RULE,
     Rule(
         operations=(ops.BatchMatMul,),
-        build=_build,
+        build=build_product,
         cost=lambda node, options: product_seconds(node),
-        extend=lambda node, is_free: rest_of_attention(node, is_free) or with_transposes(node, is_free),
+        extend=with_transposes,
         priority=2,
     ),
     replace(

@@ -12,6 +12,7 @@ from neurun_py.simd import (
     LANES,
     REGISTERS,
     Pointer,
+    Vector,
     join,
     load,
     minimum,
@@ -39,7 +40,6 @@ class Strided(NamedTuple):
     operand: Operand
     shape: Shape
     strides: tuple[int, ...]
-    factor: float = 1.0  # by which the operand's values are still to be multiplied
 
     def swapped(self, swap: bool = True) -> "Strided":
         *batch, rows, columns = range(len(self.shape))
@@ -53,42 +53,25 @@ def batches_of(shape: Shape, tensors: Sequence[Strided]) -> Nest:
     return nest_of(merged_axes(shape[:-2], strides), len(tensors))
 
 
-def constant_factor(node: Node) -> tuple[Operand, float] | None:
-    """The operand and the factor, if the node only scales it."""
-    op = node.op
-    if not isinstance(op, ops.Mul | ops.Div) or op.clamp != ops.NO_CLAMP:
-        return None
-    x, factor = node.inputs[:: -1 if isinstance(op, ops.Mul) and node.inputs[0].constant else 1]
-    if not factor.constant or factor.type.size != 1 or x.shape != node.output.shape:
-        return None
-    value = factor.data.item()
-    return (x, value if isinstance(op, ops.Mul) else 1 / value) if 1e-6 < abs(value) < 1e6 else None
-
-
-def prologue_nodes(operand: Operand, user: Node, is_free: IsFree, scaling: bool = False) -> list[Node]:
-    """The transposes, and with `scaling` the constant factors, that `user` can apply while it reads the operand."""
+def leading_transposes(operand: Operand, user: Node, is_free: IsFree) -> list[Node]:
+    """The transposes that `user` can apply while it reads the operand."""
     nodes = []
     while (maker := operand.producer) and operand.sole_consumer is user and user.inputs.count(operand) == 1:
-        scaled = constant_factor(maker) if scaling else None
-        if not (scaled or isinstance(maker.op, ops.Transpose)) or not is_free(maker) or needs_float32(maker):
+        if not isinstance(maker.op, ops.Transpose) or not is_free(maker) or needs_float32(maker):
             break
         nodes.append(maker)
-        operand, user = scaled[0] if scaled else maker.inputs[0], maker
+        operand, user = maker.inputs[0], maker
     return nodes
 
 
 def read_through(operand: Operand, nodes: Container[Node]) -> Strided:
-    """Where an operand's values lie, if its `prologue_nodes` are among the nodes."""
+    """Where an operand's values lie, if its `leading_transposes` are among the nodes."""
     maker = operand.producer
     if maker is None or maker not in nodes:
         return Strided(operand, operand.shape, dense_strides(operand.shape))
-    if isinstance(maker.op, ops.Transpose):
-        source = read_through(maker.inputs[0], nodes)
-        return source._replace(shape=operand.shape, strides=permute(source.strides, maker.op.permutation))
-    scaled = constant_factor(maker)
-    assert scaled
-    source = read_through(scaled[0], nodes)
-    return source._replace(factor=source.factor * scaled[1])
+    assert isinstance(maker.op, ops.Transpose)
+    source = read_through(maker.inputs[0], nodes)
+    return source._replace(shape=operand.shape, strides=permute(source.strides, maker.op.permutation))
 
 
 def trailing_transpose(result: Operand, is_free: IsFree) -> list[Node]:
@@ -149,15 +132,22 @@ def _pack_rows(matrix: Matrix, start: Pointer, row: Any, column: Any, panel: Poi
     if matrix.dense != "columns":
         store(panel + row * TILE_COLUMNS, join(row_vectors(matrix, start, row, column)))
         return
-    # The squares of a vector are transposed side by side, which moves no value far within a register.
     row = minimum(row, matrix.rows - SQUARE)
-    for first in range(0, TILE_COLUMNS, LANES):
-        order = [first + lane + square for lane in range(SQUARE) for square in range(0, LANES, SQUARE)]
-        columns = [start + minimum(column + number, matrix.columns - 1) * matrix.column_stride for number in order]
-        block = join([load(place + row, SQUARE) for place in columns])
-        for line in range(SQUARE):
+    for line, vector in enumerate(across(start + row, matrix.column_stride, column, matrix.columns - 1)):
+        store(panel + (row + line) * TILE_COLUMNS, vector)
+
+
+def across(start: Pointer, stride: Any, first: Any, last: Any) -> list[Vector]:
+    """The values of each of SQUARE neighbours in a tile's width of runs, from `first` on. Spares repeat `last`."""
+    lines: list[list[Vector]] = [[] for _ in range(SQUARE)]
+    # The squares of a vector are transposed side by side, which moves no value far within a register.
+    for base in range(0, TILE_COLUMNS, LANES):
+        order = [base + lane + square for lane in range(SQUARE) for square in range(0, LANES, SQUARE)]
+        block = join([load(start + minimum(first + number, last) * stride, SQUARE) for number in order])
+        for line, vectors in enumerate(lines):
             picks = [lane % SQUARE * LANES + lane - lane % SQUARE + line for lane in range(LANES)]
-            store(panel + ((row + line) * TILE_COLUMNS + first), shuffle(block, block, picks))
+            vectors.append(shuffle(block, block, picks))
+    return list(map(join, lines))
 
 
 @routine
@@ -165,12 +155,6 @@ def pack_panel(matrix: Matrix, start: Pointer, column: int, panel: Pointer) -> N
     """Copy a tile's width of columns, row after row."""
     for row in range(0, matrix.rows, _rows_at_once(matrix)):
         _pack_rows(matrix, start, row, column, panel)
-
-
-@unrolled
-def has_whole_vectors(matrix: Matrix, column: Any) -> Any:
-    """Whether a tile's width of columns can be read where it lies."""
-    return (matrix.columns - column > TILE_COLUMNS - LANES) & (matrix.dense == "rows")
 
 
 @unrolled

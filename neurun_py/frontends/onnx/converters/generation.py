@@ -103,7 +103,20 @@ def group_query_attention(
         window=max(node.get("local_window_size", 0), 0),
     )
     bias = bias or node.full((1, 1, 1, 1), 0, queries.dtype)
-    result, *cache = node.emit_all(attention, (queries, keys, values, bias, past_keys, past_values, last))
+    result, *cache = node.emit_all(
+        attention,
+        (
+            queries,
+            keys,
+            values,
+            bias,
+            last,
+            node.constant(np.empty(0), queries.dtype),
+            past_keys,
+            past_values,
+            node.constant(np.empty(0), INT32),
+        ),
+    )
     return [join_heads(node, result), *cache]
 
 
