@@ -72,8 +72,8 @@ class CompiledStep:
     # (output, input) of equal size, where the output may overwrite an input that nothing else needs.
     overwrites: Sequence[tuple[Operand, Operand]] = ()
     method: str = ""  # the algorithm, for the verbose LIR
-    # What it means when a kernel returns a status other than 0. A `deferred` text may name open sizes.
-    failure: str = ""
+    # What it means when a kernel returns a status other than 0. Pieces of text may have open sizes between them.
+    failure: str | tuple[str | int, ...] = ""
     # Inputs that the kernels never read beyond, so that they may be read from the caller's own array.
     borrows: Sequence[Operand] = ()
     # (output, input) where the output is the input with further rows. Kernels take the `Capacity` of both, and leave

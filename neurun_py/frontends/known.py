@@ -4,17 +4,17 @@ Where they depend on open dimensions, they are object arrays of `Dim` and `Real`
 """
 
 import itertools
-import math
 import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
+from neurun_py.frontends.elements import element, has_formula
 from neurun_py.frontends.model import ValueNeeded
 from neurun_py.frontends.unsupported import Unsupported
 from neurun_py.ir import Graph, Node, Operand, Source, TensorType, ops
-from neurun_py.ir.symbolic import deferred, equal, is_open, larger, settled, smaller
+from neurun_py.ir.symbolic import is_open, larger, settled, smaller
 from neurun_py.semantics.folding import fold
 from neurun_py.semantics.registry import evaluate, plain_definition, refusal
 
@@ -107,7 +107,7 @@ class KnownValues:
             rows = np.moveaxis(inputs[0], op.axes, range(len(op.axes))).reshape(-1, node.output.type.size)
             return [combine.reduce(rows).reshape(node.output.shape)]
         columns = zip(*[values.astype(object).flat for values in np.broadcast_arrays(*inputs)], strict=True)
-        return [np.array([_element(node, values) for values in columns], object).reshape(node.output.shape)]
+        return [np.array([element(node, values) for values in columns], object).reshape(node.output.shape)]
 
 
 _INDEXING = (ops.Gather, ops.GatherElements, ops.GatherNd)
@@ -121,26 +121,6 @@ _REDUCTIONS: dict[type[ops.Op], Callable[..., Any]] = {
     ops.ReduceMax: larger,
     ops.ReduceMin: smaller,
 }
-# On integers these keep the polynomial, so that the shapes which a model computes are seen to equal those it has.
-_EXACT: dict[type[ops.Op], Callable[..., Any]] = {
-    ops.Add: operator.add,
-    ops.Sub: operator.sub,
-    ops.Mul: operator.mul,
-    ops.Neg: operator.neg,
-    ops.Abs: abs,
-    ops.Maximum: max,
-    ops.Minimum: min,
-    ops.Cast: lambda a: a,
-    ops.Identity: lambda a: a,
-    ops.Equal: equal,
-    ops.NotEqual: lambda a, b: not equal(a, b),
-    ops.Less: operator.lt,
-    ops.LessEqual: operator.le,
-    ops.Greater: operator.gt,
-    ops.GreaterEqual: operator.ge,
-    **dict.fromkeys((ops.Div, ops.FloorDiv), lambda a, b: a // b if a >= 0 and b > 0 else None),
-    **dict.fromkeys((ops.Mod, ops.FloorMod), lambda a, b: a % b if a >= 0 and b > 0 else None),
-}
 
 
 def _can_follow(node: Node) -> bool:
@@ -153,7 +133,7 @@ def _can_follow(node: Node) -> bool:
         return False
     if type(node.op) in _REDUCTIONS:
         return node.inputs[0].dtype.kind == "i" and node.inputs[0].type.size > 0
-    return isinstance(node.op, (*_MOVING, ops.Elementwise))
+    return isinstance(node.op, _MOVING) or has_formula(node)
 
 
 def _moved(node: Node, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
@@ -165,25 +145,3 @@ def _moved(node: Node, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
     indices = [pinned(values, np.dtype(np.int64)) for values in inputs[count:]]
     results = plain_definition(node.op)(node.op, *places, *indices)
     return [pool[np.ravel(each)].reshape(np.shape(each)) for each in (results if type(results) is list else [results])]
-
-
-def _element(node: Node, values: Sequence[Any]) -> Any:
-    op, dtype, dtypes = node.op, node.output.dtype, tuple(x.dtype for x in node.inputs)
-    if isinstance(op, ops.Where):
-        return values[1] if values[0] else values[2]
-    is_whole = all(each.kind == "i" for each in dtypes) and getattr(op, "clamp", ops.NO_CLAMP) == ops.NO_CLAMP
-    result = _EXACT[type(op)](*values) if is_whole and type(op) in _EXACT else None
-    fits = result is not None and dtype.kind == "i" and np.iinfo(dtype).min <= result <= np.iinfo(dtype).max
-    return result if fits or isinstance(result, bool) else deferred(computed, op, dtypes, dtype, *values)
-
-
-def computed(op: ops.Op, dtypes: Sequence[np.dtype], dtype: np.dtype, *values: float) -> float:
-    """An elementwise operation on single numbers, by its definition."""
-    inputs = tuple(Operand(0, "", TensorType((), each)) for each in dtypes)
-    node = Node(op, inputs, (Operand(0, "", TensorType((), dtype)),))
-    return evaluate(node, list(map(np.array, values, dtypes)))[0].item()
-
-
-def steps_between(start: float, limit: float, step: float) -> int:
-    """The length of a range."""
-    return max(math.ceil((limit - start) / step), 0)

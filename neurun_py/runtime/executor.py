@@ -149,4 +149,4 @@ class Executor:
         failure = planned.step.failure
         if trace and sizes:
             failure = substituted(failure, trace.evaluator(sizes))
-        return InputError(f"{self.plan.graph.origin}: {planned.node}: {failure}")
+        return InputError(f"{self.plan.graph.origin}: {planned.node}: {''.join(map(str, failure))}")

@@ -8,15 +8,17 @@ from typing import Any
 
 import numpy as np
 
-from neurun_py.ir.symbolic import Dim, Real, Table, Tape
+from neurun_py.executable.formulas import Table
+from neurun_py.ir.symbolic import Dim, OpenTable, Real, Tape
 from neurun_py.runtime.loop import loop_forms
 from neurun_py.simd import Buffer, Kernel, aligned, cache, round_up
-from neurun_py.simd.block import Form, Nested, flatten, float_word, walk
+from neurun_py.simd.block import Form, Nested, flatten, walk
 from neurun_py.simd.kernel import ALIGNMENT, SLACK, Capacity, Words
 
 # Calls through this type release the GIL.
 _STEP = ctypes.CFUNCTYPE(ctypes.c_int64)
 # They are converted once, which would otherwise be a third of each call.
+NO_SLOTS = np.zeros(0, np.int64)
 _STEP_ARGUMENTS = ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int64, ctypes.c_int64
 
 
@@ -47,19 +49,19 @@ class Linker:
         self._words: list[int] = []
         self._pointers: list[int] = []  # the places of words that count bytes from the array's own start
         # Pairs of a word's place and a number: that of a block of the arena, or of a slot of the tape.
-        self._pairs: dict[type, list[tuple[int, int]]] = {Buffer: [], Dim: [], Real: [], Table: []}
+        self._pairs: dict[type, list[tuple[int, int]]] = {Buffer: [], Dim: [], Table: []}
+        self._open_tables: dict[int, tuple[int, Table]] = {}  # by their ids, each with its number
         self._capacities: dict[Hashable, list[int]] = {}  # the places of each operand's `Capacity`
         self._append([word for form, words, parts in calls for word in (self._functions[form], Words(words), parts)])
         self._template, self._relative = np.array(self._words, np.int64), np.array(self._pointers, np.intp)
         self._buffers, self._dims, self._tables = (
             np.array(self._pairs[kind], np.intp).reshape(-1, 2).T for kind in (Buffer, Dim, Table)
         )
-        self._dim_slots, self._table_slots = _renumbered(self._dims), _renumbered(self._tables)
 
     def new_words(self) -> np.ndarray:
         return aligned(self._template)
 
-    def fill(self, words: np.ndarray, starts: Sequence[int], values: Sequence[Any] = ()) -> object:
+    def fill(self, words: np.ndarray, starts: Sequence[int], values: np.ndarray = NO_SLOTS) -> object:
         """Bind `new_words` to where the blocks start and to a run of the tape. Keep the result while they are used."""
         return self.fill_sizes(words, self.fill_starts(words, starts), values)
 
@@ -70,14 +72,13 @@ class Linker:
         words[self._relative] += address_of(words)
         return words[self._dims[0]]
 
-    def fill_sizes(self, words: np.ndarray, bases: np.ndarray, values: Sequence[Any]) -> object:
-        words[self._dims[0]] = bases + np.array([values[slot] for slot in self._dim_slots], np.int64)[self._dims[1]]
-        for place, slot in self._pairs[Real]:
-            words[place] = float_word(values[slot])
-        if not self._table_slots:
+    def fill_sizes(self, words: np.ndarray, bases: np.ndarray, values: np.ndarray) -> object:
+        words[self._dims[0]] = bases + values[self._dims[1]]
+        if not self._open_tables:
             return None
         # One string of bytes holds all tables, and the slack that kernels may read.
-        tables = [values[slot].tobytes().ljust(round_up(values[slot].nbytes, 16), b"\0") for slot in self._table_slots]
+        filled = [table.fill(values) for _, table in self._open_tables.values()]
+        tables = [each.tobytes().ljust(round_up(each.nbytes, 16), b"\0") for each in filled]
         joined = np.frombuffer(b"".join([bytes(SLACK), *tables, bytes(SLACK)]), np.uint8)
         addresses = list(itertools.accumulate(map(len, tables), initial=address_of(joined) + SLACK))
         words[self._tables[0]] = np.array(addresses, np.int64)[self._tables[1]]
@@ -110,9 +111,17 @@ class Linker:
             block, within = self._homes[word.owner]
             self._pairs[Buffer].append((place, block))
             word = within + word.offset
-        if isinstance(word, Dim | Real | Table):
-            assert self._tape
-            self._pairs[type(word)].append((place, self._tape.slot(word)))
+        if isinstance(word, Dim | Real):
+            assert self._tape is not None
+            self._pairs[Dim].append(
+                (place, self._tape.slot(word) if type(word) is Dim else self._tape.float_word(word))
+            )
+            return 0
+        if isinstance(word, OpenTable):
+            assert self._tape is not None
+            table = self._tape.table(word)
+            number, _ = self._open_tables.setdefault(id(table), (len(self._open_tables), table))
+            self._pairs[Table].append((place, number))
             return 0
         if not isinstance(word, np.ndarray):
             return int(word)
@@ -120,12 +129,6 @@ class Linker:
         if word.size and (address % ALIGNMENT or not word.flags.c_contiguous):
             raise TypeError("a kernel takes only arrays from `aligned` or a WeightStore")
         return address
-
-
-def _renumbered(pairs: np.ndarray) -> list[int]:
-    """The distinct slots of the pairs, each of which then has its slot's number among those."""
-    slots, pairs[1] = np.unique(pairs[1], return_inverse=True)
-    return slots.tolist()
 
 
 def callable_of(kernel: Kernel, worker: int = 0) -> Callable[[], int]:

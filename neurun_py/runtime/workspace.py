@@ -17,7 +17,7 @@ from neurun_py.ir.symbolic import Sizes, Tape, is_open, smaller
 from neurun_py.runtime.arena import Arena
 from neurun_py.runtime.guard import Guard
 from neurun_py.runtime.handles import Handles, last_uses
-from neurun_py.runtime.linking import Linker, address_of, callable_of
+from neurun_py.runtime.linking import NO_SLOTS, Linker, address_of, callable_of
 from neurun_py.runtime.loop import ROW_WORDS, RunCalls
 from neurun_py.runtime.outside import Caches, Outside, Placed, Placer
 from neurun_py.runtime.pace import Pace
@@ -37,7 +37,7 @@ class LinkedPlan:
 
     def __init__(self, plan: Plan) -> None:
         self.plan, arena = plan, plan.arena
-        self.tape = tape = Tape(plan.graph.trace) if plan.graph.trace else None
+        tape = Tape(plan.graph.trace) if plan.graph.trace else None
         calls = [(call.form, call.words, smaller(call.parts, plan.threads)) for step in arena.calls for call in step]
         self.linker = Linker(calls, arena.homes, tape, plan.threads)
         self.threads = max((plan.threads if is_open(parts) else parts for _, _, parts in calls), default=1)
@@ -55,16 +55,18 @@ class LinkedPlan:
         self.outside_places = self.linker.places_of(self.outside.blocks, self.outside.operands)
         # A copy, since a constant may be a view of a mapped file.
         self.constants = {x: np.array(x.data) for x in plan.graph.outputs.values() if x.constant}
-        self.open_blocks = [block for block, size in enumerate(arena.sizes) if tape and is_open(size)]
+        self.open_blocks = [block for block, size in enumerate(arena.sizes) if is_open(size)]
         self.size_slots: list[int] = []
         # For each operand that Python sees, the slots of its offset within its block and of its shape.
         self.view_slots: dict[Operand, list[int]] = {}
-        if tape:
+        self.formulas = None
+        if tape is not None:
             groups = [plan.steps[number].group for number in in_python]
             seen = [*plan.graph.inputs.values(), *plan.graph.outputs.values()]
             seen += [operand for group in groups for operand in (*group.inputs, *group.outputs)]
             self.size_slots = list(map(tape.slot, arena.sizes))
             self.view_slots = {x: list(map(tape.slot, (arena.homes[x][1], *x.shape))) for x in seen if x in arena.homes}
+            self.formulas = tape.finish()
 
 
 class Workspace:
@@ -87,22 +89,25 @@ class Workspace:
         self.guard: Guard | None = None
         self.pace = Pace() if linked.threads > 1 else None
         self.handles = Handles(self._plan.steps)
-        if not linked.tape:
+        if not linked.formulas:
             self._lay_out([block.offset for block in self._plan.blocks], self._plan.arena_bytes, self._plan.arena)
-            self._fill(())
+            self._fill(NO_SLOTS)
 
     def bind(self, sizes: Sizes) -> None:
         linked = self._linked
-        assert linked.tape and self._plan.range
+        assert linked.formulas and self._plan.range
         if not self._plan.range.holds(sizes):  # kernels check no bounds
             raise ValueError(f"{self._plan.graph.origin}: the plan does not serve these shapes")
         self.sizes, self._next_sizes = None, sizes
         if self.pace:
             self.pace.forget()
-        values = linked.tape.run(sizes)
+        slots = linked.formulas.evaluate([sizes[place] for place in self._plan.range.trace.inputs])
+        if slots is None:
+            raise ModelError(f"{self._plan.graph.origin}: its sizes do not fit 64 bits")
+        values = slots.tolist()
         if not self._has_room_for(values):
             self._make_room(values)
-        self._fill(values)
+        self._fill(slots)
         self.sizes = sizes
 
     def place(self, arrays: Sequence[np.ndarray], caches: Caches | None) -> Placed | None:
@@ -168,8 +173,8 @@ class Workspace:
         self._starts, self._bases = starts, self._linked.linker.fill_starts(self._words, starts)
         self._unplaced = self._words[self._linked.outside_places[0]]
 
-    def _fill(self, values: Sequence[Any]) -> None:
-        linked, self._values = self._linked, values
+    def _fill(self, values: np.ndarray) -> None:
+        linked, self._values = self._linked, values.tolist()
         if self.placer:
             self._words[linked.outside_places[0]] = self._unplaced
         self._tables = linked.linker.fill_sizes(self._words, self._bases, values)
@@ -183,7 +188,7 @@ class Workspace:
     def _allocate(self, nbytes: int, arena: Arena) -> None:
         self._loops.clear()
         # Room to grow into costs nothing until it is touched, and spares the page faults of a new arena.
-        spare = min(3 * nbytes, 256 << 20) if self._linked.tape else 0
+        spare = min(3 * nbytes, 256 << 20) if self._linked.formulas else 0
         try:
             self.guard = Guard(arena) if arena.guarded else None
             space = self.guard.memory if self.guard else np.zeros(nbytes + spare + ALIGNMENT, np.uint8)
@@ -194,7 +199,7 @@ class Workspace:
 
     def _extents(self, operand: Operand) -> tuple[int, ...]:
         """Its offset within its block, and then its shape."""
-        if self._linked.tape:
+        if self._linked.formulas:
             return tuple(map(self._values.__getitem__, self._linked.view_slots[operand]))
         return self._plan.arena.homes[operand][1], *operand.shape
 

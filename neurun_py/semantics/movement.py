@@ -1,6 +1,7 @@
 """Operations that only move values."""
 
 import itertools
+from typing import Any
 
 import numpy as np
 
@@ -73,6 +74,10 @@ def sizes(op: ops.Sizes) -> np.ndarray:
     return np.array(op.values).astype(op.dtype).reshape(op.shape)
 
 
+def range_element(index: Any, op: ops.Range) -> Any:
+    return op.start + op.step * index
+
+
 @defines(ops.Range)
 def arange(op: ops.Range) -> np.ndarray:
-    return (op.start + op.step * np.arange(op.count)).astype(op.dtype)
+    return range_element(np.arange(op.count), op).astype(op.dtype)

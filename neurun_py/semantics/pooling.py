@@ -1,8 +1,11 @@
 """Pooling."""
 
+from typing import Any
+
 import numpy as np
 
 from neurun_py.ir import ops
+from neurun_py.ir.symbolic import from_function, larger, smaller
 from neurun_py.semantics.elementwise import clamp, divide
 from neurun_py.semantics.reduction import lowest
 from neurun_py.semantics.registry import defines
@@ -18,19 +21,24 @@ def fold_windows(op: ops.Pooling, x: np.ndarray, combine: np.ufunc, initial: flo
     return result
 
 
-def axis_counts(op: ops.Pooling, axis: int, extent: int) -> np.ndarray:
-    """The taps that a mean counts in each window along the height (`axis` 0) or the width. It is at least 1."""
-    before, after = op.padding[2 * axis : 2 * axis + 2]
+def axis_count(place: Any, op: ops.Pooling, axis: int, extent: int) -> Any:
+    """A formula: the taps that a mean counts in a window along the height (`axis` 0) or the width. At least 1."""
     counted, gap = getattr(op, "counted_padding", ops.NO_PADDING), op.dilation[axis]
-    starts = np.arange(-before, extent + after - (op.window[axis] - 1) * gap, op.stride[axis])
-    first = np.maximum(0, -((starts + counted[2 * axis]) // gap))
-    last = np.minimum(op.window[axis] - 1, (extent + counted[2 * axis + 1] - 1 - starts) // gap)
-    return np.maximum(last - first + 1, 1)
+    start = place * op.stride[axis] - op.padding[2 * axis]
+    first = larger(0, -((start + counted[2 * axis]) // gap))
+    stop = smaller(op.window[axis], (extent + counted[2 * axis + 1] + gap - 1 - start) // gap)
+    return larger(stop - first, 1)
+
+
+def window_count(row: Any, column: Any, op: ops.Pooling, image: ops.Pair) -> Any:
+    """A formula: the divisor of a window's mean."""
+    return axis_count(row, op, 0, image[0]) * axis_count(column, op, 1, image[1])
 
 
 def window_counts(op: ops.Pooling, image: ops.Pair) -> np.ndarray:
-    """The divisor of each window's mean, as [height, width]."""
-    return np.outer(axis_counts(op, 0, image[0]), axis_counts(op, 1, image[1]))
+    """As [height, width]."""
+    size = ops.slide(image, op.window, op.stride, op.dilation, op.padding)
+    return from_function(window_count, size, np.int64, op, image)
 
 
 def _window_means(op: ops.Pooling, x: np.ndarray) -> np.ndarray:

@@ -84,18 +84,20 @@ class Symbols:
 
     def _number(self, place: Place, name: str, value: Any, classes: tuple[tuple[int, int], ...]) -> Any:
         if isinstance(value, float):
-            real = Real(self.trace, self.trace.add_input(place, name, value, 1.0, (-math.inf, math.inf)))
+            real = Real(
+                self.trace, self.trace.add_input(place, name, value, 1.0, (-math.inf, math.inf), place.is_value)
+            )
             self.is_open |= not self._exact
             return float(real) if self._exact else real
         if self._exact or not 1 < abs(value) <= LARGEST:
-            self.trace.add_input(place, name, value, value, (value, value))
+            self.trace.add_input(place, name, value, value, (value, value), place.is_value)
             return value
         bounds = [*(least for least, _ in classes), LARGEST + 1]
         index = sum(least <= abs(value) for least in bounds) - 1
         low, high, usual = bounds[index], bounds[index + 1] - 1, classes[index][1]
         low, high, usual = (low, high, usual) if value > 0 else (-high, -low, -usual)
         self.is_open = True
-        return Dim(self.trace, self.trace.add_input(place, name, value, usual, (low, high)))
+        return Dim(self.trace, self.trace.add_input(place, name, value, usual, (low, high), place.is_value))
 
 
 def _classes_of(axis: int, rank: int) -> tuple[tuple[int, int], ...]:

@@ -3,14 +3,14 @@
 import dataclasses
 import functools
 import operator
-import struct
 import types
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from neurun_py.ir.symbolic import Dim, Real, Table, substituted
+from neurun_py.executable.formulas import float32_word
+from neurun_py.ir.symbolic import Dim, OpenTable, Real, substituted
 from neurun_py.simd.kernel import Buffer, Capacity, Fixed, Subkernel, Words
 from neurun_py.simd.values import FLOAT, INDEX, RAW_POINTER, WORD, Address, Traced, builder, llvm_type
 
@@ -66,7 +66,7 @@ def flatten(value: Any, words: list[Any]) -> Form:
     if isinstance(value, Buffer):
         words.append(value)
         return _pointer("buffer", value.dtype)
-    if isinstance(value, np.ndarray | Table | Words):
+    if isinstance(value, np.ndarray | OpenTable | Words):
         words.append(value)
         return _pointer("array", getattr(value, "dtype", INDEX))
     if isinstance(value, (float, np.floating)):
@@ -84,8 +84,7 @@ def flatten(value: Any, words: list[Any]) -> Form:
 
 
 def float_word(value: Any) -> int:
-    with np.errstate(over="ignore"):
-        return int(struct.unpack("=q", np.float32(value).tobytes() * 2)[0])
+    return float32_word(float(value))
 
 
 def walk(words: list[Any]) -> Iterator[Any]:

@@ -10,7 +10,7 @@ import numpy as np
 
 from neurun_py.ir.arithmetic import round_up
 from neurun_py.ir.records import with_shared_methods
-from neurun_py.ir.symbolic import deferred, is_open, settled
+from neurun_py.ir.symbolic import from_function, is_open, settled
 
 CACHE_LINE = 64  # bytes
 LINE_FLOATS = CACHE_LINE // 4
@@ -91,10 +91,10 @@ def table(values: Iterable[int]) -> np.ndarray | Words:
     return Words(values) if is_open(values) else aligned(np.array(values, np.int64))
 
 
-def computed_table(function: Callable[..., np.ndarray], *arguments: Any) -> np.ndarray:
-    """A pointer to `function(*arguments)`, which is computed for each binding where an argument is open."""
-    values = deferred(function, *arguments)
-    return values if is_open(values) else aligned(values)
+def computed_table(function: Callable[..., Any], shape: tuple[int, ...], dtype: Any, *arguments: Any) -> Any:
+    """A pointer to what `from_function` gives."""
+    values = from_function(function, shape, dtype, *arguments)
+    return aligned(values) if isinstance(values, np.ndarray) else values
 
 
 class Fixed(int):
@@ -116,7 +116,7 @@ def parameters(cls: type[_Class]) -> type[_Class]:
 
     Compiled code sees an `int` or `bool` as int64, a `float` as float32, a `Buffer` or an aligned array as a
     pointer, and None, tuples and nested blocks as themselves. A `static` field is its Python value. Any other may
-    be symbolic: a `Dim` for an int, a `Real` for a float, a `Table` for an array.
+    be symbolic: a `Dim` for an int, a `Real` for a float, an `OpenTable` for an array.
     """
     return with_shared_methods(cls, frozen=False)
 

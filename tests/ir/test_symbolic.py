@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 
 from neurun_py.ir.arithmetic import ceil_div, span_of
-from neurun_py.ir.symbolic import Dim, ShapeRange, Tape, Trace, deferred, equal, larger, smaller, typical
+from neurun_py.ir.symbolic import Dim, ShapeRange, Tape, Trace, equal, formula, larger, smaller, typical
+from neurun_py.ir.symbolic.terms import select, truncated
 from support.shared import seeds
 
 OPERATIONS = [
@@ -16,7 +17,7 @@ OPERATIONS = [
     lambda a, b: a + 1 if equal(a, b) else b,
     lambda a, b: a if a == 1 else -b,
     lambda a, b: a * b // b,
-    lambda a, b: deferred(operator.xor, a, b),
+    formula(lambda a, b: select((a < b) | (b % 3 == 1), truncated(a * 0.7), b - a)),
 ]
 
 
@@ -45,7 +46,8 @@ def test_random_arithmetic(batch):
             computed(seed, example.values())
             results = computed(seed, inputs)
             shapes, tape = ShapeRange(trace), Tape(trace)
-            slots = list(map(tape.slot, results))
+            holds, prefix = tape.guards(), len(tape)
+            slots, formulas = list(map(tape.slot, results)), tape.finish()
             assert shapes.holds(example)
             grid = dict(zip("ab", np.ix_(range(2, 12), range(2, 12)), strict=True))
             inside = np.broadcast_to(shapes.holds_for_each(grid), (10, 10))
@@ -53,8 +55,10 @@ def test_random_arithmetic(batch):
                 with contextlib.suppress(ZeroDivisionError):
                     expected = computed(seed, (a, b))
                     assert shapes.holds({"a": a, "b": b}) == inside[a - 2, b - 2]
+                    guarded = formulas.evaluate((a, b), prefix)
+                    assert (guarded is not None and guarded[holds] == 1) == inside[a - 2, b - 2]
                     if inside[a - 2, b - 2]:
-                        values = tape.run({"a": a, "b": b})
+                        values = formulas.evaluate((a, b))
                         assert [values[slot] for slot in slots] == expected, (seed, a, b)
                         checked += 1
     assert checked > 2000

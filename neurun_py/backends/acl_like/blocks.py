@@ -1,12 +1,12 @@
 """Cutting a convolution into blocks of output pixels, whose inputs fit a worker's panel."""
 
-import functools
 from typing import Any
 
 from neurun_py.backends.acl_like.geometry import Geometry
 from neurun_py.backends.acl_like.matrix import PlanarTiling
 from neurun_py.backends.acl_like.product import StripeProduct
-from neurun_py.ir.symbolic import deferred, is_open, smaller
+from neurun_py.ir.symbolic import formula, is_open, larger, search, smaller
+from neurun_py.ir.symbolic.terms import cheapest, select
 from neurun_py.simd import Pointer, ceil_div, maximum, minimum, parameters, round_up, scratch, unrolled
 from neurun_py.simd.kernel import LINE_FLOATS, whole_lines
 
@@ -71,52 +71,54 @@ def choose_band(geometry: Geometry, tiling: PlanarTiling, most: int, parts: int,
     sizes = geometry.rows.size, geometry.columns.size, geometry.batch * geometry.groups, parts
     # Single vectors make up for a tile that is not whole, but at a lower rate.
     grain = min(tiling.pixels, 2 * tiling.lanes) if tiling.may_be_short else tiling.pixels
-    return deferred(_best_band, *sizes, grain, most, halo, unit, OPEN_BANDS_TRIED if is_open(sizes) else BANDS_TRIED)
+    return _best_band(*sizes, grain, most, halo, unit, OPEN_BANDS_TRIED if is_open(sizes) else BANDS_TRIED)
 
 
-@functools.lru_cache(maxsize=4096)
+@search
 def _best_band(
     height: int, width: int, outer: int, parts: int, grain: int, most: int, halo: float, unit: int, tried: int
 ) -> int:
     least = ceil_div(grain, width * unit) * unit
 
     def work(band: int) -> float:
-        whole, rest = divmod(height, band)
+        band = smaller(band, height)
+        whole, rest = height // band, height % band
         full, last = (round_up(rows * width, grain) + halo * width + 2 for rows in (band, rest))
         blocks = outer * (whole + (rest > 0))
-        if blocks < parts:
-            return full / (parts // blocks) + full / 4
-        if outer > 1:
-            return outer * (whole * full + (rest > 0) * last) / parts
-        return max(blocks // parts * full, (blocks - 1) // parts * full + (last if rest else full))
+        sliced = full / larger(parts // blocks, 1) + full / 4
+        many_planes = outer * (whole * full + (rest > 0) * last) / parts
+        one_plane = larger(blocks // parts * full, (blocks - 1) // parts * full + select(rest > 0, last, full))
+        return select(blocks < parts, sliced, select(outer > 1, many_planes, one_plane))
 
     # A short search starts from one worker's share.
     share = ceil_div(height, ceil_div(parts, outer)) if tried < BANDS_TRIED else height
-    bands = range(least, max(least, min(most, share + unit - 1)) + 1, unit)
-    return min(height, min(reversed(bands[-tried:]), key=lambda band: work(min(band, height))))
+    further = larger(0, smaller(most, share + unit - 1) - least) // unit
+    return smaller(height, cheapest(work, least + further * unit, -unit, further + 1, tried))
 
 
 def choose_span(geometry: Geometry, tiling: PlanarTiling, most: int, parts: int) -> int:
     """The columns of a block within a row: whole tiles, and about equally many blocks for each worker."""
     lines = geometry.batch * geometry.groups * geometry.rows.size
-    return deferred(_even_span, geometry.columns.size, lines, parts, tiling.pixels, most)
+    return _even_span(geometry.columns.size, lines, parts, tiling.pixels, most)
 
 
+@formula
 def _even_span(width: int, lines: int, parts: int, pixels: int, most: int) -> int:
     tiles = ceil_div(width, pixels)
-    spans = ceil_div(tiles, max(1, most // pixels))
-    if lines < parts and (tiles >= 2 * parts or tiles % parts == 0):
-        spans += -spans % parts
-    return min(width, ceil_div(tiles, spans) * pixels)
+    spans = ceil_div(tiles, larger(1, most // pixels))
+    shares_a_row = (lines < parts) & ((tiles >= 2 * parts) | (tiles % parts == 0))
+    return smaller(width, ceil_div(tiles, select(shares_a_row, round_up(spans, parts), spans)) * pixels)
 
 
+@formula
 def band_or_span(band: int, span: int, width: int, widest: int) -> tuple[int, int]:
     """The rows and columns of a block. A row that is longer than `widest` is cut."""
-    return (1, span) if width > widest else (band, width)
+    return select(width > widest, 1, band), select(width > widest, span, width)
 
 
+@formula
 def _slices(count: int, stripes: int, parts: int, enough: int) -> int:
-    return 1 if count % parts == 0 or count >= enough * parts else min(stripes, parts)
+    return select((count % parts == 0) | (count >= enough * parts), 1, smaller(stripes, parts))
 
 
 def blocks_of(
@@ -132,7 +134,7 @@ def blocks_of(
     height, width = geometry.rows.size, geometry.columns.size
     bands, spans = ceil_div(height, shape[0]), ceil_div(width, shape[1])
     count, stripes = geometry.batch * geometry.groups * bands * spans, tiling.stripes(geometry)
-    slices = deferred(_slices, count, stripes, parts, enough)
+    slices = _slices(count, stripes, parts, enough)
     panel_size = worker_pitch(panel_size, parts)
     return Blocks(
         count=count * slices,

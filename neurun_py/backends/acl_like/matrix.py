@@ -10,7 +10,7 @@ from neurun_py.backends.acl_like.geometry import Geometry
 from neurun_py.backends.acl_like.product import StripeProduct
 from neurun_py.contract import Options
 from neurun_py.ir import Operand
-from neurun_py.ir.symbolic import Table, deferred, is_open, typical
+from neurun_py.ir.symbolic import OpenTable, is_open, typical
 from neurun_py.kernels import budgets
 from neurun_py.kernels.epilogue import Epilogue
 from neurun_py.kernels.geometry import lanes_within
@@ -187,7 +187,7 @@ def product_of(
 ) -> StripeProduct:
     """`offsets` says where each term lies in the panel: a table, or the pitch of terms that are evenly spaced."""
     spacing: int = 1 if tiling.may_be_short else Fixed(1)
-    if not isinstance(offsets, np.ndarray | Table):
+    if not isinstance(offsets, np.ndarray | OpenTable):
         pitch, offsets = offsets, np.arange(geometry.terms)
         offsets, spacing = (offsets, pitch) if tiling.may_be_short or is_open(pitch) else (offsets * pitch, spacing)
     passes = tiling.passes(geometry)
@@ -196,7 +196,7 @@ def product_of(
         zero = filters.as_matrix(filters.operand.data == 0)
         starts, members, channels, terms = _sparse_tables(zero, geometry.groups, tiling.rows, passes)
         weights = packer.floats(recipe, lambda values: filters.as_matrix(values)[channels, terms], filters.operand)
-        offsets = deferred(np.take, offsets, terms)
+        offsets = offsets.take(terms)
     else:
         members = _in_stripes(np.arange(geometry.channels).reshape(geometry.groups, -1), tiling.rows)
         starts = np.arange(len(members) + 1) * geometry.terms

@@ -1,7 +1,6 @@
 """Max, average and L2 pooling."""
 
 import math
-import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,15 +12,15 @@ from neurun_py.backends.acl_like.sliding import sliding_kernel, sliding_parts, w
 from neurun_py.backends.acl_like.window import LARGEST, ROOT_OF_SQUARES, SUM, WindowFold
 from neurun_py.contract import CompiledStep, Options, buffer
 from neurun_py.ir import Node, ops
-from neurun_py.ir.symbolic import deferred, is_open
+from neurun_py.ir.symbolic import formula, is_open
 from neurun_py.kernels.epilogue import Epilogue
 from neurun_py.kernels.rule import CYCLE, Context, Rule, memory_seconds
-from neurun_py.semantics.pooling import window_counts
+from neurun_py.semantics.pooling import window_count
 from neurun_py.simd import (
     Kernel,
     Pointer,
     Vector,
-    aligned,
+    computed_table,
     convert,
     fold_lanes,
     iota,
@@ -110,15 +109,21 @@ def _covers_plane(node: Node) -> bool:
     return all(is_always(a, b) for a, b in sizes)
 
 
-def _scale_table(op: ops.Pooling, height: int, width: int) -> np.ndarray:
-    return aligned((1 / window_counts(op, (height, width))).astype(np.float32))
+@formula
+def _reciprocal(count: int) -> float:
+    return 1 / count
 
 
-def _scaling(op: Any, image: ops.Pair) -> dict[str, Any]:
+def _window_scale(row: Any, column: Any, op: ops.Pooling, image: ops.Pair) -> Any:
+    return 1 / window_count(row, column, op, image)
+
+
+def _scaling(node: Node) -> dict[str, Any]:
     """What turns sums into means: one factor if all padding counts, or else one for each window."""
+    op: Any = node.op
     if all(map(is_always, op.padding, getattr(op, "counted_padding", ops.NO_PADDING))):
-        return {"scale": deferred(operator.truediv, 1, math.prod(op.window))}
-    return {"scales": deferred(_scale_table, op, *image)}
+        return {"scale": _reciprocal(math.prod(op.window))}
+    return {"scales": computed_table(_window_scale, node.output.shape[2:], np.float32, op, node.inputs[0].shape[2:])}
 
 
 def _build(nodes: Sequence[Node], context: Context) -> CompiledStep:
@@ -127,7 +132,7 @@ def _build(nodes: Sequence[Node], context: Context) -> CompiledStep:
     fold, merge = FOLDS[type(op)]
     x = context.weights.address(nodes[0].inputs[0])
     epilogue, result = epilogue_of(nodes, context)
-    scaling = _scaling(op, (height, width)) if merge is SUM else {}
+    scaling = _scaling(nodes[0]) if merge is SUM else {}
     if not _covers_plane(nodes[0]):
         geometry = geometry_of(nodes[0]).flattened()
         parts = sliding_parts(geometry, context)

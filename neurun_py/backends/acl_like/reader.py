@@ -7,13 +7,13 @@ from typing import Any
 import numpy as np
 
 from neurun_py.backends.acl_like.geometry import Geometry, WindowAxis, is_always, lanes_over
-from neurun_py.ir.symbolic import deferred, is_open, least
+from neurun_py.ir.symbolic import is_open, least
 from neurun_py.simd import (
     SLACK,
     Fixed,
     Pointer,
     Vector,
-    aligned,
+    computed_table,
     convert,
     gather,
     iota,
@@ -110,8 +110,8 @@ def masked_taps(columns: WindowAxis, most: int) -> tuple[bool, ...]:
     return tuple(least(tap - columns.before) < 0 or least(last_inside - tap) < 0 for tap in range(columns.taps))
 
 
-def _blank_row(width: int, padding: float) -> np.ndarray:
-    return aligned(np.full(width + 2 * MARGIN, padding, np.float32))
+def _blank_row(width: int, padding: float) -> Pointer:
+    return computed_table(lambda _: padding, (width + 2 * MARGIN,), np.float32)
 
 
 _shared_blank_row = functools.lru_cache(maxsize=4)(functools.partial(_blank_row, LONGEST_SHARED_ROW))
@@ -130,5 +130,5 @@ def reader_of(geometry: Geometry, padding: float = 0.0, fixed: bool = False) -> 
         stride=(Fixed if columns.stride <= 2 else int)(columns.stride),
         height=geometry.rows.extent,
         width=Fixed(columns.extent) if fixed else columns.extent,
-        blank=_shared_blank_row(padding) if shares else deferred(_blank_row, columns.extent, padding),
+        blank=_shared_blank_row(padding) if shares else _blank_row(columns.extent, padding),
     )

@@ -1,7 +1,7 @@
 """Resize in every mode: along the rows that a band of output needs, and then down the columns."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -11,23 +11,26 @@ from neurun_py.backends.acl_like.geometry import row_lanes
 from neurun_py.backends.acl_like.repeating import repeating_kernel, repeats_of
 from neurun_py.contract import CompiledStep, Options, buffer
 from neurun_py.ir import Node, ops
-from neurun_py.ir.symbolic import deferred, is_open, smaller
+from neurun_py.ir.symbolic import formula, is_open, larger, smaller
+from neurun_py.ir.symbolic.terms import quotient, select, truncated
 from neurun_py.kernels import budgets
 from neurun_py.kernels.epilogue import Epilogue
 from neurun_py.kernels.rule import Context, Rule, memory_seconds
-from neurun_py.semantics.resampling import resize_taps
+from neurun_py.semantics.resampling import has_two_taps, least_tap_index, scale_of, tap_count, tap_index, tap_weight
 from neurun_py.simd import (
     Fixed,
     Kernel,
     Pointer,
     Vector,
-    aligned,
+    any_lane,
     ceil_div,
+    computed_table,
     fma,
     gather,
     load,
     parameters,
     prefetch,
+    round_up,
     routine,
     scratch,
     share,
@@ -35,6 +38,7 @@ from neurun_py.simd import (
     store,
     store_partial,
     unrolled,
+    where,
 )
 from neurun_py.simd.lookup import gather_close
 from neurun_py.simd.ownership import claim
@@ -45,7 +49,9 @@ class Resizing(Kernel):
     lanes: int = static()
     together: int = static()  # the taps of a group: 1 for nearest, which has no weights, and otherwise 2
     one_group: bool = static()
-    close: int  # whether one load holds the pixels that a tap of a vector needs
+    # Whether one load holds the pixels that a tap of a vector needs. Open sizes check that for each vector.
+    is_close: bool = static()
+    checks_closeness: bool = static()
     kept: int  # the lanes that are stored: fewer than all where an open row is shorter than a vector
     x: Pointer
     y: Pointer
@@ -55,29 +61,40 @@ class Resizing(Kernel):
     planes: int
     channels: int
     input_plane: int
+    input_width: int
     height: int
     width: int
     band: int
     bands: int
-    used_rows: Pointer  # the offsets of the input rows that have any use
-    band_starts: Pointer  # for each band, the range of those that it uses
-    band_stops: Pointer
+    # A line is an input row at the output's width. Where taps pass over rows, each tap has a line of its own instead.
+    line_for_each_tap: int
     row_taps: int
-    row_indices: Pointer  # [height, taps], into `used_rows`
+    row_indices: Pointer  # [height, taps]
     row_weights: Pointer
     column_taps: int
-    column_starts: Pointer  # [vectors, taps]
-    column_indices: Pointer  # [vectors, taps, lanes], from the start
+    column_starts: Pointer  # [vectors, taps]: no index of a vector's tap is less
+    column_indices: Pointer  # [vectors, taps, lanes]
     column_weights: Pointer
 
     def run(self, worker: int, workers: int) -> None:
         lines = self.lines + worker * self.lines_size
         first, stop = share(self.bands * self.planes, worker, workers)
+        first_line = last_line = 0
         for number in range(first, stop):
             band, plane = number // self.planes, number % self.planes
-            origin = lines - self.band_starts[band] * self.width
-            _resize_rows(self, self.x + plane * self.input_plane, origin, self.band_starts[band], self.band_stops[band])
-            _resize_columns(self, origin, plane, band * self.band, min((band + 1) * self.band, self.height))
+            top, bottom = band * self.band, min((band + 1) * self.band, self.height)
+            if number == first or plane == 0:
+                first_line = last_line = _line(self, top * self.row_taps)
+                for tap in range(top * self.row_taps, bottom * self.row_taps):
+                    first_line, last_line = min(first_line, _line(self, tap)), max(last_line, _line(self, tap))
+            origin = lines - first_line * self.width
+            _resize_rows(self, self.x + plane * self.input_plane, origin, first_line, last_line + 1)
+            _resize_columns(self, origin, plane, top, bottom)
+
+
+@unrolled
+def _line(kernel: Resizing, tap: Any) -> Any:
+    return where(kernel.line_for_each_tap != 0, tap, kernel.row_indices[tap])
 
 
 def _weighted(kernel: Resizing, total: Vector | None, terms: Sequence[tuple[Vector, Any]]) -> Vector:
@@ -91,8 +108,21 @@ def _weighted(kernel: Resizing, total: Vector | None, terms: Sequence[tuple[Vect
 @unrolled
 def _column_group(kernel: Resizing, first_tap: Any) -> list[tuple[Any, ...]]:
     lanes, taps = kernel.lanes, [first_tap + number for number in range(kernel.together)]
-    tables = kernel.column_indices, kernel.column_weights
-    return [(kernel.column_starts[tap], *[load(table + tap * lanes, lanes) for table in tables]) for tap in taps]
+    weights = kernel.column_weights
+    return [(kernel.column_starts[tap], _picks(kernel, tap), load(weights + tap * lanes, lanes)) for tap in taps]
+
+
+@unrolled
+def _picks(kernel: Resizing, tap: Any) -> Vector:
+    return load(kernel.column_indices + tap * kernel.lanes, kernel.lanes) - kernel.column_starts[tap]
+
+
+@routine
+def _is_close(kernel: Resizing, first_tap: int, taps: int) -> bool:
+    far = 0
+    for tap in range(first_tap, first_tap + taps):
+        far += any_lane(_picks(kernel, tap) >= kernel.lanes)
+    return far == 0
 
 
 @unrolled
@@ -108,7 +138,7 @@ def _from_afar(kernel: Resizing, total: Vector | None, row: Pointer, group: Sequ
 @unrolled
 def _row_group(kernel: Resizing, lines: Pointer, first_tap: Any) -> list[tuple[Any, ...]]:
     taps = [first_tap + number for number in range(kernel.together)]
-    return [(lines + kernel.row_indices[tap] * kernel.width, kernel.row_weights[tap]) for tap in taps]
+    return [(lines + _line(kernel, tap) * kernel.width, kernel.row_weights[tap]) for tap in taps]
 
 
 @unrolled
@@ -132,13 +162,14 @@ def _resize_rows(kernel: Resizing, plane: Pointer, lines: Pointer, first: int, s
     for vector in range(ceil_div(kernel.width, kernel.lanes)):
         column = min(vector * kernel.lanes, kernel.width - kernel.kept)
         leading = _column_group(kernel, vector * taps)
+        close = kernel.is_close or (kernel.checks_closeness and _is_close(kernel, vector * taps, taps))
         for line in range(first, stop):
-            row = plane + kernel.used_rows[line]
+            row = plane + (kernel.row_indices[line] if kernel.line_for_each_tap else line) * kernel.input_width
             prefetch(row + (kernel.input_plane + leading[0][0]))
-            total = _from_near(kernel, None, row, leading) if kernel.close else _from_afar(kernel, None, row, leading)
+            total = _from_near(kernel, None, row, leading) if close else _from_afar(kernel, None, row, leading)
             for tap in range(kernel.together, taps, kernel.together):
                 group = _column_group(kernel, vector * taps + tap)
-                total = _from_near(kernel, total, row, group) if kernel.close else _from_afar(kernel, total, row, group)
+                total = _from_near(kernel, total, row, group) if close else _from_afar(kernel, total, row, group)
             store(lines + (line * kernel.width + column), total)
 
 
@@ -156,59 +187,23 @@ def _resize_columns(kernel: Resizing, lines: Pointer, plane: int, first: int, st
             _finish(kernel, total, image, channel, row * kernel.width + column)
 
 
-class ColumnTables(NamedTuple):
-    close: int
-    column_taps: int
-    column_starts: Pointer
-    column_indices: Pointer
-    column_weights: Pointer
-
-
-class RowTables(NamedTuple):
-    band: int
-    bands: int
-    used_rows: Pointer
-    band_starts: Pointer
-    band_stops: Pointer
-    row_taps: int
-    row_indices: Pointer
-    row_weights: Pointer
-
-
-def _column_tables(op: ops.Resize, input_width: int, lanes: int) -> ColumnTables:
+def _along_row(vector: Any, tap: Any, lane: Any, of_tap: Any, op: ops.Resize, input_width: int, lanes: int) -> Any:
     """The last vector moves back to end with the row. One that is longer than the row repeats its last pixel."""
     width = op.size[1]
-    places = np.minimum(np.arange(0, width, lanes), max(0, width - lanes))[:, None] + np.arange(lanes)
-    columns, weights = (
-        table[np.minimum(places, width - 1)].swapaxes(1, 2) for table in resize_taps(op, 1, input_width)
-    )
-    starts = columns.min(axis=2)
-    columns = (columns - starts[..., None]).astype(np.int32)
-    return ColumnTables(int(columns.max() < lanes), columns.shape[1], *map(aligned, (starts, columns, weights)))
+    return of_tap(smaller(smaller(vector * lanes, larger(0, width - lanes)) + lane, width - 1), tap, op, 1, input_width)
 
 
-def _row_tables(op: ops.Resize, input_height: int, input_width: int, parts: int) -> tuple[RowTables, int]:
-    """With the most input rows that a band uses."""
-    height, width = op.size
-    rows, weights = resize_taps(op, 0, input_height)
-    used, rows = np.unique(rows, return_inverse=True)
-    rows = rows.reshape(height, -1)
-    bands = ceil_div(4 * width * len(used), budgets.PLANAR_RESIZE_BAND)
-    band = ceil_div(height, bands + -bands % parts)
-    firsts = np.arange(0, height, band)
-    starts = np.minimum.reduceat(rows.min(axis=1), firsts)
-    stops = np.maximum.reduceat(rows.max(axis=1), firsts) + 1
-    tables = RowTables(
-        band=band,
-        bands=len(firsts),
-        used_rows=aligned(used * input_width),
-        band_starts=aligned(starts),
-        band_stops=aligned(stops),
-        row_taps=rows.shape[1],
-        row_indices=aligned(rows),
-        row_weights=aligned(weights),
-    )
-    return tables, int((stops - starts).max())
+@formula
+def _bands(height: int, width: int, input_height: int, taps: int, scale: float, parts: int) -> tuple[int, int, int]:
+    """The rows of a band, whether each tap has a line of its own, and the most lines that a band uses."""
+    line_for_each_tap = height * taps < input_height
+    bands = ceil_div(4 * width * smaller(height * taps, input_height), budgets.PLANAR_RESIZE_BAND)
+    band = ceil_div(height, round_up(bands, parts))
+    # No coordinates move further from one output to the next, and no float32 position is off by more than `error`.
+    step = larger(quotient(1, scale), input_height / larger(height - 1, 1))
+    error = (height * step + 2 * input_height) / (1 << 20)
+    spanned = truncated(smaller(band * step + error + taps + 1, input_height))
+    return band, line_for_each_tap, select(line_for_each_tap, band * taps, spanned)
 
 
 def _build(nodes: Sequence[Node], context: Context) -> CompiledStep:
@@ -220,16 +215,25 @@ def _build(nodes: Sequence[Node], context: Context) -> CompiledStep:
         return CompiledStep([repeating_kernel(nodes, repeats, parts, context)], method="repeated pixels")
     lanes = row_lanes(width)
     kept = smaller(lanes, width)
-    columns = deferred(_column_tables, op, input_width, lanes)
-    rows, lines = deferred(_row_tables, op, input_height, input_width, parts)
+    taps = tap_count(op, 0, input_height), tap_count(op, 1, input_width)
+    column_starts, column_indices, column_weights = (
+        computed_table(_along_row, (ceil_div(width, lanes), taps[1], count), dtype, of_tap, op, input_width, lanes)
+        for of_tap, count, dtype in (
+            (least_tap_index, 1, np.int64),
+            (tap_index, lanes, np.int32),
+            (tap_weight, lanes, np.float32),
+        )
+    )
+    is_fixed = not is_open(column_indices)
+    band, line_for_each_tap, lines = _bands(height, width, input_height, taps[0], scale_of(op, 0, input_height), parts)
     lines_size = worker_pitch(lines * width + lanes - kept, parts)
-    taps = rows.row_taps, columns.column_taps
-    has_two_taps = op.mode == "nearest" or (op.mode == "linear" and not op.antialias)
     epilogue, result = epilogue_of(nodes, context)
     kernel = Resizing(
         lanes=lanes,
         together=1 if op.mode == "nearest" else 2,
-        one_group=has_two_taps or (not is_open(taps) and max(taps) <= 2),
+        one_group=has_two_taps(op) or (not is_open(taps) and max(taps) <= 2),
+        is_close=is_fixed and bool((column_indices - column_starts).max() < lanes),
+        checks_closeness=not is_fixed,
         kept=Fixed(kept),
         x=context.weights.address(nodes[0].inputs[0]),
         y=buffer(result),
@@ -239,10 +243,19 @@ def _build(nodes: Sequence[Node], context: Context) -> CompiledStep:
         planes=planes,
         channels=channels,
         input_plane=input_height * input_width,
+        input_width=input_width,
         height=height,
         width=width,
-        **rows._asdict(),
-        **columns._replace(close=Fixed(columns.close))._asdict(),
+        band=band,
+        bands=ceil_div(height, band),
+        line_for_each_tap=line_for_each_tap,
+        row_taps=taps[0],
+        row_indices=computed_table(tap_index, (height, taps[0]), np.int64, op, 0, input_height),
+        row_weights=computed_table(tap_weight, (height, taps[0]), np.float32, op, 0, input_height),
+        column_taps=taps[1],
+        column_starts=column_starts,
+        column_indices=column_indices,
+        column_weights=column_weights,
         parts=parts,
     )
     return CompiledStep([kernel])

@@ -5,7 +5,8 @@ from typing import Any
 from neurun_py.backends.acl_like.geometry import Geometry, WindowAxis, lanes_over
 from neurun_py.backends.acl_like.reader import masked_taps, reader_of
 from neurun_py.backends.acl_like.window import Window, WindowFold
-from neurun_py.ir.symbolic import deferred, is_open, larger, smaller, typical
+from neurun_py.ir.symbolic import formula, is_open, larger, smaller, typical
+from neurun_py.ir.symbolic.terms import select
 from neurun_py.kernels.epilogue import Epilogue
 from neurun_py.kernels.rule import BYTES_PER_SECOND, MACS_PER_SECOND, STEP_SECONDS, Context
 from neurun_py.simd import LANES, Fixed, Kernel, Pointer, call, ceil_div, parameters, round_up, share
@@ -43,10 +44,11 @@ class Sliding(Kernel):
             call(self.window, y, self.plane, image, first_channel, stop_channel, row, stop_row)
 
 
+@formula
 def _rows_for_a_worker(batch: int, height: int, width: int, parts: int) -> int:
     """Workers divide the rows of an image where there are enough, so that each keeps its own from layer to layer."""
     rows = ceil_div(height, parts)
-    return rows if batch < parts and rows >= 4 and rows * width >= LEAST_PIXELS_FOR_A_WORKER else height
+    return select((batch < parts) & (rows >= 4) & (rows * width >= LEAST_PIXELS_FOR_A_WORKER), rows, height)
 
 
 def tile_height(geometry: Geometry, parts: int = 1) -> int:
@@ -135,9 +137,7 @@ def sliding_parts(geometry: Geometry, context: Context) -> int:
 
 
 def sliding_kernel(window: Window, y: Pointer, geometry: Geometry, parts: int) -> Kernel:
-    band = larger(
-        window.least_rows, deferred(_rows_for_a_worker, geometry.batch, window.height, geometry.columns.size, parts)
-    )
+    band = larger(window.least_rows, _rows_for_a_worker(geometry.batch, window.height, geometry.columns.size, parts))
     return Sliding(
         window=window,
         y=y,

@@ -14,7 +14,8 @@ from neurun_py.backends.acl_like.geometry import Geometry, WindowAxis, row_lanes
 from neurun_py.backends.acl_like.matrix import Destination, Filters, choose_tiling
 from neurun_py.contract import CompiledStep, Options, buffer
 from neurun_py.ir import Node, ops
-from neurun_py.ir.symbolic import deferred, is_open, settled, smaller
+from neurun_py.ir.symbolic import is_open, larger, settled, smaller
+from neurun_py.ir.symbolic.terms import select
 from neurun_py.kernels.epilogue import Epilogue
 from neurun_py.kernels.matmul.packing import needs_float_layer
 from neurun_py.kernels.rule import Context, Rule, memory_seconds
@@ -25,6 +26,7 @@ from neurun_py.simd import (
     Pointer,
     aligned,
     ceil_div,
+    computed_table,
     gather,
     load,
     parameters,
@@ -87,7 +89,11 @@ class Phases(NamedTuple):
 
     def offsets(self, phase_pitch: int, pitch: int) -> Pointer:
         """Where each output lies among the results of the phases."""
-        return deferred(_offsets, self.size, self.stride, self.crop, self.remainders, phase_pitch, pitch)
+        period = smaller(self.stride, self.size)
+        shape = ceil_div(larger(self.size, LANES), period), period  # a gather takes a whole vector of offsets
+        last = (self.size - 1) // self.stride
+        arguments = last, self.stride, self.crop, self.remainders, phase_pitch, pitch
+        return computed_table(_offset, shape, np.int64, *arguments)
 
     @property
     def alike(self) -> bool:
@@ -95,15 +101,15 @@ class Phases(NamedTuple):
         return len({axis._replace(picks=range(axis.taps)) for axis in self.axes}) == 1
 
 
-def _offsets(
-    size: int, stride: int, crop: int, remainders: tuple[int, ...], phase_pitch: int, pitch: int
-) -> np.ndarray:
-    slots = {remainder: slot for slot, remainder in enumerate(remainders)}
-    places = range(crop % stride, crop % stride + min(stride, size))
-    period = [slots.get(place % stride, len(slots)) * phase_pitch + place // stride * pitch for place in places]
-    offsets = np.zeros(max(size, LANES), np.int64)  # a gather takes a whole vector of them
-    offsets[:size] = np.add.outer(np.arange(ceil_div(size, stride)) * pitch, period).ravel()[:size]
-    return aligned(offsets)
+def _offset(
+    turn: Any, step: Any, last: int, stride: int, crop: int, remainders: tuple[int, ...], phase_pitch: int, pitch: int
+) -> Any:
+    """Of output `turn * stride + step`."""
+    place = step + crop % stride
+    phase = len(remainders)
+    for number, remainder in enumerate(remainders):
+        phase = select(place % stride == remainder, number, phase)
+    return smaller(turn, last) * pitch + (phase * phase_pitch + place // stride * pitch)
 
 
 def _phases(extent: int, size: int, window: int, stride: int, dilation: int, crop: int) -> Phases:

@@ -4,7 +4,6 @@ A strip of the panel holds one channel as one column of taps sees it: padded, st
 Taps that lie whole output rows apart share a strip, so a 3x3 window copies its input three times, not nine.
 """
 
-import functools
 import itertools
 from typing import Any
 
@@ -15,7 +14,8 @@ from neurun_py.backends.acl_like.geometry import Geometry, WindowAxis, is_always
 from neurun_py.backends.acl_like.matrix import Destination, Filters, PlanarTiling, product_of
 from neurun_py.backends.acl_like.product import StripeProduct
 from neurun_py.backends.acl_like.reader import Reader, masked_taps, reader_of
-from neurun_py.ir.symbolic import deferred, larger, typical
+from neurun_py.ir.symbolic import from_function, larger, typical
+from neurun_py.ir.symbolic.terms import item_at
 from neurun_py.kernels import budgets
 from neurun_py.kernels.matmul.packing import Packer
 from neurun_py.simd import (
@@ -123,10 +123,8 @@ def _row_strips(rows: WindowAxis, band: int) -> tuple[list[int], list[int], list
     return [top - rows.before for top in tops], extras, [firsts[strip] + line for strip, line in homes]
 
 
-@functools.lru_cache(maxsize=256)
-def _term_offsets(depth: int, pitch: int, column_taps: int, column_pitch: int, *row_offsets: int) -> np.ndarray:
-    taps = [row + column * column_pitch for row in row_offsets for column in range(column_taps)]
-    return np.add.outer(np.arange(depth) * pitch, np.array(taps, np.int64)).ravel()
+def _term_offset(channel: Any, row: Any, column: Any, pitch: int, row_offsets: list[int], column_pitch: int) -> Any:
+    return channel * pitch + (item_at(row, row_offsets) + column * column_pitch)
 
 
 def unfolded_vectors(geometry: Geometry) -> float:
@@ -145,7 +143,7 @@ def _block_shape(geometry: Geometry, tiling: PlanarTiling, parts: int) -> tuple[
         return 1, span
     halo = (rows.taps - 1) * 4 / (tiling.stripes(geometry) * tiling.rows)
     band = choose_band(geometry, tiling, ceil_div(pixels, width), parts, halo)
-    return deferred(band_or_span, band, span, width, 2 * pixels)
+    return band_or_span(band, span, width, 2 * pixels)
 
 
 def unfolding_kernel(
@@ -163,7 +161,8 @@ def unfolding_kernel(
     masked = masked_taps(columns, MOST_UNROLLED_TAPS)
     column_pitch = odd_lines(sum(band + extra for extra in extras) * span + larger(0, LANES - span))
     pitch = odd_lines(max(1, columns.taps) * column_pitch)
-    terms = deferred(_term_offsets, depth, pitch, columns.taps, column_pitch, *[line * span for line in tap_lines])
+    shape, row_offsets = (depth, len(tap_lines), columns.taps), [line * span for line in tap_lines] or [0]
+    terms = from_function(_term_offset, shape, np.int64, pitch, row_offsets, column_pitch)
     product = product_of(geometry, tiling, filters, terms, target, packer)
     return Unfolding(
         product=product,

@@ -19,7 +19,7 @@ from neurun_py.backends.acl_like.winograd_transforms import (
     PlanarOutputTransform,
 )
 from neurun_py.ir import ops
-from neurun_py.ir.symbolic import deferred, is_open, larger, typical
+from neurun_py.ir.symbolic import is_open, larger, typical
 from neurun_py.kernels import budgets
 from neurun_py.kernels.epilogue import Epilogue
 from neurun_py.kernels.matmul.packing import Packer
@@ -96,7 +96,7 @@ def scheme_of(geometry: Geometry, parts: int = 1) -> PlanarScheme | None:
 
     def shape_for(tiling: PlanarTiling) -> tuple[int, int]:
         band, span = choose_band(grid, tiling, most // columns.size, parts), choose_span(grid, tiling, most, parts)
-        return deferred(band_or_span, band, span, columns.size, 2 * most)
+        return band_or_span(band, span, columns.size, 2 * most)
 
     tiling = fit_tiling(_products(grid), 1.0, lambda tiling: math.prod(shape_for(tiling)))
     return PlanarScheme(grid, tiling, shape_for(tiling))

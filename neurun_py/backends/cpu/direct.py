@@ -8,7 +8,8 @@ import numpy as np
 
 from neurun_py.contract import CompiledStep, buffer
 from neurun_py.ir import Node, ops
-from neurun_py.ir.symbolic import deferred, is_open, larger, reaches, typical
+from neurun_py.ir.symbolic import formula, is_open, larger, reaches, smaller, typical
+from neurun_py.ir.symbolic.terms import select
 from neurun_py.ir.tensor import FLOAT32
 from neurun_py.kernels import budgets
 from neurun_py.kernels.epilogue import Epilogue, build_epilogue
@@ -185,8 +186,8 @@ def sweep_kernel(
     )
     # Each band passes over all the weights, so it may be as large as those.
     band_bytes = max(budgets.PADDED_BAND, 4 * gemm.groups * gemm.channels * gemm.depth)
-    bands = (_bands, *sweep.size, sweep.stride[0], reach, pitch, unit, band_bytes)
-    band_pixels, band_size = deferred(*bands) if padded else (plane, 0)
+    sizes = (*sweep.size, sweep.stride[0], reach, pitch, unit, band_bytes)
+    band_pixels, band_size = _bands(*sizes) if padded else (plane, 0)
     parts, division = gemm.division(packer.context, unit)
     return Convolve(
         parts=parts,
@@ -209,11 +210,12 @@ def sweep_kernel(
     )
 
 
+@formula
 def _bands(height: int, width: int, stride: int, reach: int, pitch: int, unit: int, nbytes: int) -> tuple[int, int]:
     """The output pixels of a band, and the floats of padded input that it reads."""
-    rows = min(height, max(reach, nbytes // (4 * pitch * stride)))
-    pixels = height * width if rows == height else max(1, rows * width // unit) * unit
-    spanned_rows = min(height, ceil_div(pixels - 1, width) + 1)
+    rows = smaller(height, larger(reach, nbytes // (4 * pitch * stride)))
+    pixels = select(rows == height, height * width, larger(1, rows * width // unit) * unit)
+    spanned_rows = smaller(height, ceil_div(pixels - 1, width) + 1)
     return pixels, whole_lines(((spanned_rows - 1) * stride + reach) * pitch + LANES)
 
 

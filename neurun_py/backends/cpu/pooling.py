@@ -12,7 +12,7 @@ from neurun_py.kernels.epilogue import Epilogue, build_epilogue, channel_epilogu
 from neurun_py.kernels.functions import greater_of
 from neurun_py.kernels.geometry import lanes_within
 from neurun_py.kernels.rule import MACS_PER_SECOND, Context, Rule, memory_seconds
-from neurun_py.semantics.pooling import axis_counts
+from neurun_py.semantics.pooling import axis_count
 from neurun_py.simd import (
     Kernel,
     Pointer,
@@ -123,11 +123,8 @@ def vector_run(channels: int) -> tuple[int, int]:
     return lanes, min(counts, key=lambda count: ceil_div(channels, count * lanes) * (count + 2))
 
 
-def _counts(op: ops.Pooling, axis: int, extent: int) -> np.ndarray:
-    return axis_counts(op, axis, extent).astype(np.float32)
-
-
-def _axis(op: ops.Pooling, axis: int, extent: int, pitch: int) -> PoolAxis:
+def _axis(op: ops.Pooling, axis: int, extent: int, size: int, pitch: int) -> PoolAxis:
+    is_mean = not isinstance(op, ops.MaxPool2D)
     return PoolAxis(
         extent=extent,
         pitch=pitch,
@@ -135,7 +132,7 @@ def _axis(op: ops.Pooling, axis: int, extent: int, pitch: int) -> PoolAxis:
         dilation=op.dilation[axis],
         reach=(op.window[axis] - 1) * op.dilation[axis] + 1,
         padding=op.padding[2 * axis],
-        counts=None if isinstance(op, ops.MaxPool2D) else computed_table(_counts, op, axis, extent),
+        counts=computed_table(axis_count, (size,), np.float32, op, axis, extent) if is_mean else None,
     )
 
 
@@ -159,8 +156,8 @@ def _build(nodes: Sequence[Node], context: Context) -> CompiledStep:
         epilogue=epilogue,
         x=context.weights.address(node.inputs[0]),
         y=buffer(result),
-        rows=_axis(op, 0, height, width * channels),
-        columns=_axis(op, 1, width, channels),
+        rows=_axis(op, 0, height, output_height, width * channels),
+        columns=_axis(op, 1, width, output_width, channels),
         images=images,
         image_size=height * width * channels,
         height=output_height,

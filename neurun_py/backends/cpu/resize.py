@@ -8,16 +8,16 @@ import numpy as np
 
 from neurun_py.contract import CompiledStep, buffer
 from neurun_py.ir import Node, ops
-from neurun_py.ir.symbolic import deferred, is_open
+from neurun_py.ir.symbolic import is_open
 from neurun_py.kernels.epilogue import Epilogue, build_epilogue, channel_epilogue_nodes
 from neurun_py.kernels.geometry import lanes_within
 from neurun_py.kernels.rule import Context, Rule, memory_seconds, needs_float32
-from neurun_py.semantics.resampling import resize_taps
+from neurun_py.semantics.resampling import resize_taps, tap_count, tap_index, tap_weight
 from neurun_py.simd import (
     Kernel,
     Pointer,
     Vector,
-    aligned,
+    computed_table,
     convert,
     fma,
     load,
@@ -112,9 +112,8 @@ def _finish(kernel: ResizeKernel, value: Vector, pixel: Any, channel: Any) -> No
     store(kernel.y + pixel * kernel.channels + channel, kernel.epilogue.interleaved(value, pixel, channel))
 
 
-def _tables(op: ops.Resize, axis: int, extent: int, pitch: int) -> tuple[int, np.ndarray, np.ndarray]:
-    indices, weights = resize_taps(op, axis, extent)
-    return indices.shape[1], indices * pitch, weights
+def _offset(output: Any, tap: Any, op: ops.Resize, axis: int, extent: int, pitch: int) -> Any:
+    return tap_index(output, tap, op, axis, extent) * pitch
 
 
 def _repeats(op: ops.Resize, axis: int, extent: int, times: int) -> bool:
@@ -131,9 +130,11 @@ def _taps(op: ops.Resize, axis: int, extent: int, pitch: int) -> Taps:
     times = op.size[axis] // extent
     if _repeats(op, axis, extent, times):
         return Taps(count=1, offsets=None, weights=None, shift=times.bit_length() - 1, pitch=pitch)
-    count, *tables = deferred(_tables, op, axis, extent, pitch)
-    offsets, weights = (each if is_open(each) else aligned(each) for each in tables)
-    return Taps(count=count, offsets=offsets, weights=weights)
+    shape = op.size[axis], tap_count(op, axis, extent)
+    offsets = computed_table(_offset, shape, np.int64, op, axis, extent, pitch)
+    return Taps(
+        count=shape[1], offsets=offsets, weights=computed_table(tap_weight, shape, np.float32, op, axis, extent)
+    )
 
 
 def _build(nodes: Sequence[Node], context: Context) -> CompiledStep:

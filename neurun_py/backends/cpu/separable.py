@@ -21,7 +21,8 @@ from neurun_py.backends.cpu.depthwise import (
 from neurun_py.backends.cpu.geometry import is_pointwise
 from neurun_py.contract import CompiledStep, buffer
 from neurun_py.ir import Node, Operand, ops
-from neurun_py.ir.symbolic import deferred, smaller, typical
+from neurun_py.ir.symbolic import larger, search, smaller, typical
+from neurun_py.ir.symbolic.terms import cheapest
 from neurun_py.ir.tensor import FLOAT32
 from neurun_py.kernels import budgets
 from neurun_py.kernels.epilogue import LONGEST, build_epilogue, channel_epilogue_nodes
@@ -266,7 +267,7 @@ def _build(nodes: Sequence[Node], context: Context) -> CompiledStep:
 
     stride, reach = node.op.stride[0], (node.inputs[1].shape[1] - 1) * node.op.dilation[0] + 1
     tile = project.rows if project else 1
-    band_rows = deferred(_band_rows, output_height, output_width, channels, tile) if before or after else output_height
+    band_rows = _band_rows(output_height, output_width, channels, tile) if before or after else output_height
     band_rows = round_up(band_rows, unit)
     ring_rows = smaller(height, (band_rows - 1) * stride + reach) if before else height
     ring_size = whole_lines(ring_rows * width * channels) if before else 0
@@ -305,15 +306,15 @@ def _build(nodes: Sequence[Node], context: Context) -> CompiledStep:
     return CompiledStep([*packer.kernels, kernel], method=", ".join(stages))
 
 
-@functools.lru_cache(maxsize=4096)
+@search
 def _band_rows(height: int, width: int, channels: int, tile: int) -> int:
     """About what the first-level cache holds, and a number of pixels that tiles cover with little to spare."""
-    rows = min(height, max(budgets.SEPARABLE_BAND // (4 * width * channels), ceil_div(LEAST_BAND_PIXELS, width)))
+    rows = smaller(height, larger(budgets.SEPARABLE_BAND // (4 * width * channels), ceil_div(LEAST_BAND_PIXELS, width)))
 
     def tiles(rows: int) -> int:
         return height // rows * ceil_div(rows * width, tile) + ceil_div(height % rows * width, tile)
 
-    return min(range(rows, min(height, rows + 2) + 1), key=lambda count: tiles(count) * (1 + 0.02 * (count - rows)))
+    return cheapest(lambda count: tiles(count) * (1 + 0.02 * (count - rows)), rows, 1, height - rows + 1, 3)
 
 
 RULES = (

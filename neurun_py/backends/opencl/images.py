@@ -12,7 +12,7 @@ from neurun_py.backends.opencl.rules import builds, is_float, wrong_type
 from neurun_py.backends.opencl.steps import Builder
 from neurun_py.ir import Node, ops
 from neurun_py.ir.graph import is_bytes
-from neurun_py.semantics.pooling import axis_counts
+from neurun_py.semantics.pooling import axis_count
 from neurun_py.semantics.quantized.resampling import FRACTION_BITS, bilinear_taps
 from neurun_py.semantics.resampling import resize_taps
 
@@ -55,7 +55,8 @@ def pool(b: Builder, op: ops.Pooling, node: Node, _: Sequence[Node]) -> None:
     (x,), y = node.inputs, node.output
     fields = {"function": _POOLINGS[type(op)], "window": window(node, op.window), "x": quantization.encoding(x)}
     bounds = quantization.bounds(y, op.clamp) if is_bytes(x) else dict(zip(("low", "high"), op.clamp, strict=True))
-    counts = np.concatenate([axis_counts(op, axis, x.shape[1 + axis]) for axis in (0, 1)]).astype(np.int32)
+    along = [axis_count(np.arange(node.output.shape[1 + axis]), op, axis, x.shape[1 + axis]) for axis in (0, 1)]
+    counts = np.concatenate(along).astype(np.int32)
     buffers = [b.read(x), b.write(y), b.table(counts)]
     b.launch(IMAGES[is_bytes(x)], "pool", {**fields, **bounds, **_sizes(b, node)}, buffers, ROWS=b.tiles.rows)
 

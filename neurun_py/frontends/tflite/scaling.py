@@ -13,7 +13,8 @@ from neurun_py.frontends.tflite.importer import Site
 from neurun_py.frontends.unsupported import Unsupported
 from neurun_py.ir import Operand, Rescale, Rounding, TensorType, ops
 from neurun_py.ir.ops import InvalidOperation, require
-from neurun_py.ir.symbolic import deferred
+from neurun_py.ir.symbolic import formula, larger, smaller
+from neurun_py.ir.symbolic.terms import exponent_of, power_of_two, truncated
 from neurun_py.ir.tensor import INT16
 from neurun_py.semantics.elementwise import round_away
 from neurun_py.semantics.quantized.rescaling import LARGEST_FACTOR, for_wide_totals
@@ -148,10 +149,12 @@ def summation_rescale(x: Operand, output: TensorType, count: int) -> Rescale | N
         return None
     require(x.dtype == output.dtype, "its input and output differ in type")
     whole = rescale([scale_of(x) / scale_of(output)])
-    multiplier, shift = deferred(_divided, *whole.multipliers, *whole.shifts, count)
+    multiplier, shift = _divided(whole.multipliers[0], whole.shifts[0], count)
     return Rescale((multiplier,), (shift,))
 
 
+@formula
 def _divided(multiplier: int, shift: int, count: int) -> tuple[int, int]:
-    headroom = min(max(count, 1).bit_length() - 1, 32, 31 + shift)
-    return (multiplier << headroom) // max(count, 1), shift - headroom
+    count = larger(count, 1)
+    headroom = smaller(exponent_of(count), 32, 31 + shift)
+    return multiplier * truncated(power_of_two(headroom)) // count, shift - headroom

@@ -8,7 +8,8 @@ is still right, and only narrows the range. These keep it wide:
     typical(x)          a plain number, for a choice that is right whichever way it goes
     smaller, larger     `min` and `max` without a guard
     least, divides      what is known to hold over the whole range, without a guard
-    deferred(f, ...)    any pure function, called again whenever the shapes change
+    @formula            a function without branches, in the operations of `terms`, which each binding evaluates
+    from_function       a table whose elements are such a function of their indices
 
 `a == b` says whether the two are equal over the whole range, so what follows `!=` must hold for equal values too.
 Only 0, 1 and -1 are told apart by a guard. `equal(a, b)` always is.
@@ -18,7 +19,6 @@ from neurun_py.ir.symbolic.dim import (
     Dim,
     Estimate,
     Real,
-    Table,
     deciding,
     divides,
     equal,
@@ -27,7 +27,8 @@ from neurun_py.ir.symbolic.dim import (
     reaches,
     smaller,
 )
-from neurun_py.ir.symbolic.nested import deferred, is_open, settled, substituted, typical
+from neurun_py.ir.symbolic.formulas import OpenTable, formula, from_function, search
+from neurun_py.ir.symbolic.nested import is_open, settled, substituted, typical
 from neurun_py.ir.symbolic.ranges import ShapeRange, Sizes
 from neurun_py.ir.symbolic.tape import Tape
 from neurun_py.ir.symbolic.trace import Symbolic, Trace
@@ -35,21 +36,23 @@ from neurun_py.ir.symbolic.trace import Symbolic, Trace
 __all__ = [
     "Dim",
     "Estimate",
+    "OpenTable",
     "Real",
     "ShapeRange",
     "Sizes",
     "Symbolic",
-    "Table",
     "Tape",
     "Trace",
     "deciding",
-    "deferred",
     "divides",
     "equal",
+    "formula",
+    "from_function",
     "is_open",
     "larger",
     "least",
     "reaches",
+    "search",
     "settled",
     "smaller",
     "substituted",

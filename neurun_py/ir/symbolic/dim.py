@@ -1,6 +1,7 @@
-"""The kinds of symbolic value: whole numbers, floats, estimates of time, and tables."""
+"""The kinds of symbolic value: whole numbers, floats, and estimates of time."""
 
 import contextvars
+import functools
 import math
 import operator
 from collections.abc import Callable, Iterator
@@ -11,7 +12,8 @@ import numpy as np
 
 from neurun_py.ir.symbolic import polynomial
 from neurun_py.ir.symbolic.polynomial import Polynomial
-from neurun_py.ir.symbolic.trace import Symbolic, Trace
+from neurun_py.ir.symbolic.terms import Formula, bits_of, extreme
+from neurun_py.ir.symbolic.trace import FLOOR_QUOTIENT, Symbolic, Trace
 
 _deciding = contextvars.ContextVar("deciding", default=False)
 
@@ -27,10 +29,13 @@ def deciding() -> Iterator[None]:
 
 
 def _estimating(function: Callable[[Any, Any], Any], swap: bool = False) -> Callable[..., Any]:
+    formula = Formula.of(function)
+
     def method(self: Symbolic, other: Any) -> Any:
         if not isinstance(other, Dim | Estimate | int | float | np.number):
             return NotImplemented
-        return Estimate(self.trace, self.trace.apply(function, (other, self) if swap else (self, other)))
+        other = other.item() if isinstance(other, np.number) else other
+        return Estimate(self.trace, self.trace.apply(formula, (other, self) if swap else (self, other)))
 
     return method
 
@@ -42,7 +47,7 @@ def _by_typical(compare: Callable[[Any, Any], bool]) -> Callable[..., bool]:
 class Estimate(Symbolic):
     """What a `Dim` and a float give: a cost. Costs only rank choices, so they compare by their typical values.
 
-    It never converts to a number, lest a typical value reach a kernel. An exact float comes from `deferred`.
+    It never converts to a number, lest a typical value reach a kernel. An exact float comes from a `formula`.
     """
 
     __slots__ = ()
@@ -65,6 +70,8 @@ class Estimate(Symbolic):
 def _arithmetic(
     exact: Callable[[Trace, Polynomial, Polynomial], Polynomial], inexact: Any = None, swap: bool = False
 ) -> Callable[..., Any]:
+    estimate = inexact and _estimating(inexact, swap)
+
     def method(self: "Dim", other: Any) -> Any:
         trace = self.trace
         key = method, self.terms, other.terms if type(other) is Dim else other if type(other) is int else None
@@ -72,7 +79,7 @@ def _arithmetic(
             return trace.results[key]
         terms = _terms_of(other)
         if terms is None:
-            return _estimating(inexact, swap)(self, other) if inexact else NotImplemented
+            return estimate(self, other) if estimate else NotImplemented
         own = trace.simplified(self.terms)
         result = dim_of(trace, exact(trace, terms, own) if swap else exact(trace, own, terms))
         if key[-1] is not None:
@@ -109,7 +116,7 @@ def _floor_quotient(trace: Trace, p: Polynomial, q: Polynomial) -> Polynomial:
     variable_part, size = polynomial.split_constant(q)
     if variable_part or size <= 0:
         exact = polynomial.exact_quotient(p, q) if q else None
-        return trace.apply(operator.floordiv, (dim_of(trace, p), dim_of(trace, q))) if exact is None else exact
+        return trace.apply(FLOOR_QUOTIENT, (dim_of(trace, p), dim_of(trace, q))) if exact is None else exact
     part, offset = polynomial.split_constant(p)
     whole = polynomial.total([((), offset // size), *[(each, c // size) for each, c in part if c % size == 0]])
     part, offset = tuple([term for term in part if term[1] % size]), offset % size
@@ -122,7 +129,7 @@ def _floor_quotient(trace: Trace, p: Polynomial, q: Polynomial) -> Polynomial:
     common = math.gcd(factor, size)
     part, offset, size = polynomial.scale(unit, factor // common), offset // common, size // common
     inner = trace.variables[part[0][0][0]]
-    if part == polynomial.variable(part[0][0][0]) and inner.function is operator.floordiv:
+    if part == polynomial.variable(part[0][0][0]) and inner.formula is FLOOR_QUOTIENT:
         dividend, divisor = inner.arguments
         if isinstance(divisor, int) and divisor > 0:  # strides compose
             merged = polynomial.add(dividend.terms, polynomial.constant(offset * divisor))
@@ -131,7 +138,7 @@ def _floor_quotient(trace: Trace, p: Polynomial, q: Polynomial) -> Polynomial:
     low, high = (bound // size if math.isfinite(bound) else bound for bound in trace.bounds(rest))
     if low == high:
         return polynomial.add(whole, polynomial.constant(int(low)))
-    quotient = trace.apply(operator.floordiv, (Dim(trace, rest), size), (rest, size), (low, high))
+    quotient = trace.apply(FLOOR_QUOTIENT, (Dim(trace, rest), size), (low, high))
     remainder = polynomial.subtract(rest, polynomial.scale(quotient, size))
     trace.state_not_negative(remainder)
     trace.state_not_negative(polynomial.subtract(polynomial.constant(size - 1), remainder))
@@ -199,6 +206,7 @@ class Dim(Symbolic):
 
     def __index__(self) -> int:
         value: int = self.example
+        self.trace.note_pinned(self.trace.simplified(self.terms))
         bool(self - value)  # for its guard
         return value
 
@@ -209,7 +217,7 @@ class Dim(Symbolic):
 
 
 class Real(Symbolic):
-    """An exact float. Kernels take it as a parameter, and `deferred` computes with it. Any other use pins it."""
+    """An exact float. Kernels take it as a parameter, and a `formula` computes with it. Any other use pins it."""
 
     __slots__ = ()
 
@@ -219,11 +227,12 @@ class Real(Symbolic):
 
     def __float__(self) -> float:
         value = float(self.example)
-        bool(Dim(self.trace, self.trace.apply(_is_same_float, (self, value))))
+        self.trace.note_pinned(self.terms)
+        self._compare(_has_bits, bits_of(value))  # for its guard
         return value
 
     def _compare(self, compare: Callable[[Any, Any], bool], other: Any) -> bool:
-        return bool(Dim(self.trace, self.trace.apply(compare, (self, other))))
+        return bool(Dim(self.trace, self.trace.apply(Formula.of(compare), (self, other))))
 
     def __lt__(self, other: Any) -> bool:
         return self._compare(operator.lt, other)
@@ -241,18 +250,8 @@ class Real(Symbolic):
         return self._compare(operator.ne, 0)
 
 
-class Table(Symbolic):
-    """An array that `deferred` computes. A kernel takes it as a pointer."""
-
-    __slots__ = ()
-
-    @property
-    def dtype(self) -> np.dtype:
-        return self.example.dtype
-
-
-def _is_same_float(a: float, b: float) -> bool:
-    return float(a).hex() == b.hex()
+def _has_bits(value: float, bits: int) -> bool:
+    return bits_of(value) == bits
 
 
 def _terms_of(value: Any) -> Polynomial | None:
@@ -273,19 +272,27 @@ def equal(a: int, b: int) -> bool:
     return not a - b
 
 
-def smaller(first: int, *others: int) -> int:
+def smaller(first: Any, *others: Any) -> Any:
     for other in others:
-        first = _extreme(min, first, other)
+        first = _extreme(_MIN, first, other)
     return first
 
 
-def larger(first: int, *others: int) -> int:
+def larger(first: Any, *others: Any) -> Any:
     for other in others:
-        first = _extreme(max, first, other)
+        first = _extreme(_MAX, first, other)
     return first
 
 
-def _extreme(pick: Callable[[Any, Any], Any], a: Any, b: Any) -> Any:
+_MIN, _MAX = (Formula(pick.__name__, functools.partial(extreme, pick.__name__), pick) for pick in (min, max))
+
+
+def _extreme(formula: Formula, a: Any, b: Any) -> Any:
+    pick = formula.on_numbers
+    if type(a) is type(b) is int:
+        return pick(a, b)
+    if not isinstance(a, Symbolic) and not isinstance(b, Symbolic):
+        return formula.function(a, b)
     difference = a - b
     if not isinstance(difference, Dim):
         return a if pick(difference, 0) == difference else b
@@ -294,7 +301,7 @@ def _extreme(pick: Callable[[Any, Any], Any], a: Any, b: Any) -> Any:
     if low >= 0 or high <= 0:
         return a if (low >= 0) == (pick is max) else b
     (a_low, a_high), (b_low, b_high) = (trace.bounds(_terms_of(each) or ()) for each in (a, b))
-    return dim_of(trace, trace.apply(pick, (a, b), bounds=(pick(a_low, b_low), pick(a_high, b_high))))
+    return dim_of(trace, trace.apply(formula, (a, b), (pick(a_low, b_low), pick(a_high, b_high))))
 
 
 def least(value: int) -> int:

@@ -16,6 +16,11 @@ def variable(number: int) -> Polynomial:
     return (((number,), 1),)
 
 
+def sole_variable(p: Polynomial) -> int | None:
+    """Its number, if `p` is just one variable."""
+    return p[0][0][0] if len(p) == 1 and p[0][1] == 1 and len(p[0][0]) == 1 else None
+
+
 def split_constant(p: Polynomial) -> tuple[Polynomial, int]:
     return (p[1:], p[0][1]) if p and not p[0][0] else (p, 0)
 

@@ -1,11 +1,12 @@
 """The shapes that a plan serves."""
 
+import functools
 from collections.abc import Hashable, Mapping
 from typing import Any
 
 import numpy as np
 
-from neurun_py.ir.symbolic import polynomial
+from neurun_py.executable.formulas import Formulas, run_on_arrays
 from neurun_py.ir.symbolic.tape import Tape
 from neurun_py.ir.symbolic.trace import Trace
 
@@ -19,43 +20,32 @@ class ShapeRange:
     def __init__(self, trace: Trace) -> None:
         trace.sealed = True
         self.trace = trace
-        whole = [number for number in trace.inputs.values() if isinstance(trace.examples[number], int)]
-        inputs = set(map(polynomial.variable, whole))
-        self._bounds = {terms: trace.bounds(terms) for terms in sorted(inputs)} | {
-            terms: bounds for terms, bounds in trace.guards.items() if terms not in inputs
-        }
-        self._tape = Tape(trace)
-        # Most of a decoder's guards say that one cache is as long as another. Those need no arithmetic.
-        places, checked = {number: place for place, number in trace.inputs.items()}, dict(self._bounds)
-        self._equal: tuple[list[Hashable], list[Hashable]] = [], []
-        for terms, bounds in self._bounds.items():
-            pair = [monomial[0] for monomial, factor in terms if len(monomial) == 1 and abs(factor) == 1]
-            is_difference = len(terms) == len(pair) == 2 and terms[0][1] != terms[1][1]
-            if is_difference and bounds == (0, 0) and set(pair) <= set(whole):
-                del checked[terms]
-                earlier, later = map(polynomial.variable, sorted(pair))
-                if self._bounds[earlier] == self._bounds[later]:
-                    checked.pop(later, None)
-                for side, number in zip(self._equal, pair, strict=True):
-                    side.append(places[number])
-        self._checks = [(self._tape.slot_of_terms(terms), *bounds) for terms, bounds in checked.items()]
+        self._bounds = trace.range()
+
+    @functools.cached_property
+    def _checks(self) -> tuple[Formulas, list[tuple[int, float, float]]]:
+        """Code, and slots of it with their bounds."""
+        tape = Tape(self.trace)
+        checks = [(tape.slot_of_terms(terms), *bounds) for terms, bounds in self._bounds.items()]
+        return tape.so_far(), checks
 
     def holds(self, sizes: Sizes) -> bool:
-        if list(map(sizes.__getitem__, self._equal[0])) != list(map(sizes.__getitem__, self._equal[1])):
-            return False
-        try:
-            values = self._tape.run(sizes)
-        except (ArithmeticError, ValueError):  # such as a division by a size that is 0 here
-            return False
-        return all(low <= values[slot] <= high for slot, low, high in self._checks)
+        formulas, checks = self._checks
+        slots = formulas.evaluate([sizes[place] for place in self.trace.inputs])
+        return slots is not None and all(low <= slots.item(slot) <= high for slot, low, high in checks)
 
     def holds_for_each(self, sizes: Sizes) -> np.ndarray:
         """For arrays of sizes."""
-        values, inside = self._tape.run_on_arrays(sizes), np.True_
-        for slot, low, high in self._checks:
-            inside = inside & (low <= values[slot]) & (values[slot] <= high)
-        for first, second in zip(*self._equal, strict=True):
-            inside = inside & (sizes[first] == sizes[second])
+        formulas, checks = self._checks
+        values = list(formulas.initial)
+        for slot, place in enumerate(self.trace.inputs):
+            size = np.asarray(sizes[place])
+            values[slot] = size.astype(np.float64 if size.dtype.kind == "f" else np.int64)
+        run_on_arrays(formulas.code, values)
+        inside = np.True_
+        for slot, low, high in checks:
+            value = values[slot].view(np.int64)
+            inside = inside & (low <= value) & (value <= high)
         return np.asarray(inside)
 
     def conditions(self, beyond: int) -> list[str]:

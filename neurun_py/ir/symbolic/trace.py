@@ -2,15 +2,18 @@
 
 import math
 import operator
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Container, Hashable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from neurun_py.executable.formulas import as_int64
 from neurun_py.ir.symbolic import polynomial
 from neurun_py.ir.symbolic.polynomial import Polynomial
+from neurun_py.ir.symbolic.terms import Formula
 
 Bounds = tuple[float, float]  # both included
 UNBOUNDED: Bounds = (-math.inf, math.inf)
+FLOOR_QUOTIENT = Formula.of(operator.floordiv)
 
 
 class Symbolic:
@@ -38,12 +41,13 @@ class Symbolic:
 
 @dataclass(frozen=True, slots=True)
 class Variable:
-    """An input of the trace, or else a function of earlier values that no polynomial expresses."""
+    """An input of the trace, or else a formula of earlier values that no polynomial expresses."""
 
     name: str
-    function: Callable[..., Any] | None = None
+    formula: Formula | None = None
     arguments: tuple[Any, ...] = ()
     bounds: Bounds = UNBOUNDED
+    from_values: bool = False  # whether it depends on an input's values, and not on shapes alone
 
 
 class Trace:
@@ -57,6 +61,8 @@ class Trace:
         self.guards: dict[Polynomial, Bounds] = {}
         self._facts: dict[Polynomial, Bounds] = {}  # as the guards, but true for all shapes
         self.sealed = False  # once the plan stands, looking at it leaves no guards
+        # Whether the range reveals a number from an input's values, which must then not be stored.
+        self.holds_a_value = False
         self._numbers: dict[Hashable, int] = {}
         # What equalities among the guards have eliminated: variables, and failing that whole polynomials.
         self._replacements: dict[Polynomial, Polynomial] = {}
@@ -65,44 +71,73 @@ class Trace:
         self.answers: dict[Hashable, bool] = {}
         self.results: dict[Hashable, Any] = {}
 
-    def add_input(self, place: Hashable, name: str, example: Any, typical: Any, bounds: Bounds) -> Polynomial:
+    def add_input(
+        self, place: Hashable, name: str, example: Any, typical: Any, bounds: Bounds, is_value: bool = False
+    ) -> Polynomial:
         """The caller sees to it that every value stays within `bounds`."""
         self.inputs[place] = len(self.variables)
-        return self._add(Variable(name, bounds=bounds), example, typical)
+        terms = self._add(Variable(name, bounds=bounds, from_values=is_value), example, typical)
+        if bounds[0] == bounds[1]:
+            self.note_pinned(terms)
+        return terms
 
-    def apply(
-        self, function: Callable[..., Any], arguments: tuple[Any, ...], key: Hashable = None, bounds: Bounds = UNBOUNDED
-    ) -> Polynomial:
-        """The variable for `function(*arguments)`. Calls with equal keys, by default equal calls, share one."""
-        key = key or (function, arguments, *map(type, arguments))
+    def apply(self, formula: Formula, arguments: tuple[Any, ...], bounds: Bounds = UNBOUNDED) -> Polynomial:
+        """The variable for a formula's result. Equal calls share one."""
+        key: Any = formula.function, *[(x.terms,) if isinstance(x, Symbolic) else (x, type(x)) for x in arguments]
         if key not in self._numbers:
-            example = function(*self._values(arguments, self.examples))
+            example = formula.on_numbers(*self._values(arguments, self.examples))
             try:
-                usual = function(*self._values(arguments, self.typicals)) if _is_small(example) else None
+                usual = formula.on_numbers(*self._values(arguments, self.typicals))
             except (ArithmeticError, LookupError, ValueError):  # typical shapes need not lie in the range
                 usual = (1,) * len(example) if isinstance(example, tuple) else 1
+            from_values = any(self._is_from_values(x.terms) for x in arguments if isinstance(x, Symbolic))
             self._numbers[key] = len(self.variables)
-            self._add(Variable(getattr(function, "__name__", "f"), function, arguments, bounds), example, usual)
+            self._add(Variable(formula.name, formula, arguments, bounds, from_values), example, usual)
         return polynomial.variable(self._numbers[key])
 
+    def note_pinned(self, terms: Polynomial) -> None:
+        """Say that the range is about to keep a value to its example, which no constant of the model asks for."""
+        if not self.sealed and self._is_from_values(terms) and self.evaluate(terms, self.examples) not in (-1, 0, 1):
+            self.holds_a_value = True
+
+    def range(self) -> dict[Polynomial, Bounds]:
+        """The guards, after the bounds of each input that is a whole number."""
+        whole = [polynomial.variable(n) for n in self.inputs.values() if isinstance(self.examples[n], int)]
+        inputs = {terms: self.bounds(terms) for terms in whole}
+        for terms, (low, high) in inputs.items():
+            if low == high:
+                inputs[terms] = (as_int64(int(low)),) * 2
+        return inputs | {terms: bounds for terms, bounds in self.guards.items() if terms not in inputs}
+
     def evaluate(self, terms: Polynomial, values: list[Any] | dict[int, Any]) -> Any:
-        if len(terms) == 1 and terms[0][1] == 1 and len(terms[0][0]) == 1:
-            return values[terms[0][0][0]]
+        if (number := polynomial.sole_variable(terms)) is not None:
+            return values[number]
         return sum([coefficient * math.prod([values[number] for number in each]) for each, coefficient in terms])
 
     def evaluator(self, sizes: Mapping[Hashable, Any]) -> Callable[[Symbolic], Any]:
-        """A function that gives any value of this trace for these inputs. A `Tape` is quicker, for known values."""
+        """A function that gives any value of this trace for these inputs."""
         known = {number: sizes[place] for place, number in self.inputs.items()}
 
         def value_of(value: Symbolic) -> Any:
-            for number in {number for monomial, _ in value.terms for number in monomial}.difference(known):
+            for number in self.needed(value.terms, known):
                 variable = self.variables[number]
-                assert variable.function
-                arguments = [value_of(each) if isinstance(each, Symbolic) else each for each in variable.arguments]
-                known[number] = variable.function(*arguments)
+                assert variable.formula
+                known[number] = variable.formula.on_numbers(*self._values(variable.arguments, known))
             return self.evaluate(value.terms, known)
 
         return value_of
+
+    def needed(self, terms: Polynomial, known: Container[int]) -> list[int]:
+        """The variables that a value depends on, less the known ones, each after those that it needs."""
+        found: set[int] = set()
+        waiting = [terms]
+        while waiting:
+            for monomial, _ in waiting.pop():
+                for number in monomial:
+                    if number not in known and number not in found:
+                        found.add(number)
+                        waiting += [x.terms for x in self.variables[number].arguments if isinstance(x, Symbolic)]
+        return sorted(found)
 
     def simplified(self, terms: Polynomial) -> Polynomial:
         """The same value in its normal form under the equalities that the guards hold so far."""
@@ -179,9 +214,9 @@ class Trace:
         texts = [
             self.spell(x.terms, as_written=True) if isinstance(x, Symbolic) else str(x) for x in variable.arguments
         ]
-        if variable.function is operator.floordiv:
+        if variable.formula is FLOOR_QUOTIENT:
             return "floor({}/{})".format(*[text if text.isalnum() else f"({text})" for text in texts])
-        return f"{variable.name}({','.join(texts)})" if variable.function else variable.name
+        return f"{variable.name}({','.join(texts)})" if variable.formula else variable.name
 
     def _add(self, variable: Variable, example: Any, typical: Any) -> Polynomial:
         self.variables.append(variable)
@@ -189,7 +224,10 @@ class Trace:
         self.typicals.append(typical)
         return polynomial.variable(len(self.variables) - 1)
 
-    def _values(self, arguments: tuple[Any, ...], values: list[Any]) -> list[Any]:
+    def _is_from_values(self, terms: Polynomial) -> bool:
+        return any(self.variables[number].from_values for monomial, _ in terms for number in monomial)
+
+    def _values(self, arguments: tuple[Any, ...], values: list[Any] | dict[int, Any]) -> list[Any]:
         return [self.evaluate(each.terms, values) if isinstance(each, Symbolic) else each for each in arguments]
 
     def _guard(self, terms: Polynomial) -> None:
@@ -229,11 +267,6 @@ def _note_not_negative(terms: Polynomial, known: dict[Polynomial, Bounds]) -> Po
     bounds = (-(offset // factor), math.inf) if factor > 0 else (-math.inf, offset // -factor)
     known[unit] = _overlap(known.get(unit, UNBOUNDED), bounds)
     return unit
-
-
-def _is_small(value: Any) -> bool:
-    """Only numbers get a typical value. A table would cost time, and no choice looks at one."""
-    return any(map(_is_small, value)) if isinstance(value, tuple) else isinstance(value, int | float)
 
 
 def _overlap(a: Bounds, b: Bounds) -> Bounds:

@@ -8,7 +8,8 @@ from typing import Literal
 import numpy as np
 
 from neurun_py.ir import Node, Operand
-from neurun_py.ir.symbolic import deferred, is_open, least, reaches, typical
+from neurun_py.ir.symbolic import formula, is_open, least, reaches, typical
+from neurun_py.ir.symbolic.terms import select
 from neurun_py.kernels import budgets
 from neurun_py.kernels.epilogue import Epilogue, with_sizes
 from neurun_py.kernels.matmul.bfloat import paired_input, uses_pairs
@@ -55,6 +56,7 @@ def choose_tile(pixels: int, channels: int, groups: int) -> TileShape:
     return min([widest, *enough_totals], key=lambda shape: padded_work(shape, pixels, channels))
 
 
+@formula
 def _sharing(pixels: int, unit: int, outputs: int, panels: int, span: int, threads: int) -> tuple[bool, int]:
     """Whether workers divide the panels rather than the pixels, and into how many pieces at most."""
 
@@ -62,8 +64,8 @@ def _sharing(pixels: int, unit: int, outputs: int, panels: int, span: int, threa
         return ceil_div(pieces, threads) / pieces
 
     units, weights_are_larger = ceil_div(pixels, unit), outputs > 2 * pixels
-    by_panels = slowest_share(panels) * (0.9 if weights_are_larger else 1.2) < slowest_share(units)
-    return by_panels, ceil_div(panels, span) if by_panels else units
+    by_panels = slowest_share(panels) * select(weights_are_larger, 0.9, 1.2) < slowest_share(units)
+    return by_panels, select(by_panels, ceil_div(panels, span), units)
 
 
 @dataclass(frozen=True)
@@ -111,7 +113,7 @@ class Gemm:
         """A kernel's `parts`, and how they divide the work."""
         unit = unit or self.tile.rows
         sizes = self.pixels, unit, self.groups * self.channels, self.panels, self.tile.panels
-        by_panels, pieces = deferred(_sharing, *sizes, context.options.threads)
+        by_panels, pieces = _sharing(*sizes, context.options.threads)
         division = Division(pixels=self.pixels, unit=unit, panels=self.panels, by_panels=by_panels)
         return context.parts(self.seconds, pieces), division
 

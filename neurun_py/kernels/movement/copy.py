@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from neurun_py.ir import Operand, Shape
-from neurun_py.ir.symbolic import Table, deferred, is_open, least, typical
+from neurun_py.ir.symbolic import OpenTable, is_open, least, typical
 from neurun_py.kernels import budgets
 from neurun_py.kernels.nest import LoopAxis, Nest, dense_strides, merged_axes, nest_of, offsets_at
 from neurun_py.kernels.rule import BYTES_PER_SECOND, CYCLE, Context
@@ -52,8 +52,8 @@ def retyped(pointer: Pointer, dtype: np.dtype) -> Pointer:
     """The same address as a pointer to another type, so that one kernel serves several."""
     if isinstance(pointer, Buffer):
         return dataclasses.replace(pointer, dtype=dtype)
-    if isinstance(pointer, Table):
-        return deferred(np.ndarray.view, deferred(np.ravel, pointer), dtype)
+    if isinstance(pointer, OpenTable):
+        return pointer.view(dtype)
     # A plain view would not keep the array itself alive, and the store of weights would then forget it.
     return np.frombuffer(pointer.data, dtype)
 

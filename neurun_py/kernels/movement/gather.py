@@ -6,7 +6,7 @@ from typing import Any
 
 from neurun_py.contract import CompiledStep, Options
 from neurun_py.ir import Node, ops
-from neurun_py.ir.symbolic import deferred, least
+from neurun_py.ir.symbolic import least
 from neurun_py.kernels.movement.copy import SECONDS_PER_ROW, as_bytes, copy_run, width_for
 from neurun_py.kernels.movement.slicing import takes_any_type
 from neurun_py.kernels.nest import LoopAxis, Nest, dense_strides, merged_axes, nest_of, offsets_at
@@ -126,13 +126,11 @@ def _build(nodes: Sequence[Node], context: Context) -> CompiledStep:
     return CompiledStep([kernel], failure=out_of_range(*[extent for extent, _ in picks.indexed]))
 
 
-def out_of_range(*extents: int) -> str:
-    return deferred(_failure, *extents)
-
-
-def _failure(*extents: int) -> str:
-    where = f"an axis of {extents[0]}" if len(extents) == 1 else f"axes of {list(extents)}"
-    return f"an index is out of range for {where}"
+def out_of_range(*extents: int) -> tuple[str | int, ...]:
+    if len(extents) == 1:
+        return "an index is out of range for an axis of ", extents[0]
+    listed = [piece for extent in extents for piece in (", ", extent)]
+    return "an index is out of range for axes of [", *listed[1:], "]"
 
 
 RULES = (

@@ -3,15 +3,14 @@
 from collections.abc import Sequence
 from typing import Any, cast
 
-import numpy as np
-
 from neurun_py.contract import CompiledStep, buffer
 from neurun_py.ir import Node, Shape, ops
 from neurun_py.ir.symbolic import Dim
+from neurun_py.ir.symbolic.terms import item_at
 from neurun_py.kernels.movement.copy import Region, box_of, copy_kernel
 from neurun_py.kernels.movement.slicing import takes_any_type
 from neurun_py.kernels.rule import Context, Rule
-from neurun_py.semantics.registry import plain_definition
+from neurun_py.semantics.movement import range_element
 from neurun_py.simd import Kernel, Pointer, computed_table, parameters, table, unrolled
 
 
@@ -39,8 +38,10 @@ def _are_whole(*values: Any) -> bool:
     return all(isinstance(value, Dim) or (type(value) is int and abs(value) < 1 << 63) for value in values)
 
 
-def _values(op: ops.FromSizes) -> np.ndarray:
-    return plain_definition(op)(op)
+def _values(op: ops.Op, count: int, dtype: Any) -> Pointer:
+    if isinstance(op, ops.Sizes):
+        return computed_table(item_at, (count,), dtype, op.values)
+    return computed_table(range_element, (count,), dtype, op)
 
 
 def _build(nodes: Sequence[Node], context: Context) -> CompiledStep:
@@ -53,7 +54,7 @@ def _build(nodes: Sequence[Node], context: Context) -> CompiledStep:
     if y.dtype.kind == "i" and isinstance(op, ops.Sizes) and _are_whole(*op.values):
         return CompiledStep([Integers(listed=table(cast(Shape, op.values)), start=0, step=0, count=count, y=y)])
     target = box_of(node.output, context)
-    source = Region(computed_table(_values, node.op), 0, target.strides)
+    source = Region(_values(op, count, y.dtype), 0, target.strides)
     return CompiledStep([copy_kernel(source, target, node.output.shape, context)])
 
 

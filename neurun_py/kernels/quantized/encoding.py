@@ -14,7 +14,7 @@ from neurun_py import semantics
 from neurun_py.contract import WeightStore, buffer
 from neurun_py.ir import Node, Operand, ops
 from neurun_py.ir.graph import is_bytes
-from neurun_py.ir.symbolic import Table
+from neurun_py.ir.symbolic import OpenTable
 from neurun_py.ir.tensor import INT16, UINT8
 from neurun_py.kernels.movement.copy import retyped
 from neurun_py.simd import Pointer, Vector, aligned, convert, join, load, maximum, minimum, parameters, take
@@ -61,8 +61,8 @@ def unsigned_of(operand: Operand, weights: WeightStore) -> Pointer:
 
 
 def table_of(values: Any, dtype: Any = np.int64) -> Pointer:
-    """A table from `deferred` must have that type already."""
-    if isinstance(values, Table):
+    """An open table must have that type already."""
+    if isinstance(values, OpenTable):
         assert values.dtype == dtype
         return values
     return aligned(np.asarray(values).astype(dtype))

@@ -8,7 +8,8 @@ import numpy as np
 
 from neurun_py.contract import CompiledStep, Options
 from neurun_py.ir import Node, ops
-from neurun_py.ir.symbolic import deferred
+from neurun_py.ir.symbolic import formula, smaller
+from neurun_py.ir.symbolic.terms import exponent_of, floor, power_of_two, select, truncated
 from neurun_py.kernels.nest import Nest, dense_strides, merged_axes, nest_of, offsets_at
 from neurun_py.kernels.quantized import fixed_point
 from neurun_py.kernels.quantized.encoding import (
@@ -22,7 +23,7 @@ from neurun_py.kernels.quantized.encoding import (
 )
 from neurun_py.kernels.rule import CYCLE, STEP_SECONDS, Context, Rule
 from neurun_py.semantics.quantized.fixed_point import INT32_MAX
-from neurun_py.semantics.quantized.rescaling import for_wide_totals, rescale_of, scale
+from neurun_py.semantics.quantized.rescaling import LARGEST_FACTOR, scale
 from neurun_py.simd import Kernel, Pointer, convert, minimum, parameters, share, unrolled
 
 _SECONDS_FOR_A_VALUE = 11 * CYCLE
@@ -105,11 +106,29 @@ def _cost(node: Node, options: Options) -> float:
     return STEP_SECONDS + node.inputs[0].type.size * _SECONDS_FOR_A_VALUE
 
 
+def _root(value: float, degree: int) -> float:
+    """`value ** (1 / degree)` to 13 digits, of which a multiplier keeps 5."""
+    small = abs(math.log(value)) / 256 / degree
+    growth = 0.0  # exp(small) - 1
+    for power in range(14, 0, -1):
+        growth = (growth + 1) * small / power
+    for _ in range(8):
+        growth = growth * (growth + 2)
+    return growth + 1 if value > 1 else 1 / (growth + 1)
+
+
+@formula
 def _share_of_scale(x_scale: float, y_scale: float, count: int) -> tuple[int, int]:
-    each = for_wide_totals(rescale_of(x_scale / y_scale ** (1 / count)))
-    shift = 31 - each.shifts[0]
-    spare = 16 if shift > 16 else 0  # the multiplier's low bits are zero, and the product needs the room
-    return int(each.multipliers[0] >> spare), int(shift - spare)
+    """The multiplier and the right shift that `for_wide_totals(rescale_of(factor))` stands for."""
+    factor = smaller(x_scale / _root(y_scale, count), LARGEST_FACTOR / 2)
+    exponent = exponent_of(factor) + 1
+    multiplier = truncated(floor(factor * power_of_two(31 - exponent) + 0.5))
+    carries = multiplier == 1 << 31
+    multiplier, exponent = select(carries, 1 << 30, multiplier), exponent + carries
+    multiplier = select(exponent < -31, 0, smaller((multiplier + (1 << 15)) // (1 << 16), 0x7FFF))
+    shift = 31 - select(exponent < -31, 0, exponent)
+    # Where it can, the shift takes the multiplier's 16 low bits of zeros, since the product needs the room.
+    return select(shift > 16, multiplier, multiplier * (1 << 16)), select(shift > 16, shift - 16, shift)
 
 
 def _build_product(nodes: Sequence[Node], context: Context) -> CompiledStep:
@@ -117,7 +136,7 @@ def _build_product(nodes: Sequence[Node], context: Context) -> CompiledStep:
     op, (x,), y = node.op, node.inputs, node.output
     assert isinstance(op, ops.ReduceProd)
     line = _nest(node, op.axes, along=True)
-    multiplier, shift = deferred(_share_of_scale, float(scale(x)), float(scale(y)), line.count)
+    multiplier, shift = _share_of_scale(float(scale(x)), float(scale(y)), line.count)
     kernel = MultiplyLines(
         x=source_of(x, context.weights),
         y=unsigned_of(y, context.weights),

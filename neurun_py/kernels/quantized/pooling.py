@@ -13,7 +13,7 @@ import numpy as np
 from neurun_py.contract import CompiledStep, Options
 from neurun_py.ir import Layout, Node, Rescale, Rounding, ops
 from neurun_py.ir.graph import is_bytes
-from neurun_py.ir.symbolic import deferred
+from neurun_py.ir.symbolic import formula
 from neurun_py.ir.tensor import INT16
 from neurun_py.kernels.quantized.encoding import (
     ByteInput,
@@ -22,20 +22,21 @@ from neurun_py.kernels.quantized.encoding import (
     encoder_of,
     flip_of,
     source_of,
-    table_of,
     unsigned_of,
 )
 from neurun_py.kernels.quantized.images import planes_of
 from neurun_py.kernels.quantized.rescaling import away_from_zero
 from neurun_py.kernels.quantized.sums import summing_seconds, summing_step, uniform_finish
 from neurun_py.kernels.rule import INSTRUCTIONS_PER_SECOND, STEP_SECONDS, Context, Rule
-from neurun_py.semantics.pooling import window_counts
+from neurun_py.semantics.pooling import window_count
 from neurun_py.simd import (
     LANES,
     Kernel,
     Pointer,
     Vector,
+    aligned,
     ceil_div,
+    computed_table,
     convert,
     load,
     maximum,
@@ -52,6 +53,8 @@ from neurun_py.simd import (
     zeros,
 )
 from neurun_py.simd.integer import BYTES
+
+_NO_COUNTS = aligned(np.zeros(0))
 
 
 @parameters
@@ -148,15 +151,14 @@ def _is_global_average(node: Node) -> bool:
     return whole and getattr(op, "padding", None) == ops.NO_PADDING and is_bytes(node.output)
 
 
-def _reciprocal(count: int) -> tuple[int, int, float]:
+@formula
+def _reciprocal(count: int) -> float:
     """A factor that is a hair too large takes ties away from zero, and moves nothing else."""
-    rescale = Rescale.from_scales([(1 + 2**-40) / count], Rounding.FLOAT64_AWAY)
-    return rescale.multipliers[0], rescale.shifts[0], rescale.scales[0]
+    return (1 + 2**-40) / count
 
 
 def _global_average(node: Node, op: ops.Pooling, context: Context) -> CompiledStep:
-    multiplier, shift, scale = deferred(_reciprocal, math.prod(op.window))
-    rescale = Rescale((multiplier,), (shift,), Rounding.FLOAT64_AWAY, (scale,))
+    rescale = Rescale((), (), Rounding.FLOAT64_AWAY, exact_scales=(_reciprocal(math.prod(op.window)),))
     finish = uniform_finish(rescale, node, zero=flip_of(node.output))
     return summing_step(node, (1, 2) if op.layout is Layout.NHWC else (2, 3), 0, finish, context)
 
@@ -178,10 +180,6 @@ def planar_pool_seconds(node: Node, options: Options) -> float:
     return _cost(node, options) + (200 * rows + 6 * node.output.type.size) / INSTRUCTIONS_PER_SECOND
 
 
-def _counts(op: ops.Pooling, height: int, width: int) -> np.ndarray:
-    return np.append(window_counts(op, (height, width)), np.ones(LANES))
-
-
 def _build(nodes: Sequence[Node], context: Context) -> CompiledStep:
     (node,) = nodes
     op, (x,), y = node.op, node.inputs, node.output
@@ -192,6 +190,8 @@ def _build(nodes: Sequence[Node], context: Context) -> CompiledStep:
     averages, length = isinstance(op, ops.AveragePool2D), width * inner
     line_size = (width + sum(op.padding[2:]) + op.dilation[1]) * inner // 64 * 64 + 3 * 64
     parts = context.parts(_cost(node, context.options), planes * result.height)
+    # With further rows, for a vector that starts in the last.
+    counted = result.height + ceil_div(LANES, result.width), result.width
     kernel = QuantizedPool(
         averages=averages,
         lanes=LANES if averages else BYTES // x.dtype.itemsize,
@@ -199,7 +199,7 @@ def _build(nodes: Sequence[Node], context: Context) -> CompiledStep:
         x=source_of(x, context.weights),
         y=unsigned_of(y, context.weights),
         encoder=encoder_of(y, op.clamp, zero=flip_of(y)),
-        counts=table_of(deferred(_counts, op, height, width) if averages else [], np.float64),
+        counts=computed_table(window_count, counted, np.float64, op, (height, width)) if averages else _NO_COUNTS,
         lines=scratch(parts * line_size, np.int32 if averages else f"u{x.dtype.itemsize}"),
         line_size=line_size,
         planes=planes,

@@ -8,13 +8,15 @@ from typing import Any, Literal
 import numpy as np
 
 from neurun_py.ir import Operand, Rescale, Rounding, ops
-from neurun_py.ir.symbolic import deferred, is_open
-from neurun_py.kernels.quantized.encoding import Encoder, encoder_of, table_of
+from neurun_py.ir.symbolic import is_open, larger
+from neurun_py.ir.symbolic.terms import item_at, power_of_two, truncated
+from neurun_py.kernels.quantized.encoding import Encoder, encoder_of
 from neurun_py.simd import (
     LANES,
     Pointer,
     Vector,
     aligned,
+    computed_table,
     convert,
     copysign,
     join,
@@ -267,11 +269,24 @@ def finish_of(
         form.adds and not is_open(encoder) and (encoder.low, encoder.high) == (0, 255) and 0 <= encoder.zero < 256
     )
     if is_plain and min(rescale.shifts) >= -_MOST_ADDING_SHIFT:
-        constants = table_of(deferred(_constants, form, rescale, channels, encoder.zero - encoder.flip))
+        constants = _constants(form, rescale, channels, encoder.zero - encoder.flip)
         return Finish(form=form, constants=constants, encoder=encoder, saturates_to="int8" if encoder.flip else "uint8")
-    return Finish(form=form, constants=table_of(deferred(_constants, form, rescale, channels)), encoder=encoder)
+    return Finish(form=form, constants=_constants(form, rescale, channels), encoder=encoder)
 
 
-def _constants(form: RescaleMethod, rescale: Rescale, channels: np.ndarray, *added: int) -> np.ndarray:
+def _constants(form: RescaleMethod, rescale: Rescale, channels: np.ndarray, *added: int) -> Pointer:
+    if is_open(rescale):  # that of a mean: one scale for all channels
+        shape = len(channels), form.fields, channels.shape[1] // 2
+        if rescale.rounding == Rounding.FLOAT64_AWAY:
+            return computed_table(lambda *given: given[-1], shape, np.float64, *rescale.exact_scales).view(np.int64)
+        assert rescale.rounding == Rounding.DOUBLE
+        return computed_table(_double_word, shape, np.int64, *rescale.multipliers, *rescale.shifts)
     fields = form.lay_out(rescale, channels, *added)
-    return np.stack([np.ascontiguousarray(field).view(np.int64) for field in fields], axis=-2)
+    return aligned(np.stack([np.ascontiguousarray(field).view(np.int64) for field in fields], axis=-2))
+
+
+def _double_word(vector: Any, field: Any, word: Any, multiplier: int, shift: int) -> Any:
+    """As `lay_out_double`. A word holds one multiplier, or two amounts of 32 bits."""
+    left, right = larger(shift, 0), larger(-shift, 0)
+    amounts = left, truncated(power_of_two(right - 1)), right
+    return item_at(field, [multiplier, multiplier, *[amount * ((1 << 32) + 1) for amount in amounts]])

@@ -11,18 +11,21 @@ import numpy as np
 
 from neurun_py.contract import CompiledStep, Options
 from neurun_py.ir import Node, ops
-from neurun_py.ir.symbolic import deferred, typical
-from neurun_py.kernels.quantized.encoding import Encoder, defined_on_narrow, encoder_of, flip_of, table_of, unsigned_of
+from neurun_py.ir.symbolic import typical
+from neurun_py.kernels.quantized.encoding import Encoder, defined_on_narrow, encoder_of, flip_of, unsigned_of
 from neurun_py.kernels.quantized.images import planes_of
 from neurun_py.kernels.quantized.rescaling import away_from_zero
 from neurun_py.kernels.rule import INSTRUCTIONS_PER_SECOND, STEP_SECONDS, Context, Rule
-from neurun_py.semantics.quantized.resampling import FRACTION_BITS, bilinear_taps
-from neurun_py.semantics.resampling import resize_taps
+from neurun_py.semantics.quantized.resampling import FRACTION_BITS, bilinear_fraction, bilinear_index
+from neurun_py.semantics.resampling import tap_index
 from neurun_py.simd import (
     LANES,
     Kernel,
     Pointer,
     Vector,
+    aligned,
+    ceil_div,
+    computed_table,
     convert,
     load,
     parameters,
@@ -153,25 +156,26 @@ def planar_resize_seconds(node: Node, options: Options) -> float:
     return _seconds(node, 1)
 
 
-def _fraction_type(op: ops.Resize, dtype: np.dtype) -> type[np.generic]:
-    return np.float32 if op.mode == "nearest" or dtype.kind == "u" else np.int32
+def _row_offset(output: Any, tap: Any, op: ops.Resize, axis: int, extent: int, dtype: np.dtype, pitch: int) -> Any:
+    if op.mode == "nearest":
+        return tap_index(output, tap, op, axis, extent) * pitch
+    return bilinear_index(output, tap, op, axis, extent, dtype) * pitch
 
 
-def _taps(op: ops.Resize, dtype: np.dtype, axis: int, extent: int) -> tuple[np.ndarray, np.ndarray]:
-    """Each output's input indices, and the weight of its last."""
-    indices, weights = resize_taps(op, axis, extent) if op.mode == "nearest" else bilinear_taps(op, axis, extent, dtype)
-    return indices.astype(np.int64), weights[:, -1].astype(_fraction_type(op, dtype))
+def _column_offset(tap: Any, output: Any, *arguments: Any) -> Any:
+    return _row_offset(output, tap, *arguments)
 
 
-def _row_tables(op: ops.Resize, dtype: np.dtype, height: int, length: int) -> tuple[np.ndarray, np.ndarray]:
-    rows, fractions = _taps(op, dtype, 0, height)
-    return rows * length, fractions
+def _fraction(output: Any, element: Any, *arguments: Any) -> Any:
+    return bilinear_fraction(output, *arguments)
 
 
-def _column_tables(op: ops.Resize, dtype: np.dtype, width: int, inner: int) -> tuple[np.ndarray, np.ndarray]:
-    columns, fractions = _taps(op, dtype, 1, width)
-    spread = fractions.repeat(inner * (columns.shape[1] - 1))
-    return columns.T * inner, np.append(spread, np.zeros(BYTES, spread.dtype))
+def _fractions(op: ops.Resize, axis: int, extent: int, dtype: np.dtype, inner: int, spare: int) -> Pointer:
+    """The second tap's weight for each of an output's `inner` elements, and at least `spare` more."""
+    if op.mode == "nearest":
+        return aligned(np.zeros(0, np.float32))
+    shape = op.size[axis] + ceil_div(spare, inner), inner
+    return computed_table(_fraction, shape, np.float32 if dtype.kind == "u" else np.int32, op, axis, extent, dtype)
 
 
 def _build(nodes: Sequence[Node], context: Context) -> CompiledStep:
@@ -179,9 +183,7 @@ def _build(nodes: Sequence[Node], context: Context) -> CompiledStep:
     op, (x,), y = node.op, node.inputs, node.output
     assert isinstance(op, ops.Resize)
     planes, height, width, inner = planes_of(op, x.shape)
-    taps, dtype = 1 if op.mode == "nearest" else 2, _fraction_type(op, x.dtype)
-    rows, row_fractions = deferred(_row_tables, op, x.dtype, height, width * inner)
-    columns, fractions = deferred(_column_tables, op, x.dtype, width, inner)
+    taps = 1 if op.mode == "nearest" else 2
     line_size = op.size[1] * inner // 64 * 64 + 2 * 64
     parts = context.parts(_seconds(node, inner), planes * op.size[0])
     kernel = QuantizedResize(
@@ -190,10 +192,10 @@ def _build(nodes: Sequence[Node], context: Context) -> CompiledStep:
         x=unsigned_of(x, context.weights),
         y=unsigned_of(y, context.weights),
         encoder=encoder_of(y, zero=flip_of(y)),
-        rows=table_of(rows),
-        columns=table_of(columns),
-        row_fractions=table_of(row_fractions, dtype),
-        fractions=table_of(fractions, dtype),
+        rows=computed_table(_row_offset, (op.size[0], taps), np.int64, op, 0, height, x.dtype, width * inner),
+        columns=computed_table(_column_offset, (taps, op.size[1]), np.int64, op, 1, width, x.dtype, inner),
+        row_fractions=_fractions(op, 0, height, x.dtype, 1, spare=0),
+        fractions=_fractions(op, 1, width, x.dtype, inner, spare=BYTES),
         lines=scratch(parts * 2 * taps * line_size, f"u{x.dtype.itemsize}"),
         line_size=line_size,
         planes=planes,

@@ -1,10 +1,13 @@
 """Quantised resizing. It works on stored values, so input and output share their scale."""
 
 import itertools
+from typing import Any
 
 import numpy as np
 
 from neurun_py.ir import Node, ops
+from neurun_py.ir.symbolic import from_function, larger, smaller
+from neurun_py.ir.symbolic.terms import ceil, float32, floor, select, truncated
 from neurun_py.semantics.quantized.fixed_point import shift_right
 from neurun_py.semantics.quantized.rescaling import not_narrow, saturated
 from neurun_py.semantics.registry import defines
@@ -19,21 +22,39 @@ def bilinear_taps(op: ops.Resize, axis: int, extent: int, dtype: np.dtype) -> tu
     Weights are float32 for uint8, and for signed types integers that add up to `2 ** FRACTION_BITS`. At an edge
     both indices are the same, and a weight may be negative.
     """
-    size = op.size[axis]
-    span, gaps = (extent - 1, size - 1) if op.coordinates == "align_corners" and size > 1 else (extent, size)
-    centred = op.coordinates == "half_pixel"
-    positions: np.ndarray
+    shape, arguments = (op.size[axis], 2), (op, axis, extent, dtype)
+    weight_type = np.float32 if dtype.kind == "u" else np.int64
+    fractions = from_function(bilinear_fraction, shape[:1], weight_type, *arguments)
+    one = 1 if dtype.kind == "u" else 1 << FRACTION_BITS
+    return from_function(bilinear_index, shape, np.int64, *arguments), np.stack([one - fractions, fractions], 1)
+
+
+def bilinear_index(output: Any, tap: Any, op: ops.Resize, axis: int, extent: int, dtype: np.dtype) -> Any:
+    position, one = _position(output, op, axis, extent, dtype), 1 << FRACTION_BITS
     if dtype.kind == "u":
-        one, half = 1, np.float32(0.5 * centred)
-        positions = (np.arange(size, dtype=np.float32) + half) * (np.float32(span) / np.float32(gaps)) - half
+        index = truncated(select(tap, ceil(position), floor(position)))
     else:
-        one = 1 << FRACTION_BITS
-        step = (one * span + gaps // 2) // gaps
-        positions = np.arange(size) * step + (step // 2 - one // 2) * centred
-    # Not `ceil_div`: the positions may be floats.
-    lower, upper = np.clip(positions // one, 0, extent - 1), np.clip(-(-positions // one), 0, extent - 1)
-    fraction = positions - lower * one
-    return np.stack([lower, upper], 1).astype(np.int64), np.stack([one - fraction, fraction], 1)
+        index = (position + tap * (one - 1)) // one
+    return smaller(larger(index, 0), extent - 1)
+
+
+def bilinear_fraction(output: Any, op: ops.Resize, axis: int, extent: int, dtype: np.dtype) -> Any:
+    """The second tap's weight."""
+    lower = bilinear_index(output, 0, op, axis, extent, dtype)
+    start = float32(lower) if dtype.kind == "u" else lower * (1 << FRACTION_BITS)
+    return _position(output, op, axis, extent, dtype) - start
+
+
+def _position(output: Any, op: ops.Resize, axis: int, extent: int, dtype: np.dtype) -> Any:
+    size, centred = op.size[axis], op.coordinates == "half_pixel"
+    corners = size > 1 if op.coordinates == "align_corners" else 0
+    span, gaps = extent - corners, size - corners
+    if dtype.kind == "u":
+        half, step = 0.5 * centred, float32(float32(span) / float32(gaps))
+        return float32(float32(float32(float32(output) + half) * step) - half)
+    one = 1 << FRACTION_BITS
+    step = (one * span + gaps // 2) // gaps
+    return output * step + (step // 2 - one // 2) * centred
 
 
 def _outside(node: Node) -> str | None:

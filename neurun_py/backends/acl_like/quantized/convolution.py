@@ -11,7 +11,8 @@ from neurun_py.backends.acl_like.quantized.staging import StagedGeometry
 from neurun_py.backends.acl_like.quantized.turning import can_turn, turned_kernels, turned_seconds
 from neurun_py.contract import CompiledStep, Options
 from neurun_py.ir import Node, ops
-from neurun_py.ir.symbolic import deferred, typical
+from neurun_py.ir.symbolic import formula, larger, smaller, typical
+from neurun_py.ir.symbolic.terms import select
 from neurun_py.kernels import budgets
 from neurun_py.kernels.matmul.quantized.offsets import offset_table
 from neurun_py.kernels.matmul.quantized.product import (
@@ -72,18 +73,19 @@ class Units(NamedTuple):
 def _units(geometry: StagedGeometry, shape: TileShape, parts: int) -> Units:
     product, row_bytes = geometry.product, 4 * geometry.word_planes * geometry.phase_count * geometry.pitch
     sizes = product.batch, product.groups, product.size[0], geometry.pitch, geometry.halo
-    return deferred(_cut, parts, *sizes, row_bytes, shape.columns if product.is_pointwise else 1)
+    return _cut(parts, *sizes, row_bytes, shape.columns if product.is_pointwise else 1)
 
 
+@formula
 def _cut(parts: int, batch: int, groups: int, height: int, pitch: int, halo: int, row_bytes: int, grain: int) -> Units:
     budget = budgets.PLANAR_QUANTIZED_BAND
-    most = max(budget // row_bytes - halo, ceil_div(LEAST_BAND_PIXELS, pitch), 2 * halo)
+    most = larger(budget // row_bytes - halo, ceil_div(LEAST_BAND_PIXELS, pitch), 2 * halo)
     bands, wholes = ceil_div(height, most), batch * groups
-    if wholes < parts and height * pitch >= parts * LEAST_BAND_PIXELS:
-        bands = round_up(bands, parts)
-    band = min(round_up(ceil_div(height, bands), grain), height)
-    block = max(1, min(budget // (row_bytes * (band + halo)), groups // (4 * parts)))
-    return Units(block, band, parts if wholes * bands < 4 * parts and wholes * ceil_div(height, band) % parts else 1)
+    bands = select((wholes < parts) & (height * pitch >= parts * LEAST_BAND_PIXELS), round_up(bands, parts), bands)
+    band = smaller(round_up(ceil_div(height, bands), grain), height)
+    block = larger(1, smaller(budget // (row_bytes * (band + halo)), groups // (4 * parts)))
+    is_uneven = (wholes * bands < 4 * parts) & (wholes * ceil_div(height, band) % parts != 0)
+    return Units(block, band, select(is_uneven, parts, 1))
 
 
 def _tiles(

@@ -10,7 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from neurun_py.ir.symbolic import deferred, larger, typical
+from neurun_py.ir.symbolic import formula, larger, smaller, typical
+from neurun_py.ir.symbolic.terms import select
 from neurun_py.kernels import budgets
 from neurun_py.kernels.matmul.quantized.bands import Cut, banded_kernels
 from neurun_py.kernels.matmul.quantized.dense import rows_of
@@ -198,8 +199,8 @@ def _tiling(product: QuantizedProduct) -> QuantizedTiling:
 
 
 def _band(steps: int, rows: int, width: int) -> int:
-    patches = min(_MOST_PATCHES, budgets.WINOGRAD_CHUNK // (64 * steps))
-    pairs, most = ceil_div(rows, 2), max(patches // ceil_div(width, 2), 1)
+    patches = smaller(_MOST_PATCHES, budgets.WINOGRAD_CHUNK // (64 * steps))
+    pairs, most = ceil_div(rows, 2), larger(patches // ceil_div(width, 2), 1)
     return 2 * ceil_div(pairs, ceil_div(pairs, most))
 
 
@@ -217,17 +218,18 @@ def winograd_seconds(product: QuantizedProduct) -> float:
     return usual * (product.pixels / typical(product.pixels))
 
 
+@formula
 def _shares(parts: int, steps: int, panels: int, batch: int, height: int, width: int) -> tuple[int, int]:
     """Whether workers share out the panels, and the rows of a band."""
-    splits_panels = batch * height * width < parts * 4 * _MOST_PATCHES and panels >= parts > batch
-    rows = height if splits_panels else min(height, ceil_div(batch * height, parts))
-    return int(splits_panels), _band(steps, rows, width)
+    splits_panels = (batch * height * width < parts * 4 * _MOST_PATCHES) & (panels >= parts) & (parts > batch)
+    rows = select(splits_panels, height, smaller(height, ceil_div(batch * height, parts)))
+    return splits_panels, _band(steps, rows, width)
 
 
 def winograd_kernels(product: QuantizedProduct, context: Context) -> list[Kernel]:
     tiling, (height, width), rows = _tiling(product), product.size, rows_of(product, context)
     parts = context.parts(winograd_seconds(product), larger(product.batch * height // 2, tiling.panel_count))
-    splits_panels, band = deferred(_shares, parts, tiling.steps, tiling.panel_count, product.batch, height, width)
+    splits_panels, band = _shares(parts, tiling.steps, tiling.panel_count, product.batch, height, width)
     patches = round_up(band // 2 * ceil_div(width, 2), _PATCHES)
 
     def pack(weights: np.ndarray) -> np.ndarray:

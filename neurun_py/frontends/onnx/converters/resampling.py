@@ -5,20 +5,23 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any, get_args
 
-import numpy as np
-
 from neurun_py.frontends.onnx.builder import Builder
 from neurun_py.frontends.onnx.converters.cropping import crop_and_resize
 from neurun_py.frontends.onnx.converters.registry import FIRST, converts
 from neurun_py.frontends.onnx.converters.windows import from_image, to_image
 from neurun_py.ir import Operand, TensorType, ops
 from neurun_py.ir.ops import require
-from neurun_py.ir.symbolic import deferred, is_open
+from neurun_py.ir.symbolic import formula, is_open, larger, smaller
+from neurun_py.ir.symbolic.terms import float32, floor, truncated
 
 _MODES = {"nearest": "nearest", "linear": "linear", "bilinear": "linear", "cubic": "cubic"}
 _COORDINATES = {name: name for name in get_args(ops.Coordinates)}
 _ROUNDINGS = {name: name for name in get_args(ops.NearestRounding)}
-_POLICIES: dict[str, Callable[..., Any] | None] = {"stretch": None, "not_larger": min, "not_smaller": max}
+_POLICIES: dict[str, Callable[..., Any] | None] = {
+    "stretch": None,
+    "not_larger": formula(lambda *ratios: smaller(*ratios)),
+    "not_smaller": formula(lambda *ratios: larger(*ratios)),
+}
 
 AxisSize = tuple[int, float]  # the size and the scale of one axis
 
@@ -77,8 +80,8 @@ def _targets(node: Builder, extents: Sequence[int], scales: Operand | None, size
         require(fits, "it needs one size for each axis, and none negative")
         ratios = list(map(_ratio, wanted, extents))
         if pick := node.choose("keep_aspect_ratio_policy", _POLICIES, "stretch"):
-            ratio = deferred(pick, ratios)
-            return [(deferred(_rounded_size, ratio, extent), ratio) for extent in extents]
+            ratio = pick(*ratios)
+            return [(_rounded_size(ratio, extent), ratio) for extent in extents]
         return list(zip(wanted, ratios, strict=True))
     factors = node.value(scales).reshape(-1).tolist() if scales else node["scales"]
     require(len(factors) == len(extents), "it needs either sizes or one scale for each axis")
@@ -90,26 +93,29 @@ def _ratio(size: int, extent: int) -> float:
     if not extent:
         return 1.0
     times = size // extent
-    return float(times) if not is_open(times) and times * extent == size else deferred(float32_ratio, size, extent)
+    return float(times) if not is_open(times) and times * extent == size else _float32_ratio(size, extent)
 
 
-def float32_ratio(size: int, extent: int) -> float:
-    return float(np.float32(size / extent))
+@formula
+def _float32_ratio(size: int, extent: int) -> float:
+    return float32(size / extent)
 
 
+@formula
 def _rounded_size(ratio: float, extent: int) -> int:
-    return math.floor(ratio * extent + 0.5)
+    return truncated(floor(ratio * extent + 0.5))
 
 
 def _scaled_size(factor: float, extent: int) -> int:
     """The product is taken in float32. Where that is exact, an open extent keeps its form."""
     numerator, denominator = float(factor).as_integer_ratio()
     is_exact = numerator < 1 << 10 and extent * numerator < 1 << 24
-    return extent * numerator // denominator if is_exact else deferred(scaled, factor, extent)
+    return extent * numerator // denominator if is_exact else _scaled(factor, extent)
 
 
-def scaled(factor: float, extent: int) -> int:
-    return int(np.float32(factor) * np.float32(extent))
+@formula
+def _scaled(factor: float, extent: int) -> int:
+    return truncated(float32(float32(factor) * float32(extent)))
 
 
 def _resize_axes(

@@ -2,7 +2,6 @@
 
 import math
 
-from neurun_py.frontends.known import steps_between
 from neurun_py.frontends.onnx.builder import Builder
 from neurun_py.frontends.onnx.converters.registry import FIRST, converts
 from neurun_py.frontends.onnx.scope import operand_of
@@ -10,7 +9,8 @@ from neurun_py.frontends.onnx.tensors import dtype_of
 from neurun_py.frontends.unsupported import Unsupported
 from neurun_py.ir import Operand, ops
 from neurun_py.ir.ops import InvalidOperation, require
-from neurun_py.ir.symbolic import deferred
+from neurun_py.ir.symbolic import formula, larger
+from neurun_py.ir.symbolic.terms import ceil, truncated
 from neurun_py.ir.tensor import FLOAT16, FLOAT32
 
 
@@ -92,8 +92,13 @@ def constant_of_shape(node: Builder, shape: Operand) -> Operand:
 def arange(node: Builder, start: Operand, limit: Operand, delta: Operand) -> Operand:
     first, end, step = node.number(start), node.number(limit), node.scalar(delta)
     require(step, "its step is zero")
-    count = deferred(steps_between, first, end, step) if start.dtype.kind == "f" else max(-((first - end) // step), 0)
+    count = _steps_between(first, end, step) if start.dtype.kind == "f" else max(-((first - end) // step), 0)
     return node.emit_all(ops.Range(start=first, step=step, count=count, dtype=start.dtype), [])[0]
+
+
+@formula
+def _steps_between(start: float, limit: float, step: float) -> int:
+    return larger(truncated(ceil((limit - start) / step)), 0)
 
 
 @converts("EyeLike")

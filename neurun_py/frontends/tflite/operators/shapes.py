@@ -9,7 +9,8 @@ from neurun_py.frontends.tflite.importer import Site
 from neurun_py.frontends.tflite.operators.table import converts, resolve_axis
 from neurun_py.ir import Operand, Shape, ops
 from neurun_py.ir.ops import require
-from neurun_py.ir.symbolic import deferred, is_open
+from neurun_py.ir.symbolic import formula, is_open
+from neurun_py.ir.symbolic.terms import ceil, float32, quotient, select, to_float, truncated
 
 _LONGEST_RANGE = 1 << 26
 _LARGEST_EXACT = 1 << 23  # whole float32s this far from 0 add up exactly
@@ -111,7 +112,7 @@ def arithmetic_range(site: Site) -> Operand:
     start, limit = (site.importer.known.of(operand).item() for operand in bounds[:2])
     step, is_real = site.known(bounds[2]).item(), dtype.kind == "f"
     if is_real:
-        start, count = float(start), deferred(_length, float(start), limit, step, dtype)
+        start, count = float(start), _length(float(start), limit, step, dtype.itemsize == 4)
     else:
         count = -((start - limit) // step) if step and (limit - start) * step >= 0 else -1
     require(0 <= count <= _LONGEST_RANGE, "its step never reaches its limit, or takes too long to")
@@ -123,8 +124,9 @@ def arithmetic_range(site: Site) -> Operand:
     return site.constant(np.cumsum(increments, dtype=dtype))
 
 
-def _length(start: float, limit: float, step: float, dtype: np.dtype) -> int:
-    """Of a range of floats, or -1 if it has no end."""
-    with np.errstate(all="ignore"):
-        steps = float((dtype.type(limit) - dtype.type(start)) / dtype.type(step))
-    return math.ceil(steps) if 0 <= steps < math.inf else -1
+@formula
+def _length(start: float, limit: float, step: float, in_float32: bool) -> int:
+    """Of a range of floats, or -1 if it has no end or is too long."""
+    rounded = float32 if in_float32 else to_float
+    steps = rounded(quotient(rounded(limit - start), step))
+    return truncated(select((steps >= 0) & (steps <= _LONGEST_RANGE), ceil(steps), -1))

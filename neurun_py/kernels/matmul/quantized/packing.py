@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from neurun_py.ir.symbolic import deferred, is_open
+from neurun_py.ir.symbolic import from_function, is_open
+from neurun_py.ir.symbolic.terms import select
 from neurun_py.kernels.matmul.quantized.product import QuantizedProduct
 from neurun_py.kernels.matmul.quantized.tiling import QuantizedTiling
 from neurun_py.kernels.quantized.encoding import ByteInput, bytes_of, flip_of, table_of
@@ -62,10 +63,8 @@ class PackWeights(Kernel):
                 self.starts[panel * self.columns + column] = bias - self.weights.zero * total
 
 
-def _indices_along(depth: int, step: int, word: int) -> np.ndarray:
-    indices = np.arange(0, round_up(depth, word) * step, step, dtype=np.int64)
-    indices[depth:] = -1
-    return indices
+def _index_along(factor: Any, depth: int, step: int) -> Any:
+    return select(factor < depth, factor * step, -1)
 
 
 def pack_at_run_time(
@@ -80,7 +79,9 @@ def pack_at_run_time(
     size, images = math.prod(shape), 1 if matrices is None else product.batch
     if is_open((product.depth, product.channels)):  # a plain matrix, by rows or by columns
         step = product.channels if product.channel_step == 1 else 1
-        indices = deferred(_indices_along, product.depth, step, tiling.dot.depth)
+        indices = from_function(
+            _index_along, (round_up(product.depth, tiling.dot.depth),), np.int64, product.depth, step
+        )
     else:
         indices = matrix(product.arrange(np.arange(1, size + 1).reshape(shape)))[0] - 1
     columns = images * tiling.panel_count * tiling.shape.columns

@@ -9,14 +9,14 @@ import numpy as np
 
 from neurun_py.contract import CompiledStep
 from neurun_py.ir import Node, Shape, ops
-from neurun_py.ir.symbolic import deferred
+from neurun_py.ir.symbolic import smaller
 from neurun_py.kernels.matmul.quantized.dense import dense_kernels, dense_seconds
 from neurun_py.kernels.matmul.quantized.product import QuantizedProduct, product_refusal, with_epilogue
-from neurun_py.kernels.quantized.encoding import bytes_of, table_of
+from neurun_py.kernels.quantized.encoding import bytes_of
 from neurun_py.kernels.quantized.epilogue import byte_epilogue_nodes
 from neurun_py.kernels.rule import Context, Rule
 from neurun_py.kernels.transpose import transpose_kernel
-from neurun_py.simd import Kernel, scratch
+from neurun_py.simd import Kernel, Pointer, computed_table, scratch
 
 
 def _is_transposed(node: Node) -> bool:
@@ -58,9 +58,17 @@ def _refusal(node: Node) -> str | None:
     return refusal
 
 
-def _matrix_numbers(own: Shape, result: Shape) -> np.ndarray:
+def _matrix_numbers(own: Shape, result: Shape) -> Pointer:
     """Which of a side's matrices each matrix of the result takes."""
-    return np.broadcast_to(np.arange(math.prod(own), dtype=np.int64).reshape(own), result).ravel()
+
+    def number(*arguments: Any) -> Any:
+        *indices, extents = arguments
+        total = 0
+        for index, extent in zip(indices[len(indices) - len(extents) :], extents, strict=True):
+            total = total * extent + smaller(index, extent - 1)
+        return total
+
+    return computed_table(number, result, np.int64, own)
 
 
 def matrix_count(node: Node) -> int:
@@ -79,7 +87,7 @@ def by_matrices(product: QuantizedProduct, node: Node) -> QuantizedProduct:
 def matrix_pairs(node: Node) -> list[Any] | None:
     """For each side, the matrix that each image of `by_matrices` takes."""
     if matrix_count(node) > 1:
-        return [table_of(deferred(_matrix_numbers, side.shape[:-2], node.output.shape[:-2])) for side in node.inputs]
+        return [_matrix_numbers(side.shape[:-2], node.output.shape[:-2]) for side in node.inputs]
     return None
 
 

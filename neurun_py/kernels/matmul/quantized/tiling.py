@@ -1,12 +1,12 @@
 """Plan the tiles of an interleaved product: their shape, the panels, the bands and the workers' shares."""
 
-import math
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from neurun_py.ir.symbolic import deferred, is_open, larger, smaller, typical
+from neurun_py.ir.symbolic import formula, from_function, is_open, larger, smaller, typical
+from neurun_py.ir.symbolic.terms import select
 from neurun_py.kernels import budgets
 from neurun_py.kernels.matmul.quantized.bands import Cut, banded_kernels
 from neurun_py.kernels.matmul.quantized.input_sums import InputSums
@@ -14,10 +14,9 @@ from neurun_py.kernels.matmul.quantized.offsets import Grid, offset_table
 from neurun_py.kernels.matmul.quantized.product import INSTRUCTIONS_FOR_A_DOT, INSTRUCTIONS_TO_FINISH, QuantizedProduct
 from neurun_py.kernels.matmul.quantized.tiles import Panels, Tiles
 from neurun_py.kernels.matmul.tiles import TileShape
-from neurun_py.kernels.quantized.encoding import table_of
 from neurun_py.kernels.quantized.rescaling import Finish, finish_of
 from neurun_py.kernels.rule import INSTRUCTIONS_PER_SECOND, STEP_SECONDS, Context
-from neurun_py.simd import LANES, Kernel, Pointer, Subkernel, aligned, ceil_div, round_up
+from neurun_py.simd import LANES, Kernel, Pointer, Subkernel, aligned, ceil_div, computed_table, round_up
 from neurun_py.simd.integer import BYTES, PAIRS, Dot
 
 LEAST_BAND_PIXELS = 96  # a band must repay reading the weights
@@ -44,7 +43,9 @@ class QuantizedTiling:
     @property
     def columns(self) -> np.ndarray:
         """The channel of each column of each panel."""
-        return deferred(_columns, self.groups, self.channels, self.shape.columns)
+        return from_function(
+            _channel, (self.panel_count, self.shape.columns), np.int64, self.channels, self.shape.columns
+        )
 
     def _shares_constants(self, product: QuantizedProduct) -> bool:
         """Whether all channels have one scale and one zero point, as an open count of them has."""
@@ -89,7 +90,7 @@ class QuantizedTiling:
             starts=starts,
             zeros=aligned(words) if zeros.any() and not (self.depthwise or self.dot.saturates) else None,
             pitch=pitch,
-            places=table_of(deferred(_places, self.groups, self.channels, self.shape.columns, *steps)),
+            places=computed_table(_place, (self.panel_count, 2), np.int64, self.channels, self.shape.columns, *steps),
             width=smaller(self.channels, self.shape.columns),
             constants_step=not self._shares_constants(product),
         )
@@ -106,20 +107,22 @@ class QuantizedTiling:
         return context.weights.packed(key, pack, *product.constants)
 
 
-def _firsts(groups: int, channels: int, width: int) -> np.ndarray:
-    """Each panel's first channel. The last of a group overlaps the one before."""
-    within = np.minimum(np.arange(0, channels, width, dtype=np.int64), max(channels - width, 0))
-    return (np.arange(groups)[:, None] * channels + within).ravel()
+def _first_channel(panel: Any, channels: int, width: int) -> Any:
+    """The last panel of a group overlaps the one before."""
+    panels = ceil_div(channels, width)
+    return panel // panels * channels + smaller(panel % panels * width, larger(channels - width, 0))
 
 
-def _columns(groups: int, channels: int, width: int) -> np.ndarray:
-    return _firsts(groups, channels, width)[:, None] + np.minimum(np.arange(width), channels - 1)
+def _channel(panel: Any, column: Any, channels: int, width: int) -> Any:
+    return _first_channel(panel, channels, width) + smaller(column, channels - 1)
 
 
-def _places(groups: int, channels: int, width: int, group_bytes: int, channel_bytes: int, itemsize: int) -> np.ndarray:
+def _place(
+    panel: Any, side: Any, channels: int, width: int, group_bytes: int, channel_bytes: int, itemsize: int
+) -> Any:
     """See `Panels.places`. An input lies so many bytes on for each group, or if depthwise for each channel."""
-    firsts = _firsts(groups, channels, width)
-    return np.stack([firsts // channels * group_bytes + firsts * channel_bytes, firsts * itemsize], axis=1)
+    first = _first_channel(panel, channels, width)
+    return select(side, first * itemsize, first // channels * group_bytes + first * channel_bytes)
 
 
 class Staging(NamedTuple):
@@ -139,9 +142,9 @@ def tiled_kernels(
     pixel_bytes = tiling.groups * tiling.channels * product.y.dtype.itemsize
     parts = context.parts(tiling.seconds, larger(product.batch * height, tiling.panel_count))
     sizes = parts, product.batch, height, width, tiling.shape.rows
-    splits_panels = deferred(_splits_panels, *sizes, tiling.panel_count, 0 if tiling.depthwise else tiling.channels)
+    splits_panels = _splits_panels(*sizes, tiling.panel_count, 0 if tiling.depthwise else tiling.channels)
     row_bytes = staging.row_pitch * product.stride[0] + width * pixel_bytes
-    band = 1 if product.steps else deferred(_band, *sizes, splits_panels, row_bytes, staging.least_rows)
+    band = 1 if product.steps else _band(*sizes, splits_panels, row_bytes, staging.least_rows)
     staged_rows = (band - 1) * product.stride[0] + product.reach[0]
     staged_bytes = (staged_rows * staging.row_pitch + 8 * BYTES) // 64 * 64
     pixels = Grid(band, product.stride[0] * staging.row_pitch, columns=width, column_pitch=staging.pixel_pitch)
@@ -179,21 +182,27 @@ def tiled_kernels(
     return [*fill_offsets, *fill_origins, *banded_kernels(product, stage, tiles, cut, context)]
 
 
+@formula
 def _splits_panels(parts: int, batch: int, height: int, width: int, tile_rows: int, panels: int, channels: int) -> int:
     """Rows stay in a worker's cache from layer to layer, so panels are shared out only where that clearly wins."""
     pixels = batch * height * width
     by_rows = ceil_div(ceil_div(batch * height, parts) * width, tile_rows) * panels
     by_panels = ceil_div(pixels, tile_rows) * ceil_div(panels, parts)
     weights_dominate = channels > 2 * pixels
-    return int(by_panels < by_rows * (1.02 if weights_dominate else 0.85))
+    return by_panels < by_rows * select(weights_dominate, 1.02, 0.85)
 
 
+@formula
 def _band(
     parts: int, batch: int, height: int, width: int, tile_rows: int, splits_panels: int, row_bytes: int, least: int
 ) -> int:
     """The rows of even bands, of whole tiles where rows are short."""
-    rows = height if splits_panels else min(height, ceil_div(batch * height, parts))
-    most = max(budgets.QUANTIZED_BAND // row_bytes, least, ceil_div(LEAST_BAND_PIXELS, width))
+    rows = select(splits_panels, height, smaller(height, ceil_div(batch * height, parts)))
+    most = larger(budgets.QUANTIZED_BAND // row_bytes, least, ceil_div(LEAST_BAND_PIXELS, width))
     even = ceil_div(rows, ceil_div(rows, most))
-    whole = round_up(even, tile_rows // math.gcd(tile_rows, width))
-    return min(rows, whole if whole < 1.5 * even else even)
+    unit = tile_rows  # the fewest rows that are whole tiles
+    for divisor in range(2, tile_rows + 1):
+        if tile_rows % divisor == 0:
+            unit = select(width % divisor == 0, tile_rows // divisor, unit)
+    whole = round_up(even, unit)
+    return smaller(rows, select(2 * whole < 3 * even, whole, even))
