@@ -194,6 +194,7 @@ def _selections() -> Iterator[Case]:
 def _random() -> Iterator[Case]:
     for kind in declared(ops.Random):
         yield single(kind(shape=(3, 37)), Values((), INT64, 0, 1 << 32))
+    yield single(ops.Philox(key=-7, stream=1 << 40), Values((37,), INT64, 0, 1 << 50))
     yield single(ops.Multinomial(), Values((3, 37)), Values((3, 5), FLOAT64, 0, 1))
 
 

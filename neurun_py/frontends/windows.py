@@ -11,6 +11,7 @@ from neurun_py.ir import Operand, ops
 from neurun_py.ir.arithmetic import Span, ceil_div
 from neurun_py.ir.ops import require
 from neurun_py.ir.symbolic import larger
+from neurun_py.ir.tensor import INT32
 
 # With fewer channels, one convolution of the slices side by side is faster than a sum of one for each slice.
 _LEAST_SUMMED_CHANNELS = 16
@@ -37,6 +38,12 @@ class Axis:
     def covered(self, places: int) -> int:
         """The extent that so many places cover, less the padding."""
         return (places - 1) * self.stride + self.span - self.before - self.after
+
+    def coordinates(self, node: Emitter, places: int) -> Operand:
+        """[places, taps], counted from the start of the padding."""
+        corners = node.emit(ops.Mul(), node.positions((places, 1), 0, INT32), self.stride)
+        taps = node.emit(ops.Mul(), node.positions((self.size,), 0, INT32), self.dilation)
+        return node.emit(ops.Add(), corners, taps)
 
 
 def geometry(axes: Sequence[Axis]) -> dict[str, Any]:

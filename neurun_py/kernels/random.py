@@ -12,7 +12,7 @@ from neurun_py.contract import CompiledStep, Options, buffer
 from neurun_py.ir import Node, ops
 from neurun_py.ir.tensor import FLOAT32, FLOAT64, INT64
 from neurun_py.kernels.rule import CYCLE, STEP_SECONDS, Context, Rule
-from neurun_py.semantics.random import MODULUS, MULTIPLIER, NO_FINITE_LOGIT
+from neurun_py.semantics.random import MODULUS, MULTIPLIER, NO_FINITE_LOGIT, philox_rounds
 from neurun_py.simd import (
     LANES,
     Kernel,
@@ -42,6 +42,7 @@ from neurun_py.simd import (
 )
 from neurun_py.simd.control import acquire, raise_to
 
+_COUNTERS = LANES // 2  # of 64 bits, in a vector
 # Counts the draws without a seed in this process, from a random start.
 _TICKETS = aligned(np.zeros(1, INT64))
 
@@ -289,7 +290,35 @@ def _choice_refusal(node: Node) -> str | None:
     return None if node.inputs[0].dtype == FLOAT32 else f"it has no Multinomial on {node.inputs[0].dtype}"
 
 
+@unrolled
+def _encrypt(kernel: "Philox", first: Any) -> None:
+    inputs = load(kernel.counters + first, _COUNTERS), splat(kernel.stream, _COUNTERS), splat(kernel.key, _COUNTERS)
+    for row, words in enumerate(philox_rounds(*[convert(x, np.uint64) for x in inputs])):
+        store_partial(kernel.y + (row * kernel.count + first), convert(words, np.uint32), kernel.count - first)
+
+
+@parameters
+class Philox(Kernel):
+    counters: Pointer
+    y: Pointer
+    count: int
+    key: int
+    stream: int
+
+    def run(self, worker: int, workers: int) -> None:
+        for first in range(0, self.count, _COUNTERS):
+            _encrypt(self, first)
+
+
+def _build_philox(nodes: Sequence[Node], context: Context) -> CompiledStep:
+    (node,), op = nodes, nodes[0].op
+    assert isinstance(op, ops.Philox)
+    counters, count = context.weights.address(node.inputs[0]), node.output.shape[1]
+    return CompiledStep([Philox(counters=counters, y=buffer(node.output), count=count, key=op.key, stream=op.stream)])
+
+
 RULES = (
+    Rule(operations=(ops.Philox,), build=_build_philox, refusal=lambda node: None),
     Rule(operations=(ops.Random,), build=_build_draw, refusal=_draw_refusal, cost=_draw_cost),
     Rule(operations=(ops.Multinomial,), build=_build_choice, refusal=_choice_refusal, cost=_choice_cost),
 )

@@ -5,6 +5,7 @@ The generator is Park and Miller's "minimal standard", and normal values come fr
 
 import math
 import secrets
+from typing import Any
 
 import numpy as np
 
@@ -69,3 +70,20 @@ def multinomial(op: ops.Multinomial, logits: np.ndarray, draws: np.ndarray) -> n
     totals = np.exp(logits - logits.max(1, keepdims=True)).cumsum(1)
     chosen = [np.searchsorted(row[:-1], own * row[-1], "right") for row, own in zip(totals, draws, strict=True)]
     return np.reshape(chosen, draws.shape)
+
+
+def philox_rounds(counter: Any, stream: Any, key: Any) -> list[Any]:
+    """The four words, from uint64 of numpy or of a kernel."""
+    word = 0xFFFFFFFF
+    a, b, c, d, low_key, high_key = (half for x in (counter, stream, key) for half in (x & word, x >> 32))
+    for _ in range(10):
+        first, second = a * 0xD2511F53, c * 0xCD9E8D57
+        a, b, c, d = (second >> 32) ^ b ^ low_key, second & word, (first >> 32) ^ d ^ high_key, first & word
+        low_key, high_key = (low_key + 0x9E3779B9) & word, (high_key + 0xBB67AE85) & word
+    return [a, b, c, d]
+
+
+@defines(ops.Philox)
+def philox(op: ops.Philox, counters: np.ndarray) -> np.ndarray:
+    stream, key = np.array([op.stream, op.key], np.int64).astype(np.uint64)
+    return np.stack(philox_rounds(counters.astype(np.uint64), stream, key))

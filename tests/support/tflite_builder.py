@@ -17,6 +17,8 @@ _OPTION_TABLES = {
     "L2_NORMALIZATION": "L2Norm",
     "UNIDIRECTIONAL_SEQUENCE_RNN": "SequenceRNN",
     "BIDIRECTIONAL_SEQUENCE_RNN": "BidirectionalSequenceRNN",
+    "CONV_3D_TRANSPOSE": "Conv3D",
+    **dict.fromkeys(("MULTINOMIAL", "RANDOM_STANDARD_NORMAL", "RANDOM_UNIFORM"), "Random"),
     "MEAN": "Reducer",
     "SUM": "Reducer",
     **{f"REDUCE_{name}": "Reducer" for name in ("ALL", "ANY", "MAX", "MIN", "PROD")},

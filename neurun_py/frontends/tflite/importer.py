@@ -9,6 +9,7 @@ import numpy as np
 
 from neurun_py.errors import InputError, ModelError, NeurunError
 from neurun_py.executable import limits
+from neurun_py.frontends.emitter import Emitter
 from neurun_py.frontends.known import KnownValues, NotKnown, pinned
 from neurun_py.frontends.model import ValueNeeded
 from neurun_py.frontends.stages import Counted, Variables
@@ -194,6 +195,11 @@ class Site:
     operator: FileOperator
     values: dict[int, Value]
     source: Source
+
+    @property
+    def emitter(self) -> Emitter:
+        """For an operator that takes many steps."""
+        return Emitter(self.importer.graph, self.importer.known, [self.source])
 
     def option(self, name: str, default: Any = 0) -> Any:
         return self.operator.options.get(name, default)

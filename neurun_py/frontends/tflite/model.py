@@ -15,7 +15,7 @@ from neurun_py.frontends.tflite.importer import Importer, Resources, source_of
 from neurun_py.frontends.tflite.operators import CONVERTERS
 from neurun_py.frontends.tflite.parts import TflitePart
 from neurun_py.frontends.tflite.support import survey
-from neurun_py.frontends.tflite.variables import READS, WRITES, initialisers, reaches, resource_variables
+from neurun_py.frontends.tflite.variables import READS, WRITES, generators, initialisers, reaches, resource_variables
 from neurun_py.ir import Graph, Shape, Source, TensorSpec
 
 
@@ -46,7 +46,8 @@ class TfliteModel(Model):
             self._operators, needed = _needed_for(main.operators, outputs, self._has_effect)
         tensors = [main.tensors[index] for index in sorted(needed) if index >= 0]
         self._variable_tensors = {tensor.name: tensor for tensor in tensors if tensor.is_variable}
-        self._resources = resource_variables(file, main, self._operators)
+        self._generators = generators(file, main, self._operators)
+        self._resources = resource_variables(file, main, self._operators) | dict.fromkeys(self._generators)
         self._inputs = [main.tensors[i] for i in dict.fromkeys(main.inputs) if selected is None or i in needed]
         self._outputs = [main.tensors[index] for index in dict.fromkeys(outputs)]
         self.variables = (*self._variable_tensors, *self._resources)
@@ -96,6 +97,8 @@ class TfliteModel(Model):
 
     def initialise(self, state: dict[str, np.ndarray], done: set[int]) -> None:
         """Run those of the CALL_ONCE subgraphs on `state` that are not `done`, and add them to that."""
+        for name in self._generators:
+            state.setdefault(name, np.zeros((), np.int64))
         if not (self._resources and (calls := initialisers(self.file, self.subgraph))):
             return
         self.check_support()

@@ -10,7 +10,7 @@ from neurun_py.frontends.tflite.file import ABSENT, File, FileOperator, Subgraph
 from neurun_py.frontends.tflite.importer import Caller, Importer, Resources, Value
 from neurun_py.frontends.tflite.operators import CONVERTERS
 from neurun_py.frontends.tflite.operators.control import SUBGRAPHS
-from neurun_py.frontends.tflite.variables import READS, WRITES, reaches
+from neurun_py.frontends.tflite.variables import DRAWS, READS, WRITES, reaches
 from neurun_py.frontends.unsupported import Unsupported
 from neurun_py.ir import Graph, Operand, Source, TensorSpec
 from neurun_py.ir.ops import require
@@ -154,6 +154,6 @@ class _Cutter(Cutter[FileOperator]):
         return [self._subgraph.tensors[index].name for index in indices if index != ABSENT]
 
     def _variables_if(self, owner: Subgraph, nodes: Sequence[FileOperator], kinds: frozenset[str]) -> list[str]:
-        """All variables, if the nodes or their callees have an operator of these kinds."""
+        """All variables, if the nodes or their callees have an operator of these kinds, or one that draws."""
         names = self._part.variable_names
-        return list(names) if names and reaches(self._part.file, owner, nodes, kinds) else []
+        return list(names) if names and reaches(self._part.file, owner, nodes, kinds | DRAWS) else []

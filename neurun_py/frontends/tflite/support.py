@@ -7,7 +7,7 @@ from neurun_py.frontends.tflite.file import ABSENT, File, FileOperator, Subgraph
 from neurun_py.frontends.tflite.variables import READS, WRITES
 from neurun_py.frontends.unsupported import MissingFeatures, outputs_option
 
-_DATA_DEPENDENT = {"SEGMENT_SUM", "SKIP_GRAM", "EMBEDDING_LOOKUP_SPARSE"}
+_DATA_DEPENDENT = {"SKIP_GRAM", "EMBEDDING_LOOKUP_SPARSE"}
 _PASS_HANDLES_ON = {"VAR_HANDLE", "IF", "WHILE", "STABLEHLO_COMPOSITE"}
 _TAKE_BLOCKS = {"FULLY_CONNECTED", "EMBEDDING_LOOKUP"}
 PLACES_SHOWN = 3

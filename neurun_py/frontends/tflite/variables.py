@@ -6,6 +6,8 @@ from neurun_py.frontends.tflite.file import File, FileOperator, Subgraph
 from neurun_py.ir import TensorType
 
 READS, WRITES = frozenset({"READ_VARIABLE"}), frozenset({"ASSIGN_VARIABLE"})
+# With a seed, each such operator reads and writes a variable of its own: its place in its sequence.
+DRAWS = frozenset({"RANDOM_UNIFORM", "RANDOM_STANDARD_NORMAL", "MULTINOMIAL"})
 
 
 def reached(
@@ -32,6 +34,23 @@ def name_of(file: File, handle: FileOperator) -> str:
     while name in file.tensor_names:
         name += "#"
     return name
+
+
+def seeds_of(operator: FileOperator) -> list[int]:
+    """LiteRT keeps 32 bits of each, with a sign."""
+    return [(operator.options.get(name, 0) + (1 << 31)) % (1 << 32) - (1 << 31) for name in ("seed", "seed2")]
+
+
+def generator_of(file: File, owner: Subgraph, operator: FileOperator) -> str | None:
+    """The variable of an operator that draws from a seed."""
+    if operator.key not in DRAWS or not any(seeds_of(operator)):
+        return None
+    number = next(index for index, subgraph in enumerate(file.subgraphs) if subgraph is owner)
+    return f"\0generator {number}.{operator.index}"
+
+
+def generators(file: File, subgraph: Subgraph, operators: Iterable[FileOperator]) -> list[str]:
+    return [name for each in reached(file, subgraph, operators) if (name := generator_of(file, *each))]
 
 
 def resource_variables(

@@ -53,3 +53,18 @@ class Multinomial(OrderSensitive):
         require(draws.dtype == FLOAT64 and draws.shape[:-1] == logits.shape[:1], "its draws do not fit its logits")
         require(self.dtype in (INT32, INT64), "its classes are neither int32 nor int64")
         return TensorType(draws.shape, self.dtype)
+
+
+@operation
+class Philox(OrderSensitive):
+    """The counter-based generator Philox 4x32-10: four uint32 for each counter, as [4, counters]."""
+
+    key: int
+    stream: int  # the upper 64 bits of every counter
+
+    roles = ("Counters",)
+
+    def infer(self, *inputs: TensorType) -> TensorType:
+        (counters,) = inputs
+        require(counters.dtype == INT64 and counters.rank == 1, "its counters are no vector of int64")
+        return TensorType((4, counters.size), np.dtype(np.uint32))

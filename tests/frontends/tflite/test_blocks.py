@@ -1,4 +1,4 @@
-"""Weights of 4 bits with a scale for each block, against LiteRT."""
+"""Weights of 2 and 4 bits with a scale for each block, against LiteRT."""
 
 import flatbuffers
 import numpy as np
@@ -14,12 +14,14 @@ litert = pytest.importorskip("ai_edge_litert.schema_py_generated")
 BACKENDS = ("cpu", "acl_like", "reference")
 
 
-def with_blocks(operator, rows=19, depth=128, block=32, **changes):
+def with_blocks(operator, rows=19, depth=128, block=32, bits=4, **changes):
     """`operator` takes the builder and the weights. Circle's schema has another number for this kind."""
     b, rng = TfliteBuilder(), np.random.default_rng(0)
-    weights = b.int4(rng.integers(-8, 8, (rows, depth)), None)
+    weights = b.int4(rng.integers(-8, 8, (rows, depth * bits // 4)), None)
     scales = b.constant((rng.integers(16, 128, (rows, depth // block)) / 2**17).astype(np.float16))
     model = litert.ModelT.InitFromPackedBuf(b.finish(operator(b, weights)), 0)
+    if bits == 2:
+        vars(model.subgraphs[0].tensors[weights.index]).update(type=litert.TensorType.INT2, shape=[rows, depth])
     parameters = model.subgraphs[0].tensors[weights.index].quantization = litert.QuantizationParametersT()
     parameters.detailsType = litert.QuantizationDetails.BlockwiseQuantization
     parameters.details = litert.BlockwiseQuantizationT()
@@ -54,12 +56,23 @@ def test_fully_connected(shape, block, activation, backend):
 
 @pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize("dtype", ["float32", "float16"])
-def test_embedding_lookup(backend, dtype):
+@pytest.mark.parametrize(("bits", "block"), [(4, 32), (2, 32), (2, 4)])
+def test_embedding_lookup(backend, dtype, bits, block):
     def lookup(b, weights):
         return b.op("EMBEDDING_LOOKUP", b.input((3,), "int32"), weights, out=b.tensor((), dtype))
 
-    model, indices = with_blocks(lookup), np.int32([18, 0, 5])
+    model, indices = with_blocks(lookup, block=block, bits=bits), np.int32([18, 0, 5])
     assert_equal(neurun_py.load(model, {"backends": [backend]}).run(indices), run_litert(model, indices))
+
+
+def test_a_layer_of_2_bits_multiplies_the_rows_that_litert_looks_up():
+    def lookup(b, weights):
+        return b.op("EMBEDDING_LOOKUP", b.input((19,), "int32"), weights, out=b.tensor())
+
+    (rows,) = run_litert(with_blocks(lookup, bits=2), np.arange(19, dtype=np.int32)).values()
+    x = np.random.default_rng(1).uniform(-99, 99, (1, 128)).astype(np.float32)
+    (result,) = neurun_py.load(with_blocks(layer(), bits=2), {"backends": ["cpu"]}).run(x).values()
+    assert_close(result, x @ rows.T + np.linspace(-1, 1, 19, dtype=np.float32))
 
 
 @pytest.mark.parametrize(
@@ -67,7 +80,7 @@ def test_embedding_lookup(backend, dtype):
     [
         ({"zeroPoints": 1}, neurun_py.UnsupportedError, "zero points"),
         ({"blockShape": [1, 32]}, neurun_py.UnsupportedError, "block_shape"),
-        ({"blockSize": 8}, neurun_py.UnsupportedError, "multiple of 16"),
+        ({"block": 8}, neurun_py.UnsupportedError, "multiple of 16"),
         ({"blockSize": 0}, neurun_py.ModelError, "do not divide"),
         ({"blockSize": 48}, neurun_py.ModelError, "do not divide"),
         ({"blockSize": 64}, neurun_py.ModelError, "a constant scale for each block"),

@@ -126,7 +126,7 @@ def test_scales_too_far_apart_for_a_multiplier():
 
 def test_all_that_is_lacking_is_listed_at_once():
     b = TfliteBuilder()
-    found = b.op("SEGMENT_SUM", b.op("Mine\x1b", b.op("LSH_PROJECTION", b.input((3,))), out=b.tensor(name="mask")))
+    found = b.op("SKIP_GRAM", b.op("Mine\x1b", b.op("LSH_PROJECTION", b.input((3,))), out=b.tensor(name="mask")))
     text = b.op("RESHAPE", found, [1], out=b.tensor(type_name="STRING"))
     with pytest.raises(UnsupportedError) as error:
         neurun_py.load(b.finish(text))

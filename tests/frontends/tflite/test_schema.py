@@ -25,6 +25,7 @@ UNREAD = {
     "hybrid models compute on floats": "asymmetricQuantizeInputs",
     "a composite runs as its decomposition": "name compositeAttributes compositeAttributesFormat version",
     "it only asks for a check": "validateIndices",
+    "they only promise what a kernel may rely on": "indicesAreSorted uniqueIndices",
     "the rank of the weights says the same": "diagonalRecurrentTensors",
 }
 # Fields of LiteRT's that circle's schema lacks, or has under another name. The tests below cover the refused ones.

@@ -4,6 +4,7 @@ import functools
 import io
 import json
 import os
+import re
 import warnings
 import zipfile
 from pathlib import Path
@@ -14,7 +15,7 @@ from onnx import numpy_helper
 from onnx.backend.test.loader import load_model_tests
 
 from neurun_py.tosa.export import export
-from support import random_onnx, random_tflite
+from support import random_onnx, random_tflite, tflite_composed
 from support.fuzzing.case import CONFIG, MODEL, Case
 from support.ir_graphs import Net
 from support.tflite_builder import TfliteBuilder
@@ -43,6 +44,8 @@ SETTINGS = (
     b"# settings\nBACKENDS=cpu;acl_neon\nOP_BACKEND_ALLOPS=cpu\nOP_BACKEND_Conv2D = acl_cl\nOP_BACKEND_MAP=0=cpu\n"
 )
 LARGEST_SUITE_BYTES = 20_000
+# Few of the suite's cases, but those whose converters compute most with their attributes.
+COMPOSED = "dft|stft|melweight|col2im|deform_conv|transpose_3d|argmax_2d|maxunpool|gridsample|tf_crop|scatter|bitcast"
 
 
 def _pick(rng, items):
@@ -100,6 +103,12 @@ def _tflite_state(number, rng):
     return Case({MODEL: b.finish(y)})
 
 
+def _tflite_composed(number, rng):
+    uses = list(tflite_composed.USES.values())
+    model, feed = uses[number % len(uses)](number)
+    return Case({MODEL: model}, feed)
+
+
 def _from_corpus(suffix, number, rng):
     """One of the models that `harvest` has kept."""
     paths = sorted(Path(os.environ["NEURUN_CORPUS"]).glob(f"*.{suffix}"))
@@ -112,15 +121,20 @@ def _onnx(number, rng):
 
 
 @functools.cache
-def _suite():
+def _whole_suite():
     with warnings.catch_warnings(action="ignore"):
         return load_model_tests(kind="node")
 
 
-def _onnx_suite(number, rng):
+@functools.cache
+def _suite(pattern):
+    return [test for test in _whole_suite() if re.search(pattern, test.name)]
+
+
+def _onnx_suite(number, rng, pattern=""):
     """One of ONNX's own node tests, half of the time with all inputs but the first turned into weights."""
     while True:
-        test = _pick(rng, _suite())
+        test = _pick(rng, _suite(pattern))
         if test.model:
             model, values = onnx.load_from_string(test.model.SerializeToString()), test.data_sets[0][0]
         else:
@@ -171,8 +185,10 @@ SEEDS = {
     "tflite": _tflite,
     "circle": _circle,
     "tflite-state": _tflite_state,
+    "tflite-composed": _tflite_composed,
     "onnx": _onnx,
     "onnx-suite": _onnx_suite,
+    "onnx-composed": functools.partial(_onnx_suite, pattern=COMPOSED),
     "tosa": _tosa,
     "nnpackage": _package,
     "yaml": _yaml,

@@ -14,12 +14,6 @@ from neurun_py.ir.symbolic import equal
 from neurun_py.ir.tensor import INT32, INT64
 
 
-def _coordinates(node: Builder, axis: Axis, count: int) -> Operand:
-    """[places, taps], counted from the start of the padding."""
-    corners = node.emit(ops.Mul(), node.positions((count, 1), 0, INT32), axis.stride)
-    return node.emit(ops.Add(), corners, node.emit(ops.Mul(), node.positions((axis.size,), 0, INT32), axis.dilation))
-
-
 def _offsets(node: Builder, coordinates: Sequence[Operand], strides: Sequence[int]) -> Operand:
     """From each axis's [places, taps], those of all axes together."""
     rank, total = len(coordinates), node.constant(0, INT32)
@@ -35,7 +29,7 @@ def _row_major(image: Sequence[int]) -> list[int]:
 
 def _within_image(node: Builder, axis: Axis, extent: int) -> Operand:
     """A tap in the padding repeats the nearest one in the image, so that the first of equal values is a real one."""
-    coordinates = node.emit(ops.Sub(), _coordinates(node, axis, axis.places(extent)), axis.before)
+    coordinates = node.emit(ops.Sub(), axis.coordinates(node, axis.places(extent)), axis.before)
     first = node.emit(ops.FloorMod(), coordinates, axis.dilation)
     short = node.emit(ops.FloorMod(), node.emit(ops.Sub(), extent - 1, coordinates), axis.dilation)
     inside = node.emit(
@@ -92,7 +86,8 @@ def columns_to_image(node: Builder, x: Operand, size: Operand, block: Operand) -
     require(fits, f"its input {x.type} is not the blocks of an image of {image}")
     padded = tuple(extent + axis.before + axis.after for axis, extent in zip(axes, image, strict=True))
     planes = batch * (depth // taps)
-    offsets = _offsets(node, [_coordinates(node, *each) for each in zip(axes, counts, strict=True)], _row_major(padded))
+    coordinates = [axis.coordinates(node, count) for axis, count in zip(axes, counts, strict=True)]
+    offsets = _offsets(node, coordinates, _row_major(padded))
     blocks = node.transpose(node.reshape(x, (planes, taps, places)), (2, 1, 0))
     zeros = node.full((math.prod(padded), planes), 0, x.dtype)
     sums = node.emit(ops.ScatterNd(reduction="add"), zeros, node.reshape(offsets, (places, taps, 1)), blocks)

@@ -1,4 +1,4 @@
-"""Weights of 4 bits with a scale for each block along their rows. They stay packed."""
+"""Weights of 2 or 4 bits with a scale for each block along their rows. They stay packed."""
 
 from collections.abc import Collection
 from typing import NamedTuple
@@ -12,14 +12,19 @@ from neurun_py.ir import Constant, Operand, TensorType, ops
 from neurun_py.ir.ops import require
 from neurun_py.ir.tensor import FLOAT32, INT32, UINT8
 
-# A stored number is its level less this.
-_ZERO = 8
+_BITS = {"int2": 2, "int4": 4}
 
 
 class BlockWeights(NamedTuple):
     levels: Operand  # [rows, blocks, bytes], unsigned
     scales: Operand  # [rows, blocks]
     block: int
+    bits: int
+
+    @property
+    def zero(self) -> int:
+        """A stored number is its level less this."""
+        return 1 << (self.bits - 1)
 
 
 def block_weights(site: Site, results: Collection[np.dtype] = (FLOAT32,)) -> BlockWeights | None:
@@ -28,8 +33,9 @@ def block_weights(site: Site, results: Collection[np.dtype] = (FLOAT32,)) -> Blo
     if not tensor.blocks:
         return None
     scales, zero_points, block = tensor.blocks
-    if tensor.type_name != "int4" or len(tensor.shape) != 2 or tensor.sparsity or block % 16:
-        raise Unsupported("block quantisation other than of a dense int4 matrix, in blocks of a multiple of 16")
+    bits = _BITS.get(tensor.type_name)
+    if not bits or len(tensor.shape) != 2 or tensor.sparsity or block * bits % 8:
+        raise Unsupported("block quantisation other than of a dense int2 or int4 matrix, in blocks of whole bytes")
     # Files without zero points have -1 or the default of 0 here.
     if zero_points > 0:
         raise Unsupported("block quantisation with zero points")
@@ -41,18 +47,22 @@ def block_weights(site: Site, results: Collection[np.dtype] = (FLOAT32,)) -> Blo
     require(0 <= scales < len(tensors) and tensors[scales].type_name == "float16", f"{tensor} has no float16 scales")
     shape, values = (rows, depth // block), site.importer.value(tensors[scales], site.values)
     require(values.constant and values.type.size == rows * shape[1], f"{tensor} lacks a constant scale for each block")
-    packed = TensorType((*shape, block // 2), UINT8)
+    packed = TensorType((*shape, block * bits // 8), UINT8)
     stored = tensor.part(packed.shape, UINT8)
-    levels = Constant(b"levels" + tensor.constant.key, lambda: stored.array() ^ np.uint8(0x11 * _ZERO))
+    signs = np.uint8(sum(1 << place for place in range(bits - 1, 8, bits)))
+    levels = Constant(b"levels" + tensor.constant.key, lambda: stored.array() ^ signs)
     return BlockWeights(
         site.importer.graph.new_operand(packed, tensor.name, levels),
         site.add(ops.Cast(dtype=FLOAT32), site.reshape(values, shape), implied=True),
         block,
+        bits,
     )
 
 
 def block_product(site: Site, x: Operand, weights: BlockWeights, bias: Operand) -> Operand:
-    op, zero = ops.BlockFullyConnected(bits=4, block=weights.block), site.constant(_ZERO, FLOAT32)
+    if weights.block % 16:
+        raise Unsupported("FULLY_CONNECTED with blocks that are no multiple of 16")
+    op, zero = ops.BlockFullyConnected(bits=weights.bits, block=weights.block), site.constant(weights.zero, FLOAT32)
     y = site.add(op, x, weights.levels, weights.scales, zero, bias)
     low, high = clamp = scaling.fused_clamp(site)
     return y if clamp == ops.NO_CLAMP else site.result(ops.Clip(low=low, high=high), y)
@@ -65,9 +75,12 @@ def block_rows(site: Site, weights: BlockWeights, indices: Operand) -> Operand:
         rows = site.add(ops.Gather(from_end=False), table, indices)
         return site.reshape(rows, (*rows.shape, 1))
 
-    pairs = site.add(ops.Cast(dtype=INT32), picked(weights.levels))
-    shifted = site.add(ops.ShiftRight(), pairs, site.constant([0, 4], INT32))
-    levels = site.add(ops.Cast(dtype=FLOAT32), site.add(ops.BitwiseAnd(), shifted, site.constant(15, INT32)))
+    packed = site.add(ops.Cast(dtype=INT32), picked(weights.levels))
+    shifted = site.add(ops.ShiftRight(), packed, site.constant(range(0, 8, weights.bits), INT32))
+    masked = site.add(ops.BitwiseAnd(), shifted, site.constant(2 * weights.zero - 1, INT32))
+    levels = site.add(ops.Cast(dtype=FLOAT32), masked)
     levels = site.reshape(levels, (*levels.shape[:-2], weights.block))
-    rows = site.add(ops.Mul(), site.add(ops.Sub(), levels, site.constant(_ZERO, FLOAT32)), picked(weights.scales))
+    rows = site.add(
+        ops.Mul(), site.add(ops.Sub(), levels, site.constant(weights.zero, FLOAT32)), picked(weights.scales)
+    )
     return site.reshape(rows, (*indices.shape, rows.shape[-2] * weights.block))

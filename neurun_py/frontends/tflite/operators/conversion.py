@@ -2,7 +2,8 @@
 
 from neurun_py.frontends.tflite import scaling
 from neurun_py.frontends.tflite.importer import Site
-from neurun_py.frontends.tflite.operators.table import converts
+from neurun_py.frontends.tflite.operators.table import as_output, as_stored, converts
+from neurun_py.frontends.unsupported import Unsupported
 from neurun_py.ir import Operand, Quantization, TensorType, ops
 from neurun_py.ir.ops import InvalidOperation
 
@@ -13,6 +14,14 @@ def cast(site: Site) -> Operand:
     if x.dtype.kind == "c" and dtype.kind in "iu":
         x = site.add(ops.Real(), x)
     return site.result(ops.Cast(dtype=dtype, saturate=x.dtype.kind == "f" and dtype.kind in "iu"), x)
+
+
+@converts("BITCAST")
+def bitcast(site: Site) -> Operand:
+    x, dtype = as_stored(site), site.output_tensor().dtype
+    if x.dtype.itemsize != dtype.itemsize:
+        raise Unsupported("BITCAST between types of different widths")
+    return as_output(site, site.add(ops.BitCast(dtype=dtype), x))
 
 
 @converts("DENSIFY")

@@ -2,11 +2,12 @@
 
 import numpy as np
 
+from neurun_py.frontends.indexing import reversed_sequences
 from neurun_py.frontends.tflite.importer import Site
 from neurun_py.frontends.tflite.operators.blocks import block_rows, block_weights
-from neurun_py.frontends.tflite.operators.table import converts, resolve_axis
+from neurun_py.frontends.tflite.operators.table import as_output, as_stored, converts, resolve_axis
 from neurun_py.ir import Operand, TensorType, ops
-from neurun_py.ir.ops import require
+from neurun_py.ir.ops import require, require_axes
 from neurun_py.ir.symbolic import larger, smaller
 from neurun_py.ir.tensor import FLOAT16, FLOAT32, UINT8
 
@@ -76,3 +77,10 @@ def update_slice(site: Site) -> Operand:
     shape = tuple(n if most else 1 for n, most in zip(update.shape, room, strict=True))
     inside = site.add(ops.Expand(shape=shape), site.constant(np.ones((1,) * len(shape), bool)))
     return site.result(ops.Where(), site.add(pad, inside), site.add(pad, update), x)
+
+
+@converts("REVERSE_SEQUENCE")
+def reverse_sequence(site: Site) -> Operand:
+    x, time, batch = as_stored(site), site.option("seqDim"), site.option("batchDim")
+    require_axes([time, batch], x.type)
+    return as_output(site, reversed_sequences(site.emitter, x, _indices(site, 1), time, batch))

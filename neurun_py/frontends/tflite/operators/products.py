@@ -30,7 +30,7 @@ def _weights(site: Site, position: int, x: Operand) -> Operand:
     return as_signed(site, weights) if x.dtype.kind == "f" else weights
 
 
-def _bias(site: Site, position: int, x: Operand, channels: int) -> Operand:
+def bias_of(site: Site, position: int, x: Operand, channels: int) -> Operand:
     if not site.has_input(position):
         require(channels <= 1 << 28, "it has too many channels")
         dtype = x.dtype if x.dtype.kind == "f" else INT32 if x.dtype.itemsize == 1 else INT64
@@ -61,7 +61,7 @@ def convolution(site: Site) -> Operand:
         clamp=scaling.fused_clamp(site),
         rescale=scaling.convolution_rescale(site, x, weights),
     )
-    return site.result(op, x, weights, _bias(site, 2, x, weights.shape[op.channel_axis]))
+    return site.result(op, x, weights, bias_of(site, 2, x, weights.shape[op.channel_axis]))
 
 
 @converts("TRANSPOSE_CONV")
@@ -101,7 +101,7 @@ def _transposed(
         clamp=scaling.fused_clamp(site),
         rescale=scaling.convolution_rescale(site, x, weights),
     )
-    return site.result(op, x, weights, _bias(site, bias, x, weights.shape[0]))
+    return site.result(op, x, weights, bias_of(site, bias, x, weights.shape[0]))
 
 
 @converts("FULLY_CONNECTED")
@@ -116,9 +116,9 @@ def fully_connected(site: Site) -> Operand:
         require(x.type.size % depth == 0, f"its input {x.type} does not divide into rows of {depth}")
         x = site.reshape(x, (x.type.size // depth, depth))
     if blocks:
-        return block_product(site, x, blocks, _bias(site, 2, x, channels))
+        return block_product(site, x, blocks, bias_of(site, 2, x, channels))
     op = ops.FullyConnected(clamp=scaling.fused_clamp(site), rescale=scaling.fully_connected_rescale(site, x, weights))
-    return site.result(op, x, weights, _bias(site, 2, x, channels))
+    return site.result(op, x, weights, bias_of(site, 2, x, channels))
 
 
 @converts("BATCH_MATMUL")

@@ -2,20 +2,14 @@
 
 from neurun_py.frontends.stages import Counted
 from neurun_py.frontends.tflite.importer import Site, Value
-from neurun_py.frontends.tflite.operators.table import converts
+from neurun_py.frontends.tflite.operators.table import as_stored, converts
 from neurun_py.frontends.unsupported import Unsupported
-from neurun_py.ir import Operand, TensorType, ops
+from neurun_py.ir import Operand, ops
 from neurun_py.ir.ops import require
 from neurun_py.ir.tensor import FLOAT32
 
 
-def _stored(site: Site) -> Operand:
-    """TFLite compares the stored values, whatever their scale is."""
-    x = site.input()
-    return site.add(ops.Cast(dtype=x.dtype), x, like=TensorType((), x.dtype), implied=True) if x.quantization else x
-
-
-def _counted(site: Site, padded: Operand, count: Operand) -> Value:
+def counted(site: Site, padded: Operand, count: Operand) -> Value:
     """The first `count` rows. Unless that is known, the stage ends here."""
     if not count.constant:
         return Counted(padded, 0, count)
@@ -25,17 +19,17 @@ def _counted(site: Site, padded: Operand, count: Operand) -> Value:
 
 @converts("WHERE")
 def where(site: Site) -> list[Value]:
-    return [_counted(site, *site.steps(ops.NonZero(axis=0), _stored(site)))]
+    return [counted(site, *site.steps(ops.NonZero(axis=0), as_stored(site)))]
 
 
 @converts("UNIQUE")
 def unique(site: Site) -> list[Value]:
-    x, output = _stored(site), site.output_tensor().type
+    x, output = as_stored(site), site.output_tensor().type
     require(x.type.rank == 1, "its input is not a vector")
     values, _, which, _, count = site.steps(ops.Unique(sorted=False, index_dtype=site.output_tensor(1).dtype), x)
     if output.quantization:
         values = site.add(ops.Cast(dtype=x.dtype), values, like=output, implied=True)
-    return [_counted(site, values, count), which]
+    return [counted(site, values, count), which]
 
 
 @converts("NON_MAX_SUPPRESSION_V4", "NON_MAX_SUPPRESSION_V5")

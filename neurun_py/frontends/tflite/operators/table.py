@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from neurun_py.frontends.tflite.importer import Converter, Site
-from neurun_py.ir import Operand, ops
+from neurun_py.ir import Operand, TensorType, ops
 from neurun_py.ir.ops import InvalidOperation
 from neurun_py.ir.tensor import INT8, UINT8
 
@@ -34,3 +34,14 @@ def as_signed(site: Site, weights: Operand) -> Operand:
 
 def as_real(site: Site, x: Operand) -> Operand:
     return site.add(ops.Dequantize(), x, implied=True) if x.quantization else x
+
+
+def as_stored(site: Site, position: int = 0) -> Operand:
+    """An input without its scale, for an operator that works on the stored values."""
+    x = site.input(position)
+    return site.emitter.retyped(x, TensorType(x.shape, x.dtype))
+
+
+def as_output(site: Site, stored: Operand) -> Operand:
+    """Stored values, under the output's scale."""
+    return site.emitter.retyped(stored, site.output_tensor().holding(stored.type))

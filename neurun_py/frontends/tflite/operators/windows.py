@@ -22,15 +22,18 @@ def is_same_padded(site: Site) -> bool:
     return bool(site.option("padding") == 0)
 
 
+def same_padding(extent: int, window: int, stride: int, dilation: int) -> tuple[int, int]:
+    """SAME gives `ceil(extent / stride)` places, and puts an odd row or column at the end."""
+    total = larger(0, (window - 1) * dilation - (extent - 1) % stride)
+    return total // 2, total - total // 2
+
+
 def padding(same: bool, image: Shape, window: Shape, stride: ops.Pair, dilation: ops.Pair = (1, 1)) -> ops.Padding:
-    """SAME gives `ceil(image / stride)` places, and puts an odd row or column at the end."""
     require_extents("stride", stride, 1)
     if not same:
         return ops.NO_PADDING
-    rows, columns = (
-        larger(0, (window[axis] - 1) * dilation[axis] - (image[axis] - 1) % stride[axis]) for axis in (0, 1)
-    )
-    return rows // 2, rows - rows // 2, columns // 2, columns - columns // 2
+    rows, columns = map(same_padding, image, window, stride, dilation)
+    return *rows, *columns
 
 
 def without_places(
