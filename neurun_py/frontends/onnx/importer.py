@@ -9,6 +9,7 @@ import numpy as np
 from neurun_py.errors import InputError, ModelError, UnsupportedError, printable
 from neurun_py.executable import limits
 from neurun_py.frontends.known import KnownValues, NotKnown
+from neurun_py.frontends.onnx import phases
 from neurun_py.frontends.onnx.builder import Builder
 from neurun_py.frontends.onnx.converters import CONVERTERS
 from neurun_py.frontends.onnx.converters.custom import convert_custom
@@ -38,6 +39,7 @@ class Importer:
         self._known = KnownValues(graph, bound_values)
         self._has_bound_values = bool(bound_values)
         self._steps = 0
+        self._spectra: set[Operand] = set()
         self._sizes: dict[Hashable, Sequence[Value]] = {}
 
     def run(
@@ -91,6 +93,10 @@ class Importer:
             results = convert_custom(builder, inputs)
         else:
             results = self._converted(builder, inputs)
+            if node.kind in phases.TRANSFORMS:
+                self._spectra.update(x for x in results if isinstance(x, Operand))
+            elif self._spectra and node.kind == "Where" and isinstance(results[0], Operand):
+                results = [phases.as_atan2(builder, results[0], self._spectra)]
         require(not any(node.outputs[len(results) :]), f"it has {len(node.outputs)} outputs, but gives {len(results)}")
         if any(halves) and _keeps_float16(node, inputs, halves):
             scope.halves.update(name for name, x in zip(node.outputs, results, strict=False) if _is_float32(x))
