@@ -75,8 +75,10 @@ def sample(node: Emitter, pixels: Operand, axes: Sequence[Taps], gains: Operand 
     for axis, (taps, extent) in enumerate(zip(axes, image, strict=True)):
         shape = (*[1] * axis, taps.indices.shape[0], *[1] * (len(image) - 1 - axis), *points)
         offsets = node.emit(ops.Mul(), node.cast(taps.indices, dtype), math.prod(image[axis + 1 :]) * groups)
-        # A tap outside makes the whole sum negative.
-        offsets = node.emit(ops.Where(), is_within(node, taps.indices, extent), offsets, -rows)
+        # A tap outside, or of weight 0, makes the whole sum negative. Its pixel then takes no part, finite or not.
+        has_weight = node.emit(ops.NotEqual(), taps.weights, 0)
+        counts = node.emit(ops.LogicalAnd(), is_within(node, taps.indices, extent), has_weight)
+        offsets = node.emit(ops.Where(), counts, offsets, -rows)
         places, own = node.emit(ops.Add(), places, node.reshape(offsets, shape)), node.reshape(taps.weights, shape)
         weights = node.emit(ops.Mul(), weights, own) if weights else own
     assert weights
