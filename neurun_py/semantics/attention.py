@@ -1,4 +1,4 @@
-"""Attention, its cache, and rotary positions."""
+"""Attention, its caches, its linear form, and rotary positions."""
 
 import numpy as np
 
@@ -7,6 +7,7 @@ from neurun_py.ir import ops
 from neurun_py.semantics.registry import defines
 
 MISPLACED = "its sequence lengths put the new keys outside the cache, or leave a gap after the past"
+OUTSIDE = "it would write outside its cache"
 
 
 @defines(ops.Rotary)
@@ -56,3 +57,31 @@ def cached_attention(op: ops.CachedAttention, *inputs: np.ndarray) -> list[np.nd
             kept = old[index, :, first : first + start]
             caches[-1][index, :, : start + count] = np.concatenate([kept, new[index]], axis=1)
     return [attention(op, queries, *caches, bias, starts + count - 1, sinks), *caches]
+
+
+@defines(ops.TensorScatter)
+def tensor_scatter(op: ops.TensorScatter, cache: np.ndarray, update: np.ndarray, starts: np.ndarray) -> np.ndarray:
+    result, length, count = cache.copy(), cache.shape[op.axis], update.shape[op.axis]
+    if (starts < 0).any() or (not op.circular and (starts > length - count).any()):
+        raise InputError(OUTSIDE)
+    for item, start in enumerate(starts.tolist() if count else ()):
+        rows = (start % length + np.arange(count)) % length
+        np.moveaxis(result[item], op.axis - 1, 0)[rows] = np.moveaxis(update[item], op.axis - 1, 0)
+    return result
+
+
+@defines(ops.LinearAttention)
+def linear_attention(op: ops.LinearAttention, *inputs: np.ndarray) -> list[np.ndarray]:
+    queries, keys, values, state, decay, rate = inputs
+    (batch, count, heads, width), readers = values.shape, max(queries.shape[2], values.shape[2])
+    queries, keys = np.repeat(queries, readers // queries.shape[2], 2), np.repeat(keys, heads // keys.shape[2], 2)
+    results = np.empty((batch, count, readers, width), values.dtype)
+    states = np.empty((batch, count * op.keeps_states, *state.shape[1:]), state.dtype)
+    for token in range(count):
+        key, value = keys[:, token, :, None], values[:, token, :, None]
+        state = state * decay[:, token, :, :, None] if decay.size else state
+        value = rate[:, token, :, None, None] * (value - key @ state) if rate.size else value
+        state = state + key.mT * value
+        results[:, token] = (queries[:, token, :, None] @ np.repeat(state, readers // heads, 1))[:, :, 0] * op.scale
+        states[:, token : token + 1] = state[:, None]
+    return [results, state, *[states] * op.keeps_states]

@@ -5,10 +5,13 @@ from typing import Any
 
 import numpy as np
 
+from neurun_py.errors import InputError
 from neurun_py.ir import ops
 from neurun_py.semantics.elementwise import clamp
-from neurun_py.semantics.registry import defines
+from neurun_py.semantics.registry import defines, plain_definition
 from neurun_py.semantics.windows import taps
+
+NO_SUCH_EXPERT = "it is told to use an expert that it does not have"
 
 
 def _mix_channels(pixels: np.ndarray, weights: np.ndarray, groups: int) -> np.ndarray:
@@ -83,8 +86,21 @@ def block_product(
     zeros: np.ndarray,
     bias: np.ndarray,
 ) -> np.ndarray:
-    weights = (unpacked(levels, op.bits) - zeros[..., None]) * scales[..., None]
+    levels = unpacked(levels, op.bits)
+    weights = ((np.array(op.codes, x.dtype)[levels] if op.codes else levels) - zeros[..., None]) * scales[..., None]
     return x @ weights.reshape(len(bias), scales.shape[1] * op.block)[:, : x.shape[-1]].T + bias
+
+
+@defines(ops.Routed)
+def routed_product(op: ops.Routed, x: np.ndarray, *inputs: np.ndarray) -> np.ndarray:
+    (*tables, choices), (experts, channels) = inputs, inputs[-2].shape
+    if ((choices < 0) | (choices >= experts)).any():
+        raise InputError(NO_SUCH_EXPERT)
+    x, result = np.broadcast_to(x, (*choices.shape, x.shape[2])), np.empty((*choices.shape, channels), x.dtype)
+    for expert in np.unique(choices):
+        own = [table[expert] if table.ndim else table for table in tables]
+        result[choices == expert] = plain_definition(op.plain)(op.plain, x[choices == expert], *own)
+    return result
 
 
 def channel_sums(weights: np.ndarray) -> np.ndarray:

@@ -51,6 +51,10 @@ class OnnxBuilder:
         self.nodes.append(helper.make_node(op_type, names, results, name, domain=domain, **attributes))
         return results if outputs > 1 else name
 
+    def typed(self, x):
+        """A float output whose type ONNX Runtime cannot infer."""
+        return helper.make_tensor_value_info(x, TensorProto.FLOAT, None)
+
     def named(self, x, name, element=TensorProto.FLOAT):
         """An output of that name."""
         self.nodes.append(helper.make_node("Identity", [x], [name]))
@@ -79,6 +83,11 @@ class OnnxBuilder:
         session = self.load(*outputs, config=config)
         assert_close(session.run(self.feed), run_onnxruntime(self.model(*outputs), self.feed), tolerance)
         return session
+
+
+def compiled(*backends):
+    """A config under which no step can fall back to `reference`."""
+    return {"backends": list(backends or ["cpu"]), "fallback": False, "threads": 2}
 
 
 def operations(session):

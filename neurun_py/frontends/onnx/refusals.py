@@ -11,9 +11,21 @@ _LACKING_ACTIVATIONS = ("affine", "scaledtanh", "softsign", "thresholdedrelu")
 # An attribute, the values of it that are refused, and why.
 _SETTINGS: dict[str, tuple[tuple[str, tuple[Any, ...], str], ...]] = {
     "BatchNormalization": (("training_mode", (1,), "training mode is not supported"),),
-    "com.microsoft.FusedMatMul": tuple(
-        (name, (1,), "transposed batch dimensions are not supported") for name in ("transBatchA", "transBatchB")
-    ),
+}
+# The only values of some attributes that are taken. Most others describe what one kind of device does.
+_MIXTURE = {"use_sparse_mixer": (0,), "swiglu_limit_after_activation": (0,)}
+_ONLY: dict[str, dict[str, tuple[Any, ...]]] = {
+    "com.microsoft.CausalConvWithState": {
+        **dict.fromkeys(("state_window", "state_length", "state_update_capacity"), (0,)),
+        **dict.fromkeys(("input_channels", "input_channel_offset"), (0,)),
+        "ndim": (1,),
+        "state_channels_last": (-1,),
+    },
+    "com.microsoft.GatedDeltaNet": {"state_update_capacity": (0,)},
+    "com.microsoft.LinearAttention": {"state_window": (0,)},
+    "com.microsoft.MatMulNBits": {"weight_prepacked": (0,)},
+    "com.microsoft.MoE": _MIXTURE,
+    "com.microsoft.QMoE": _MIXTURE | {"quant_type": ("int",), "weights_prepacked": (-1, 0)},
 }
 # Why an operator gives no output but its first.
 _FURTHER_OUTPUTS = {
@@ -31,6 +43,9 @@ def lacking_form(kind: str, attributes: Mapping[str, Any], outputs: Sequence[str
         value = attributes.get(name)
         if (bool(value) if isinstance(value, int) else value) in refused:
             return reason or f"{name} = {value} is not supported"
+    for name, taken in _ONLY.get(kind, {}).items():
+        if attributes.get(name, taken[0]) not in taken:
+            return f"{name} = {printable(str(attributes[name]))} is not supported"
     for name in attributes.get("activations", ()) if kind in ("LSTM", "GRU", "RNN") else ():
         if name.lower() in _LACKING_ACTIVATIONS:
             return f"the activation {printable(name)} is not supported"

@@ -48,6 +48,18 @@ _UNUSUAL_TYPES = {
         **dict.fromkeys(("k_quant_type", "v_quant_type"), pb.AttributeProto.STRING),
     },
     "com.microsoft.MultiHeadAttention": {"mask_filter_value": pb.AttributeProto.FLOAT},
+    "com.microsoft.DecoderMaskedMultiHeadAttention": {"mask_filter_value": pb.AttributeProto.FLOAT},
+    "com.microsoft.QAttention": {"mask_filter_value": pb.AttributeProto.FLOAT},
+    **dict.fromkeys(
+        ("com.microsoft.MoE", "com.microsoft.QMoE"),
+        dict.fromkeys(("activation_alpha", "activation_beta", "swiglu_limit"), pb.AttributeProto.FLOAT)
+        | dict.fromkeys(("activation_type", "quant_type"), pb.AttributeProto.STRING),
+    ),
+    "com.microsoft.GatedDeltaNet": {
+        **dict.fromkeys(("gate_activation", "beta_activation"), pb.AttributeProto.STRING),
+        "gate_lower_bound": pb.AttributeProto.FLOAT,
+    },
+    "com.microsoft.MRotaryEmbedding": {"mrope_section": pb.AttributeProto.INTS},
     "com.microsoft.FusedConv": {"activation": pb.AttributeProto.STRING, "activation_params": pb.AttributeProto.FLOATS},
     "com.microsoft.FusedGemm": {
         "activation": pb.AttributeProto.STRING,

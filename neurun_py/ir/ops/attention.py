@@ -1,10 +1,10 @@
-"""Attention, with and without a key-value cache, and the rotation of queries and keys by their positions."""
+"""Attention, its caches, its linear form, and the rotation of queries and keys by their positions."""
 
 import math
 from typing import ClassVar
 
 from neurun_py.ir.ops.base import OrderSensitive, broadcast, operation, require, require_same_dtype
-from neurun_py.ir.tensor import INT8, INT32, TensorType
+from neurun_py.ir.tensor import INT8, INT32, INT64, TensorType
 
 
 @operation
@@ -99,3 +99,58 @@ class CachedAttention(Attention):
 def _require_positions(positions: TensorType, batch: int) -> None:
     fits = positions.dtype == INT32 and positions.shape in ((0,), (batch,))
     require(fits, f"{positions} is not an int32 for each of the batch")
+
+
+@operation
+class TensorScatter(OrderSensitive):
+    """A copy of a cache, in which the update is written along `axis`, from a start for each index of the first axis.
+
+    Positions beyond the end wrap around if it is `circular`, and are otherwise an InputError at run time.
+    """
+
+    axis: int
+    circular: bool = False
+
+    roles = ("Cache", "Update", "Starts")
+
+    def infer(self, *inputs: TensorType) -> TensorType:
+        (cache, update, starts), axis = inputs, self.axis
+        require_same_dtype(cache, update)
+        require(0 < axis < cache.rank == update.rank, f"it cannot write {update} along axis {axis} of {cache}")
+        fits = update.shape == (*cache.shape[:axis], update.shape[axis], *cache.shape[axis + 1 :])
+        require(fits and update.shape[axis] <= cache.shape[axis], f"its update {update} does not fit {cache}")
+        fits = starts.dtype in (INT32, INT64) and starts.shape == cache.shape[:1]
+        require(fits, f"{starts} is not an integer for each of the batch")
+        return cache
+
+
+@operation
+class LinearAttention(OrderSensitive):
+    """Token by token, `state = decay * state + outer(key, value)`, and the result is `scale * query @ state`.
+
+    Queries, keys and values are [batch, tokens, heads, depth], and the state has a matrix for each head of values.
+    Adjacent heads share a head of whichever has fewer. The decay has a factor for each head or for each row of its
+    state. With a rate for each head, the value first becomes `rate * (value - key @ (decay * state))`: the delta rule.
+    Either gate may be empty. The second output is the last state.
+    """
+
+    scale: float
+    keeps_states: bool = False  # for a third output, with the state after each token
+
+    roles = ("Query", "Key", "Value", "State", "Decay", "Rate")
+
+    def infer(self, *inputs: TensorType) -> list[TensorType]:
+        queries, keys, values, state, decay, rate = inputs
+        require_same_dtype(*inputs)
+        require(queries.dtype.kind == "f" and all(x.rank == 4 for x in inputs[:4]), "it needs floats of rank 4")
+        (batch, count, heads, width), (_, _, readers, depth) = values.shape, queries.shape
+        fits = queries.shape[:2] == keys.shape[:2] == (batch, count) and keys.shape[3] == depth
+        require(fits and 0 not in (*state.shape[1:], readers, keys.shape[2]), "its inputs differ in size, or are empty")
+        require(state.shape == (batch, heads, depth, width), f"its state {state} does not fit its keys and values")
+        shares = heads % keys.shape[2] == 0 and max(heads, readers) % min(heads, readers) == 0
+        require(shares, "its counts of heads do not divide each other")
+        gate = batch, count, heads
+        require(decay.shape in ((0,), (*gate, 1), (*gate, depth)), f"its decay {decay} does not fit its keys")
+        require(rate.shape in ((0,), gate), f"its rate {rate} does not fit its values")
+        states = [state.with_shape((batch, count, *state.shape[1:]))] * self.keeps_states
+        return [values.with_shape((batch, count, max(heads, readers), width)), state, *states]

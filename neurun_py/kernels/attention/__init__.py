@@ -5,4 +5,6 @@ heads     what the kernels share: the operands, the keys that each query sees, a
 token     one query a head, as each further token has
 prompt    many queries
 rotary    the rotation of queries and keys
+scatter   new rows for a cache of a fixed length
+linear    linear attention, which has a state in place of a cache
 """

@@ -224,12 +224,22 @@ class Survey(Kernel):
         return 0
 
 
+@unrolled
+def _vector_size(pointer: Pointer) -> int:
+    return 4 * LANES // pointer.dtype.itemsize
+
+
+@unrolled
+def _copy_vector(source: Pointer, target: Pointer) -> None:
+    store(target, load(source, _vector_size(source)))
+
+
 @routine
-def _copy(source: Pointer, target: Pointer, count: int) -> None:
+def copy_exactly(source: Pointer, target: Pointer, count: int) -> None:
     """It reads nothing beyond the source, which may be the caller's own array."""
-    whole = count - count % LANES
-    for index in range(0, whole, LANES):
-        store(target + index, load(source + index))
+    whole = count - count % _vector_size(source)
+    for index in range(0, whole, _vector_size(source)):
+        _copy_vector(source + index, target + index)
     for index in range(whole, count):
         target[index] = source[index]
 
@@ -239,10 +249,10 @@ def _fill(fill: "Fill", cache: Cache, past: Pointer, new: Pointer, group: int, f
     depth, end, target = cache.depth, end_of(fill.heads, group // fill.heads.groups), head_at(cache, group)
     start = end - fill.update.new
     if first < start and address_in(past) != address_in(target):
-        _copy(past + first * depth, target + first * depth, (min(stop, start) - first) * depth)
+        copy_exactly(past + first * depth, target + first * depth, (min(stop, start) - first) * depth)
     low, high = max(first, start), min(stop, end)
     if low < high:
-        _copy(new + (group * fill.update.new + low - start) * depth, target + low * depth, (high - low) * depth)
+        copy_exactly(new + (group * fill.update.new + low - start) * depth, target + low * depth, (high - low) * depth)
     for index in range(max(first, end) * depth, stop * depth):
         target[index] = 0
 

@@ -6,7 +6,7 @@ from neurun_py.contract import CompiledStep, Options, buffer
 from neurun_py.ir import Node, Operand, ops
 from neurun_py.ir.symbolic import is_open, typical
 from neurun_py.ir.tensor import FLOAT32, INT64
-from neurun_py.kernels.attention import prompt, rotary, token
+from neurun_py.kernels.attention import linear, prompt, rotary, scatter, token
 from neurun_py.kernels.attention.heads import VIEW_WORDS, Cache, Fill, Heads, Source, Survey, Update
 from neurun_py.kernels.matmul.strided import (
     TILE_COLUMNS,
@@ -25,7 +25,7 @@ from neurun_py.simd.kernel import Capacity
 # A row of queries, keys or values is unrolled.
 DEEPEST = 1024
 # From so many keys on, moving each head's rows together pays.
-LEAST_LONG = 256
+LEAST_LONG = 512
 
 
 def _refusal(node: Node) -> str | None:
@@ -206,4 +206,6 @@ RULES = (
         takes_empty=True,
     ),
     rotary.RULE,
+    scatter.RULE,
+    linear.RULE,
 )

@@ -10,6 +10,8 @@ Inputs times a layer's weights, which is also the core of `cpu`'s convolutions:
     packing          when weights are packed: at load, or at each run
     bfloat           `precision: bf16`
     blocks           weights that are quantised in blocks
+    experts          weights that each token chooses
+    routes           the tokens of each expert, for `experts` and `blocks`
     dynamic          8-bit weights and inputs whose zero point comes at run time
     embedding        rows of a table, which may be a layer's packed weights
 

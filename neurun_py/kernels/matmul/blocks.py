@@ -1,4 +1,4 @@
-"""BlockFullyConnected. The levels stay packed in memory, and are taken apart in registers.
+"""BlockFullyConnected and its routed form. The levels stay packed in memory, and are taken apart in registers.
 
 A first kernel cuts each row of the input into spans that lie within one block, rounds them to bytes where the
 operation allows it, and notes each span's scale and sum. The product then adds up levels times inputs over a span,
@@ -6,7 +6,6 @@ and only that total meets the zero point and the scales.
 """
 
 from collections.abc import Sequence
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -18,6 +17,8 @@ from neurun_py.ir.symbolic import is_open
 from neurun_py.ir.tensor import FLOAT32, INT8
 from neurun_py.kernels import budgets
 from neurun_py.kernels.epilogue import Epilogue, build_epilogue, channel_epilogue_nodes
+from neurun_py.kernels.matmul import experts
+from neurun_py.kernels.matmul.routes import Routes, input_row, most_slots, sorting
 from neurun_py.kernels.matmul.tiles import (
     STREAM_LEAD,
     STREAMS,
@@ -28,7 +29,7 @@ from neurun_py.kernels.matmul.tiles import (
     whole_panels,
 )
 from neurun_py.kernels.rule import CYCLE, MACS_PER_SECOND, Context, Rule, memory_seconds
-from neurun_py.semantics.products import unpacked
+from neurun_py.semantics.products import NO_SUCH_EXPERT, unpacked
 from neurun_py.simd import (
     LANES,
     REGISTERS,
@@ -36,10 +37,12 @@ from neurun_py.simd import (
     Pointer,
     Vector,
     absolute,
+    aligned,
     ceil_div,
     convert,
     fma,
     fold_lanes,
+    gather,
     iota,
     join,
     keep_order,
@@ -62,6 +65,7 @@ from neurun_py.simd import (
     zeros,
 )
 from neurun_py.simd.kernel import aligned_empty
+from neurun_py.simd.lookup import gather_close
 from neurun_py.simd.widening import MOST_STEPS, SIGNED_LEVELS, WIDEST_LEVELS, LevelProducts, narrowest, widened
 
 VECTORS = 2  # of a panel
@@ -84,6 +88,30 @@ class Spans:
     count: int
     in_block: int
     rows: int
+    routes: Routes | None  # then the rows are its slots, and `rows` is not used
+
+
+@unrolled
+def _row_count(spans: Spans) -> Any:
+    """With the spare ones."""
+    return round_up(spans.rows, spans.tile_rows) if spans.routes is None else spans.routes.starts[spans.routes.experts]
+
+
+@unrolled
+def _source_row(spans: Spans, row: Any) -> Any:
+    return minimum(row, spans.rows - 1) if spans.routes is None else input_row(spans.routes, row)
+
+
+@unrolled
+def _experts(spans: Spans) -> Any:
+    return 1 if spans.routes is None else spans.routes.experts
+
+
+@unrolled
+def _rows_of(spans: Spans, expert: Any) -> tuple[Any, Any]:
+    if spans.routes is None:
+        return 0 * expert, spans.rows
+    return spans.routes.starts[expert], spans.routes.stops[expert]
 
 
 @parameters
@@ -95,35 +123,36 @@ class CutSpans(Kernel):
 
     def run(self, worker: int, workers: int) -> None:
         spans = self.spans
-        first, last = share(round_up(spans.rows, spans.tile_rows), worker, workers)
+        first, last = share(_row_count(spans), worker, workers)
         for row in range(first, last):
+            x = self.x + _source_row(spans, row) * self.depth
             for block in range(0, spans.count, spans.in_block):
                 peaks = zeros()
                 for span in range(block, block + spans.in_block):
-                    peaks = _peaks(self, peaks, row, span)
+                    peaks = _peaks(self, peaks, x, span)
                 for span in range(block, block + spans.in_block):
-                    _cut(self, peaks, row, span)
+                    _cut(self, peaks, x, row, span)
 
 
-def _span_vectors(kernel: CutSpans, row: Any, span: Any) -> list[Vector]:
+def _span_vectors(kernel: CutSpans, x: Pointer, span: Any) -> list[Vector]:
     vectors = []
     for offset in range(0, kernel.spans.length, LANES):
         start = minimum(span * kernel.spans.length + offset, kernel.depth)
-        vector = load(kernel.x + (minimum(row, kernel.spans.rows - 1) * kernel.depth + start))
+        vector = load(x + start)
         vectors.append(where(iota() < convert(kernel.depth - start, np.int32), vector, 0.0))
     return vectors
 
 
 @unrolled
-def _peaks(kernel: CutSpans, peaks: Vector, row: Any, span: Any) -> Vector:
-    for vector in _span_vectors(kernel, row, span):
+def _peaks(kernel: CutSpans, peaks: Vector, x: Pointer, span: Any) -> Vector:
+    for vector in _span_vectors(kernel, x, span):
         peaks = maximum(peaks, absolute(vector))
     return peaks
 
 
 @unrolled
-def _cut(kernel: CutSpans, peaks: Vector, row: Any, span: Any) -> None:
-    spans, vectors, scale = kernel.spans, _span_vectors(kernel, row, span), 1.0
+def _cut(kernel: CutSpans, peaks: Vector, source: Pointer, row: Any, span: Any) -> None:
+    spans, vectors, scale = kernel.spans, _span_vectors(kernel, source, span), 1.0
     stored = vectors
     if spans.values.dtype == INT8:
         peak = fold_lanes(peaks, maximum)
@@ -141,9 +170,10 @@ def _cut(kernel: CutSpans, peaks: Vector, row: Any, span: Any) -> None:
 @parameters
 class BlockProduct(Kernel):
     spans: Spans
-    # [panels, blocks], each with a row of scales, perhaps one of zero points, and its levels: see `_words`
+    # [experts, panels, blocks], each with a row of scales, perhaps one of zero points, and its levels: see `_words`
     weights: Pointer
     has_zeros: bool = static()
+    codes: Pointer | None
     bias: Pointer
     y: Pointer
     channels: int
@@ -155,22 +185,24 @@ class BlockProduct(Kernel):
     room: Pointer | None  # for each worker, a panel with a byte for each level: many rows repay taking it apart once
 
     def run(self, worker: int, workers: int) -> None:
-        spans = self.spans
-        first, last = share(ceil_div(self.channels, COLUMNS), worker, workers)
+        spans, count = self.spans, ceil_div(self.channels, COLUMNS)
+        first, last = share(count, worker, workers)
         gap = ceil_div(last - first, self.streams)
-        for top in range(0, spans.rows, self.band):
-            for panel in range(first, first + gap):
-                panels = spread_panels(panel, gap, last, self.streams)
-                for span in range(_spans_to_unpack(self)):
-                    _unpack(self, panel, span, worker)
-                for row in range(top, min(top + self.band, spans.rows), spans.tile_rows):
-                    tile, block, left = _initial(self, panels), 0, spans.in_block
-                    for span in range(spans.count):
-                        tile = _add_span(self, tile, row, span, panels, block, worker)
-                        left -= 1
-                        if left == 0:
-                            block, left = block + 1, spans.in_block
-                    _finish(self, tile, row, panels)
+        for expert in range(_experts(spans)):
+            (start, stop), base = _rows_of(spans, expert), expert * count
+            for top in range(start, stop, self.band):
+                for panel in range(base + first, base + first + gap):
+                    panels = spread_panels(panel, gap, base + last, self.streams)
+                    for span in range(_spans_to_unpack(self)):
+                        _unpack(self, panel, span, worker)
+                    for row in range(top, min(top + self.band, stop), spans.tile_rows):
+                        tile, block, left = _initial(self, panels), 0, spans.in_block
+                        for span in range(spans.count):
+                            tile = _add_span(self, tile, row, span, panels, block, worker)
+                            left -= 1
+                            if left == 0:
+                                block, left = block + 1, spans.in_block
+                        _finish(self, tile, row, stop, panels, base)
 
 
 def _columns(table: Pointer, index: Any) -> list[Vector]:
@@ -230,13 +262,21 @@ def _integer_totals(length: int, rows: Sequence[Pointer], levels: Pointer, bits:
     return [[convert(total.total(), np.float32) for total in totals] for totals in sums]
 
 
-def _float_totals(length: int, rows: Sequence[Pointer], levels: Pointer, bits: int) -> Tile:
+def _decoded(levels: Vector, codes: Pointer | None) -> Vector:
+    if codes is None:
+        return convert(levels, np.float32)
+    if LANES == 8:
+        return where(levels < 8, gather_close(codes, levels & 7), gather_close(codes + 8, levels & 7))
+    return (gather_close if LANES == 16 else gather)(codes, levels)
+
+
+def _float_totals(length: int, rows: Sequence[Pointer], levels: Pointer, bits: int, codes: Pointer | None) -> Tile:
     tile = [[zeros()] * VECTORS] * len(rows)
     for index in range(length):
         word, place = divmod(index, 32 // bits)
         shift = place % 4 * 8 + place // 4 * 4
         words = [load(levels + (word * COLUMNS + number * LANES)) for number in range(VECTORS)]
-        vectors = [convert(each >> shift & (1 << bits) - 1, np.float32) for each in words]
+        vectors = [_decoded(each >> shift & (1 << bits) - 1, codes) for each in words]
         tile = [
             [fma(row[index], vector, total) for vector, total in zip(vectors, totals, strict=True)]
             for row, totals in zip(rows, tile, strict=True)
@@ -262,7 +302,10 @@ def _add_span(
             fetch(levels + _FETCH_AHEAD, spans.length * bits // 32 * COLUMNS)
         if kernel.room is not None:
             levels, bits = _span_at(kernel, kernel.room, 8, worker, span), 8
-        sums = (_integer_totals if spans.values.dtype == INT8 else _float_totals)(spans.length, rows, levels, bits)
+        if spans.values.dtype == INT8:
+            sums = _integer_totals(spans.length, rows, levels, bits)
+        else:
+            sums = _float_totals(spans.length, rows, levels, bits, kernel.codes)
         head = _scales_at(kernel, panel, block)
         scales, offsets = _columns(head, 0), _columns(head, 1) if kernel.has_zeros else None
         for place, products, totals in zip(places, sums, tile[number * len(rows) :], strict=False):
@@ -274,12 +317,14 @@ def _add_span(
 
 
 @unrolled
-def _finish(kernel: BlockProduct, tile: Tile, first: Any, panels: Sequence[Any]) -> None:
+def _finish(kernel: BlockProduct, tile: Tile, first: Any, stop: Any, panels: Sequence[Any], base: Any) -> None:
+    routes = kernel.spans.routes
     for index, totals in enumerate(tile):
-        panel, pixel = panels[index // kernel.spans.tile_rows], first + index % kernel.spans.tile_rows
+        panel, row = panels[index // kernel.spans.tile_rows] - base, first + index % kernel.spans.tile_rows
+        pixel = row if routes is None else routes.rows[row]
         for number, total in enumerate(totals):
             channel = panel * COLUMNS + number * LANES
-            with when((channel < kernel.channels) & (pixel < kernel.spans.rows)):
+            with when((channel < kernel.channels) & (row < stop)):
                 value = kernel.epilogue.interleaved(total, pixel, channel)
                 store_partial(kernel.y + (pixel * kernel.channels + channel), value, kernel.channels - channel)
 
@@ -314,6 +359,13 @@ def _packed(bits: int, signed: bool, levels: np.ndarray, scales: np.ndarray, zer
     return panels
 
 
+def _as_one_layer(table: np.ndarray) -> np.ndarray:
+    """[experts, channels, ...] as [channels, ...], where each expert begins a panel."""
+    if table.ndim and (spare := -table.shape[1] % COLUMNS):
+        table = np.pad(table, [(0, 0), (0, spare), *[(0, 0)] * (table.ndim - 2)])
+    return table.reshape(-1, *table.shape[2:]) if table.ndim else table
+
+
 def _refusal(node: Node) -> str | None:
     if node.inputs[0].dtype != FLOAT32:
         return f"it has no {node.op.name} on {node.inputs[0].dtype}"
@@ -325,39 +377,45 @@ def _seconds(node: Node, options: Options | None = None) -> float:
 
 
 def _build(nodes: Sequence[Node], context: Context) -> CompiledStep:
-    node, op, packed = nodes[0], nodes[0].op, context.weights.packed
+    node, packed = nodes[0], context.weights.packed
+    op = node.op.plain if isinstance(node.op, ops.Routed) else node.op
     assert isinstance(op, ops.BlockFullyConnected)
-    x, levels, scales, zero_points, bias = node.inputs
-    (channels, blocks), depth, bits = scales.shape, x.shape[-1], max(op.bits, 4)
-    rows, length = x.type.size // depth, LONGEST_SPAN if op.block % LONGEST_SPAN == 0 else 16
-    dtype = INT8 if op.int8_inputs and bits <= WIDEST_LEVELS else FLOAT32
+    x, levels, scales, zero_points, bias, *choices = node.inputs
+    (channels, blocks), depth, bits = scales.shape[-2:], x.shape[-1], max(op.bits, 4)
+    rows, length = x.shape[0] if choices else x.type.size // depth, LONGEST_SPAN if op.block % LONGEST_SPAN == 0 else 16
+    dtype = INT8 if op.int8_inputs and bits <= WIDEST_LEVELS and not op.codes else FLOAT32
     signed = dtype == INT8 and bits == 8 and SIGNED_LEVELS
     count = blocks * op.block // length
     tile_rows = 1 if not is_open(rows) and rows == 1 else ROWS
-    parts = context.parts(_seconds(node), ceil_div(channels, COLUMNS))
+    sort = sorting(node, tile_rows, context) if choices else None
+    room = most_slots(node, tile_rows) if sort else round_up(rows, tile_rows)
+    parts = context.parts((experts.seconds if sort else _seconds)(node), ceil_div(channels, COLUMNS))
     spans = Spans(
-        values=scratch(round_up(rows, tile_rows) * count * length, dtype),
-        notes=scratch(round_up(rows, tile_rows) * count * 2, FLOAT32),
+        values=scratch(room * count * length, dtype),
+        notes=scratch(room * count * 2, FLOAT32),
         length=length,
         tile_rows=tile_rows,
         count=count,
         in_block=op.block // length,
         rows=rows,
+        routes=sort.routes if sort else None,
     )
     cut = CutSpans(
         x=context.weights.address(x),
         depth=depth,
         spans=spans,
         zero=1.0 if zero_points.shape else zero_points.data.item() - 128.0 * signed,
-        parts=context.parts(x.type.size * CYCLE / 2, rows),
+        parts=context.parts((room if sort else rows) * depth * CYCLE / 2, rows),
     )
-    unpacks = tile_rows > 1 and bits == 4 and dtype == INT8
+    unpacks, flat = tile_rows > 1 and bits == 4 and dtype == INT8, _as_one_layer if sort else np.asarray
     epilogue, result = build_epilogue(nodes, -1, context.weights)
+    tables = levels, scales, zero_points
     product = BlockProduct(
         spans=spans,
-        weights=packed(("blocks", op.bits, signed), partial(_packed, op.bits, signed), levels, scales, zero_points),
+        weights=packed(("blocks", op.bits, signed), lambda *data: _packed(op.bits, signed, *map(flat, data)), *tables),
         has_zeros=bool(zero_points.shape),
-        bias=packed("block bias", lambda data: whole_panels(data[:, None], COLUMNS), bias),
+        codes=aligned(np.array(op.codes, FLOAT32)) if op.codes else None,
+        bias=packed("block bias", lambda data: whole_panels(flat(data)[:, None], COLUMNS), bias),
         y=buffer(result),
         channels=channels,
         band=max(1, budgets.MATMUL_BAND // (count * (length * dtype.itemsize + 8) * tile_rows)) * tile_rows,
@@ -368,14 +426,18 @@ def _build(nodes: Sequence[Node], context: Context) -> CompiledStep:
         room=scratch(parts * count * length // 4 * COLUMNS, np.int32) if unpacks else None,
         parts=parts,
     )
-    return CompiledStep([cut, product], method=f"{op.bits}-bit blocks, {dtype} inputs, tile {tile_rows}x{COLUMNS}")
+    method = f"{op.bits}-bit blocks, {dtype} inputs, tile {tile_rows}x{COLUMNS}"
+    return CompiledStep([*filter(None, [sort]), cut, product], method=method, failure=NO_SUCH_EXPERT if sort else "")
 
 
-RULE = Rule(
-    operations=(ops.BlockFullyConnected,),
-    refusal=_refusal,
-    cost=_seconds,
-    extend=channel_epilogue_nodes,
-    build=_build,
-    priority=2,
+RULES = (
+    Rule(
+        operations=(ops.BlockFullyConnected,),
+        refusal=_refusal,
+        cost=_seconds,
+        extend=channel_epilogue_nodes,
+        build=_build,
+        priority=2,
+    ),
+    Rule(operations=(ops.RoutedBlockFullyConnected,), refusal=experts.refusal, cost=experts.seconds, build=_build),
 )

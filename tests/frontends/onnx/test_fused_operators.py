@@ -65,3 +65,19 @@ def test_attention_refuses(attributes, error, message):
     b = OnnxBuilder()
     with pytest.raises(error, match=message):
         b.load(b.node("com.microsoft.Attention", b.input((2, 3, 8)), b.noise(8, 24), b.noise(24), **attributes))
+
+
+@pytest.mark.parametrize(
+    "flags", [("transBatchA", "transB"), ("transBatchB", "transA"), ("transBatchA", "transBatchB")]
+)
+def test_a_product_with_transposed_batches(flags):
+    b = OnnxBuilder()
+    lhs, rhs = (b.input((4, 2, 3, 4) if f"transBatch{side}" in flags else (2, 3, 4, 4)) for side in "AB")
+    b.check(b.node("com.microsoft.FusedMatMul", lhs, rhs, alpha=0.5, **dict.fromkeys(flags, 1)))
+
+
+@pytest.mark.parametrize("kind", ["SkipLayerNormalization", "SkipSimplifiedLayerNormalization"])
+def test_the_statistics_of_a_normalised_sum(kind):
+    b = OnnxBuilder()
+    outputs = b.node(f"com.microsoft.{kind}", b.input((2, 3, 8)), b.input((2, 3, 8)), b.noise(8), outputs=4)
+    b.check(*map(b.typed, outputs))

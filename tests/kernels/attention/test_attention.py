@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from onnx.reference import ReferenceEvaluator
 
-from neurun_py import InputError, UnsupportedError
+from neurun_py import InputError
 from support.compare import assert_close
 from support.decoders import MS
 from support.onnx_builder import REFERENCE, OnnxBuilder, operations
@@ -59,16 +59,6 @@ def test_a_length_outside_the_cache_is_an_error(last, config):
     session = b.load(*grouped(b, 1, 20, [21]), config=config)
     with pytest.raises(InputError, match=r"node 0 .*put the new keys outside the cache"):
         session.run(b.feed | {"last": np.int32([last])})
-
-
-@pytest.mark.parametrize(
-    "settings", [{"smooth_softmax": 1}, {"sliding_window_cache": 1}, {"k_quant_type": "PER_TENSOR"}]
-)
-def test_other_kinds_of_grouped_attention_are_refused(settings):
-    b = OnnxBuilder()
-    outputs = grouped(b, 1, 4, [5], **settings)
-    with pytest.raises(UnsupportedError, match=r"GroupQueryAttention.*not supported"):
-        b.load(*outputs)
 
 
 @both

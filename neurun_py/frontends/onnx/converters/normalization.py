@@ -7,7 +7,6 @@ import numpy as np
 from neurun_py.frontends.onnx.builder import Builder
 from neurun_py.frontends.onnx.converters.registry import converts
 from neurun_py.frontends.onnx.converters.windows import from_image, to_image
-from neurun_py.frontends.unsupported import Unsupported
 from neurun_py.ir import Operand, ops
 from neurun_py.ir.ops import require
 from neurun_py.ir.symbolic import equal
@@ -63,21 +62,25 @@ def _trailing_axes(node: Builder, x: Operand) -> tuple[int, ...]:
 
 
 @converts("LayerNormalization")
-def layer_norm(node: Builder, x: Operand, scale: Operand, offset: Operand | None = None) -> list[Operand]:
+def layer_norm(node: Builder, x: Operand, scale: Operand, offset: Operand | None = None) -> list[Operand | None]:
     axes, epsilon = _trailing_axes(node, x), node.get("epsilon", 1e-5)
     op = ops.LayerNorm(axes=axes, epsilon=epsilon)
     result = node.emit(op, x, scale, offset or node.full(scale.shape, 0, x.dtype))
+    return [result, *_statistics(node, x, op)]
+
+
+def _statistics(node: Builder, x: Operand, op: ops.LayerNorm | ops.RMSNorm) -> list[Operand | None]:
+    """The mean that is taken away, and the factor, if the node names either."""
     if not (node.wants(1) or node.wants(2)):
-        return [result]
-    average = ops.Mean(axes=axes, keep_dims=True)
+        return [None, None]
+    average = ops.Mean(axes=op.axes, keep_dims=True)
     mean = node.emit(average, x)
+    mean = node.full(mean.shape, 0, x.dtype) if isinstance(op, ops.RMSNorm) else mean
     variance = node.emit(average, node.emit(ops.SquaredDifference(), x, mean))
-    return [result, mean, node.emit(ops.Rsqrt(), node.emit(ops.Add(), variance, epsilon))]
+    return [mean, node.emit(ops.Rsqrt(), node.emit(ops.Add(), variance, op.epsilon))]
 
 
 def _skip_sum(node: Builder, x: Operand, skip: Operand, bias: Operand | None) -> Operand:
-    if node.wants(1) or node.wants(2):
-        raise Unsupported("its statistics, which serve training, are not supported")
     return node.emit(ops.Add(), node.emit(ops.Add(), x, bias) if bias else x, skip)
 
 
@@ -87,7 +90,11 @@ def skip_layer_norm(
 ) -> list[Operand | None]:
     total = _skip_sum(node, x, skip, bias)
     op = ops.LayerNorm(axes=_trailing_axes(node, total), epsilon=node.get("epsilon", 1e-12))
-    return [node.emit(op, total, scale, offset or node.full(scale.shape, 0, x.dtype)), None, None, total]
+    return [
+        node.emit(op, total, scale, offset or node.full(scale.shape, 0, x.dtype)),
+        *_statistics(node, total, op),
+        total,
+    ]
 
 
 @converts("com.microsoft.SkipSimplifiedLayerNormalization")
@@ -96,7 +103,7 @@ def skip_rms_norm(
 ) -> list[Operand | None]:
     total = _skip_sum(node, x, skip, bias)
     op = ops.RMSNorm(axes=_trailing_axes(node, total), epsilon=node.get("epsilon", 1e-12))
-    return [node.emit(op, total, scale, node.full(scale.shape, 0, x.dtype)), None, None, total]
+    return [node.emit(op, total, scale, node.full(scale.shape, 0, x.dtype)), *_statistics(node, total, op), total]
 
 
 @converts("RMSNormalization", "SimplifiedLayerNormalization")
