@@ -76,6 +76,13 @@ def _matrices() -> Iterator[Case]:
     past, last, evicted = Values((2, 3, 9, 16)), Values((2,), INT32, 4, 12), Values((2,), INT32, 0, 3)
     cached = ops.CachedAttention(scale=0.25, length=12, causal=True, window=6)
     yield single(cached, queries, keys, keys, constant(1, 1, 1, 12), last, constant(6), past, past, evicted)
+    yield single(ops.TensorScatter(axis=2, circular=True), past, keys, last)
+    tokens, gates = Values((2, 5, 3, 16), low=-0.3, high=0.3), [Values((2, 5, 3, *n), low=0, high=1) for n in ([1], [])]
+    yield single(ops.LinearAttention(scale=0.25), tokens, tokens, tokens, Values((2, 3, 16, 16)), *gates)
+    rows, choices = Values((5, 1, 37)), Values((5, 2), INT64, 0, 4)
+    yield single(ops.RoutedFullyConnected(), rows, constant(4, 11, 37), constant(4, 11), choices)
+    experts = [replace(table, shape=(4, *table.shape)) for table in (*blocks, bias)]
+    yield single(ops.RoutedBlockFullyConnected(bits=4, block=16), rows, *experts, choices)
 
 
 def _elementwise() -> Iterator[Case]:

@@ -16,12 +16,12 @@ from support.onnx_builder import OnnxBuilder
 SHARED_READERS = (convolution, matrix, pooling, recurrent, refusals, windows)
 # Attributes that no converter names, and why none has to.
 UNREAD = {
+    "it only tunes a kernel, or announces an output that is named anyway": "chunk_size output_qk",
     "they serve training, which is refused": "momentum ratio seed",
     "they bear on element types that are refused": "round_mode saturate",
     "we compute in float32 or better": "stash_type",
     "they bear on a mode or an output that is refused": "activation_gamma extrapolation_value storage_order "
     "past_present_share_buffer rotary_embedding_dim",
-    "they bear on inputs that are refused": "k_norm_epsilon kv_cache_bit_width q_norm_epsilon qk_norm_epsilon",
     "they promise less than we give": "sorted mask_index_type",
     "the tensors say the same": "dtype",
     "their names are put together": "scan_input_axes scan_input_directions scan_output_axes scan_output_directions",

@@ -5,29 +5,17 @@ import pytest
 
 from neurun_py import InputError, ModelError
 from support.compare import assert_close, assert_equal
+from support.decoder_layers import WINDOW, grouped
 from support.decoders import MS
 from support.onnx_builder import REFERENCE, OnnxBuilder, compiled
 from support.peers import run_onnxruntime
 
 both = pytest.mark.parametrize("config", [compiled(), REFERENCE], ids=["cpu", "reference"])
-OPTIONAL = "cos", "sin", "positions", "bias", "sinks", "key_scale", "value_scale", "query_gain", "key_gain", "counts"
-WINDOW = {"local_window_size": 5, "sliding_window_cache": 1}
 
 
 @pytest.fixture(autouse=True)
 def guarded(monkeypatch):
     monkeypatch.setenv("NEURUN_GUARD_ARENA", "1")
-
-
-def grouped(b, count, past, lengths, total=None, new=None, cache=(np.float32, 16), outputs=3, **settings):
-    """Four heads in two groups. Among the `settings` are the optional inputs."""
-    batch, new = len(lengths), count if new is None else new
-    parts = [b.input((batch, rows, heads * 16)) for rows, heads in ((count, 4), (new, 2), (new, 2))]
-    pasts = [b.input(b.noise(batch, 2, past, cache[1], dtype=cache[0]), name) for name in ("keys", "values")]
-    settings |= {"cos": b.noise(200, 8), "sin": b.noise(200, 8), "do_rotary": 1, "num_heads": 4, "kv_num_heads": 2}
-    optional = [settings.pop(name, None) for name in OPTIONAL]
-    lengths = b.input(np.int32(lengths) - 1, "last"), np.int32(total or max(lengths))
-    return b.node(MS + "GroupQueryAttention", *parts, *pasts, *lengths, *optional, outputs=outputs, **settings)
 
 
 def check_rows(b, outputs, config, queries, rows):

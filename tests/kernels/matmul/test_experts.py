@@ -6,30 +6,17 @@ import pytest
 from neurun_py import InputError, UnsupportedError
 from neurun_py.session import inside
 from support.compare import assert_close, assert_equal
+from support.decoder_layers import SWIGLU, mixture, quantised, routed
 from support.decoders import MS, as_bfloat16
 from support.onnx_builder import REFERENCE, OnnxBuilder, compiled, operations
 from support.peers import run_onnxruntime
 
 both = pytest.mark.parametrize("config", [compiled(), REFERENCE], ids=["cpu", "reference"])
-SWIGLU = {"activation_type": "swiglu", "swiglu_fusion": 1, "activation_alpha": 1.7, "activation_beta": 1.0}
-SWIGLU |= {"swiglu_limit": 1.5, "normalize_routing_weights": 1}
 
 
 @pytest.fixture(autouse=True)
 def guarded(monkeypatch):
     monkeypatch.setenv("NEURUN_GUARD_ARENA", "1")
-
-
-def routed(b, tokens, width, experts=5):
-    """The first expert is popular, and the last is never chosen."""
-    scores = b.noise(tokens, experts) + np.float32([1, *[0] * (experts - 2), -9])
-    return b.input((1, tokens, width), "x", [1, "tokens", width]), b.input(scores, "scores", ["tokens", experts])
-
-
-def mixture(b, tokens, width=24, inner=70, rounded=np.asarray, **settings):
-    channels = inner * (2 if "swiglu_fusion" in settings else 1)
-    weights = rounded(b.noise(5, channels, width) / 4), b.noise(5, channels), rounded(b.noise(5, width, inner)), None
-    return b.node(MS + "MoE", *routed(b, tokens, width), *weights, **{"k": 2} | settings)
 
 
 @both
@@ -82,18 +69,6 @@ def test_the_other_arrangements_of_a_gate_give_the_same(fusion):
 def test_weights_that_come_at_run_time():
     b = OnnxBuilder()
     b.check(b.node(MS + "MoE", *routed(b, 3, 8), b.input((5, 6, 8)), None, b.input((5, 8, 6)), k=2), config=compiled())
-
-
-def quantised(b, tokens, bits, block, has_zeros=False, width=64, inner=96, shares=None, **settings):
-    inputs, zeros = list(routed(b, tokens, width)), []
-    for channels, depth in ((2 * inner, width), (width, inner)):
-        blocks = (depth // block,) if block else ()
-        scales = (b.noise(5, channels, *blocks) + 2) / np.float32(2 ** (bits + 2))
-        inputs += [b.noise(5, channels, depth * bits // 8, dtype=np.uint8), scales, b.noise(5, channels)]
-        *outer, count = scales.shape
-        zeros.append(b.noise(*outer, -(-count * bits // 8), dtype=np.uint8) if has_zeros else None)
-    settings = SWIGLU | {"k": 2, "expert_weight_bits": bits} | ({"block_size": block} if block else {}) | settings
-    return b.node(MS + "QMoE", *inputs, None, None, None, *zeros, None, shares, **settings)
 
 
 @both

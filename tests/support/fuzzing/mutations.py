@@ -122,7 +122,7 @@ def in_text(rng, data):
 
 _MUTATIONS = {
     **dict.fromkeys(("tflite", "tflite-state", "tflite-corpus", "circle", "tosa"), in_flatbuffer),
-    **dict.fromkeys(("onnx", "onnx-suite", "onnx-corpus"), in_protobuf),
+    **dict.fromkeys(("onnx", "onnx-suite", "onnx-decoder", "onnx-corpus"), in_protobuf),
     "nnpackage": blind,
 }
 

@@ -15,9 +15,10 @@ from onnx import numpy_helper
 from onnx.backend.test.loader import load_model_tests
 
 from neurun_py.tosa.export import export
-from support import random_onnx, random_tflite, tflite_composed
+from support import decoder_layers, random_onnx, random_tflite, tflite_composed
 from support.fuzzing.case import CONFIG, MODEL, Case
 from support.ir_graphs import Net
+from support.onnx_builder import OnnxBuilder
 from support.tflite_builder import TfliteBuilder
 from support.tflite_layers import lstm_inputs, running_sum
 from support.tosa_cases import PLAIN
@@ -120,6 +121,12 @@ def _onnx(number, rng):
     return Case({MODEL: builder.model(*outputs).SerializeToString()})
 
 
+def _onnx_decoder(number, rng):
+    builder = OnnxBuilder(seed=number)
+    outputs = decoder_layers.USES[number % len(decoder_layers.USES)](builder)
+    return Case({MODEL: builder.model(*outputs).SerializeToString()}, builder.feed)
+
+
 @functools.cache
 def _whole_suite():
     with warnings.catch_warnings(action="ignore"):
@@ -189,6 +196,7 @@ SEEDS = {
     "onnx": _onnx,
     "onnx-suite": _onnx_suite,
     "onnx-composed": functools.partial(_onnx_suite, pattern=COMPOSED),
+    "onnx-decoder": _onnx_decoder,
     "tosa": _tosa,
     "nnpackage": _package,
     "yaml": _yaml,

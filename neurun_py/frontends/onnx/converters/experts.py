@@ -39,15 +39,14 @@ def _float_layer(
 
 
 def _block_layer(
-    node: Builder, number: int, parts: Sequence[Operand | None], x: Operand, choices: Operand, span: Span | None
+    node: Builder, own_bits: str, parts: Sequence[Operand | None], x: Operand, choices: Operand, span: Span | None
 ) -> Operand:
     levels, scales, bias, zeros = parts
     require(
         levels and scales and len(levels.shape) == 3 and levels.dtype == UINT8, "it lacks 3-D bytes or their scales"
     )
     assert levels and scales
-    name = f"fc{number}_expert_weight_bits"
-    bits = node.choose(name if node.get(name) else "expert_weight_bits", {2: 2, 4: 4, 8: 8}, 4)
+    bits = node.choose(own_bits if node.get(own_bits) else "expert_weight_bits", {2: 2, 4: 4, 8: 8}, 4)
     (experts, channels, size), depth = levels.shape, x.shape[2]
     require(equal(size * 8, depth * bits), f"its weights {levels.type} do not fit an input of {depth} values")
     blocks = scales.shape[2] if len(scales.shape) == 3 else 1
@@ -160,7 +159,8 @@ def quantized_mixture_of_experts(
         shares = node.emit(ops.Relu(), shares)  # ONNX Runtime leaves out an expert whose share is not positive
     else:  # it normalises these whatever the attribute says
         shares = node.emit(ops.Softmax(axis=1), best)
-    layers = [functools.partial(_block_layer, node, number, part) for number, part in enumerate(parts, 1)]
+    bits = "fc1_expert_weight_bits", "fc2_expert_weight_bits", "fc3_expert_weight_bits"
+    layers = [functools.partial(_block_layer, node, *each) for each in zip(bits, parts, strict=True)]
     return _mixture(
         node, x, shares, choices, (layers[0], layers[1], layers[2] if parts[2][0] else None), first.shape[1]
     )

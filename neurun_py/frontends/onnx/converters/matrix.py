@@ -63,12 +63,12 @@ def gemm(node: Builder, a: Operand, b: Operand, c: Operand | None = None) -> Ope
 
 @converts("com.microsoft.FusedMatMul")
 def fused_matmul(node: Builder, a: Operand, b: Operand) -> Operand:
-    def turned(x: Operand, side: str) -> Operand:
-        if node.get(f"transBatch{side}"):
+    def turned(x: Operand, batch: str, last: str) -> Operand:
+        if node.get(batch):
             rank = len(x.shape)
             require(len(a.shape) == len(b.shape) >= 3, "it transposes a batch, but its ranks differ or are below 3")
             x = node.transpose(x, (*range(1, rank - 1), 0, rank - 1))
-        return swapped(node, x, node.get(f"trans{side}"))
+        return swapped(node, x, node.get(last))
 
-    result = multiply(node, turned(a, "A"), turned(b, "B"))
+    result = multiply(node, turned(a, "transBatchA", "transA"), turned(b, "transBatchB", "transB"))
     return _scaled(node, result, node.get("alpha", 1))
