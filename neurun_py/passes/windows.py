@@ -10,6 +10,7 @@ from neurun_py.ir.symbolic import is_open
 from neurun_py.passes.constants import derived
 from neurun_py.passes.engine import rule
 from neurun_py.passes.rewriter import Rewriter
+from neurun_py.semantics.digits import has_finite_weights
 
 _TAPS_FOR_A_STEP = 8  # what writing a tensor and reading it again costs a pool
 
@@ -112,7 +113,7 @@ def trim_window(node: Node, rewriter: Rewriter) -> bool:
         padding[2 * axis + 1] -= after * gap
         dilation[axis] = gap if len(kept[-1]) > 1 else 1
     shape = (weights.shape[0], *map(len, kept), weights.shape[3])
-    if shape == weights.shape or not all(kept):
+    if shape == weights.shape or not all(kept) or not has_finite_weights(node):
         return False
     inner = derived(
         rewriter.graph,

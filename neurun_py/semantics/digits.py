@@ -1,10 +1,11 @@
-"""Which layers compute without rounding, so that their arithmetic must not be regrouped."""
+"""Which layers must not have their arithmetic regrouped: those that do not round, or whose weights are not finite."""
 
 from collections.abc import Callable, Hashable
 
 import numpy as np
 
-from neurun_py.ir import Node, Operand
+from neurun_py.ir import Node, Operand, ops
+from neurun_py.ir.symbolic import is_open
 
 # Weights of this many binary digits, such as those of a difference or a box filter, can give exact sums.
 _EXACT_WEIGHT_BITS = 4
@@ -19,6 +20,22 @@ def may_sum_exactly(layer: Node) -> bool:
     if not weights.type.size:
         return False
     return remembered("exact channel", axis, weights, lambda: _has_exact_channel(weights.data, axis))
+
+
+def has_finite_weights(layer: Node) -> bool:
+    """As far as a plan can know. Then a kernel may add or leave out a product with 0."""
+    weights = layer.inputs[1]
+    if not weights.constant or weights.dtype.kind != "f":
+        return True
+    return remembered("finite", (), weights, lambda: bool(np.isfinite(weights.data).all()))
+
+
+def needs_finite_weights(layer: Node) -> str | None:
+    """The refusal of a kernel that leaves out padding, or pads the input of a transposed convolution."""
+    op = layer.op
+    is_padded = isinstance(op, ops.Convolution) and (is_open(op.padding) or any(op.padding))
+    has_zeros = is_padded or isinstance(op, ops.TransposeConv2D)
+    return "its weights are not finite" if has_zeros and not has_finite_weights(layer) else None
 
 
 def remembered(question: str, about: Hashable, weights: Operand, answer: Callable[[], bool]) -> bool:

@@ -1,6 +1,7 @@
 """Convolutions and matrix products: sums of products, then a bias and a clamp."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -67,6 +68,9 @@ SUMS_OF_PRODUCTS: dict[type[ops.Op], Callable[[Any, np.ndarray, np.ndarray], np.
 def product(op: ops.Op, x: np.ndarray, weights: np.ndarray, bias: np.ndarray | int = 0) -> np.ndarray:
     # Narrow types add up in 32 bits.
     wide = np.promote_types(x.dtype, np.float32) if x.dtype.kind == "f" else np.int32 if x.itemsize < 4 else x.dtype
+    if isinstance(op, ops.Conv2D | ops.DepthwiseConv2D) and not np.isfinite(weights).all():
+        # Padding is zeros, as in ONNX Runtime. Only such weights can tell that from leaving it out.
+        x, op = np.pad(x, ((0, 0), op.padding[:2], op.padding[2:], (0, 0))), replace(op, padding=ops.NO_PADDING)
     totals = SUMS_OF_PRODUCTS[type(op)](op, x.astype(wide, copy=False), weights.astype(wide, copy=False))
     return clamp(totals + bias, getattr(op, "clamp", ops.NO_CLAMP))
 

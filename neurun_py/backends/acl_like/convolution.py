@@ -18,7 +18,7 @@ from neurun_py.kernels.matmul.packing import Packer, needs_float_layer
 from neurun_py.kernels.matmul.planning import Gemm, Layer
 from neurun_py.kernels.matmul.product import Pointwise
 from neurun_py.kernels.rule import MACS_PER_SECOND, STEP_SECONDS, Context, Rule, memory_seconds
-from neurun_py.semantics.digits import may_sum_exactly
+from neurun_py.semantics.digits import has_finite_weights, may_sum_exactly
 from neurun_py.simd import LANES, Kernel, Pointer, ceil_div
 
 # Winograd's method costs memory and a little accuracy, so it must be clearly faster.
@@ -85,7 +85,7 @@ def _one_pixel_matrix(geometry: Geometry) -> Gemm | None:
 def _winograd_scheme(node: Node, geometry: Geometry, tiling: PlanarTiling, options: Options) -> PlanarScheme | None:
     scheme = scheme_of(geometry) if options.winograd and node.inputs[1].constant else None
     pays = scheme and scheme.seconds < WINOGRAD_MARGIN * convolution_seconds(geometry, tiling)
-    return scheme if pays and not may_sum_exactly(node) else None
+    return scheme if pays and has_finite_weights(node) and not may_sum_exactly(node) else None
 
 
 def _build(nodes: Sequence[Node], context: Context) -> CompiledStep:

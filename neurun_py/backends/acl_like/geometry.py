@@ -7,6 +7,7 @@ import numpy as np
 from neurun_py.ir import Node, ops
 from neurun_py.ir.symbolic import is_open, settled, typical
 from neurun_py.kernels.geometry import lanes_within
+from neurun_py.semantics.digits import has_finite_weights
 from neurun_py.simd import LANES, ceil_div
 
 
@@ -119,10 +120,12 @@ def geometry_of(node: Node) -> Geometry:
     batch, *image, depth = op.nhwc(settled(node.inputs[0].shape))
     _, *size, channels = op.nhwc(settled(node.output.shape))
     window = op.window if isinstance(op, ops.Pooling) else node.inputs[1].shape[1:3]
-    rows, columns = (
-        WindowAxis(image[i], size[i], range(window[i]), op.stride[i], op.dilation[i], op.padding[2 * i]).trimmed()
-        for i in (0, 1)
-    )
+    whole = [
+        WindowAxis(image[i], size[i], range(window[i]), op.stride[i], op.dilation[i], op.padding[2 * i]) for i in (0, 1)
+    ]
+    rows, columns = (axis.trimmed() for axis in whole)
+    if isinstance(op, ops.Convolution) and (rows.taps, columns.taps) != window and not has_finite_weights(node):
+        rows, columns = whole
     return Geometry(batch, depth, channels, getattr(op, "groups", depth), rows, columns)
 
 

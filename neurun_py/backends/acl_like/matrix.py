@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from neurun_py.backends.acl_like.dropped_terms import FindNonFinite, SumDropped, Terms
 from neurun_py.backends.acl_like.geometry import Geometry
 from neurun_py.backends.acl_like.product import StripeProduct
 from neurun_py.contract import Options
@@ -178,7 +179,9 @@ class Destination(NamedTuple):
     epilogue: Epilogue
 
 
-def _narrowed(offsets: np.ndarray) -> np.ndarray:
+def _narrowed(offsets: Any) -> Pointer:
+    if is_open(offsets):
+        return offsets
     return aligned(offsets.astype(np.int32 if offsets.max(initial=0) < 1 << 31 else np.int64))
 
 
@@ -196,7 +199,7 @@ def product_of(
         zero = filters.as_matrix(filters.operand.data == 0)
         starts, members, channels, terms = _sparse_tables(zero, geometry.groups, tiling.rows, passes)
         weights = packer.floats(recipe, lambda values: filters.as_matrix(values)[channels, terms], filters.operand)
-        offsets = offsets.take(terms)
+        every_offset, offsets = offsets, offsets.take(terms)
     else:
         members = _in_stripes(np.arange(geometry.channels).reshape(geometry.groups, -1), tiling.rows)
         starts = np.arange(len(members) + 1) * geometry.terms
@@ -204,7 +207,7 @@ def product_of(
     stripes = len(members)
     partials = packer.context.options.threads * stripes * tiling.rows * tiling.vectors * tiling.lanes
     chunk_tiles = 1 if passes > 1 else max(1, budgets.PLANAR_CHUNK // (4 * max(1, geometry.terms) * tiling.pixels))
-    return StripeProduct(
+    product = StripeProduct(
         passes=passes if passes > 1 else Fixed(1),
         partials=scratch(partials, np.float32) if passes > 1 else None,
         stripes=stripes,
@@ -218,9 +221,22 @@ def product_of(
         starts=aligned(starts.astype(np.int64)),
         members=aligned(members.astype(np.int32)),
         weights=weights,
-        offsets=offsets if is_open(offsets) else _narrowed(offsets),
+        offsets=_narrowed(offsets),
         spacing=spacing,
         channels=geometry.channels,
         chunk=chunk_tiles * tiling.pixels,
         **target._asdict(),
     )
+    if tiling.sparse:
+        # The sum is no `Fixed`, so that all layers share these two kernels.
+        every = Terms(offsets=_narrowed(every_offset), spacing=spacing + 0, count=geometry.terms)
+        product.find_non_finite = FindNonFinite(terms=every)
+        product.sum_dropped = SumDropped(
+            terms=every,
+            offsets=product.offsets,
+            starts=product.starts,
+            rows=tiling.rows,
+            passes=passes,
+            stripes=stripes,
+        )
+    return product

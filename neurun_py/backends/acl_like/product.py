@@ -10,11 +10,14 @@ from typing import Any
 from neurun_py.kernels.epilogue import Epilogue
 from neurun_py.kernels.matmul.tiles import Tile
 from neurun_py.simd import (
+    LANES,
     Pointer,
     Subkernel,
+    call,
     convert,
     fma,
     load,
+    local,
     parameters,
     prefetch,
     routine,
@@ -57,6 +60,9 @@ class StripeProduct(Subkernel):
     channels: int
     plane: int  # between two channels of `y`
     chunk: int  # the pixels that all stripes use before the next are touched
+    # Only where it is sparse.
+    find_non_finite: Subkernel | None = None
+    sum_dropped: Subkernel | None = None
 
     def run(
         self, panel: Pointer, worker: int, image: int, first_stripe: int, stop_stripe: int, pixel: int, count: int
@@ -66,6 +72,7 @@ class StripeProduct(Subkernel):
         The last tile moves back to end with them, and so computes some again.
         """
         pixels, done, tiled = self.last_vector + self.lanes, 0, count
+        is_finite = _is_finite(self, panel, count)
         if self.may_be_short and (count < pixels or count % pixels <= self.longest_rest):
             tiled -= count % pixels
         while done < count:
@@ -82,6 +89,8 @@ class StripeProduct(Subkernel):
                                 self, image, stripe, min(stripe + STRIPES_AHEAD, stop_stripe - 1), pixel + place
                             )
                         tile = _resume(self, worker, stripe) if turn else _start(self, stripe)
+                        if not is_finite:
+                            tile = _with_dropped(self, tile, panel + place, stripe)
                         for step in range(first, end):
                             tile = _step(self, tile, panel + place, first, step)
                         if turn == self.passes - 1:
@@ -92,7 +101,7 @@ class StripeProduct(Subkernel):
                         if position >= stop:
                             break
                     if self.may_be_short and turn == 0 and stop == tiled:
-                        _single_vectors(self, panel, image, stripe, pixel, tiled, count)
+                        _single_vectors(self, panel, image, stripe, pixel, tiled, count, is_finite)
             done = count if self.may_be_short and stop == tiled else stop
 
     @property
@@ -121,6 +130,30 @@ def _fetch_ends(product: StripeProduct, image: Any, stripe: Any, later_stripe: A
 def _start(product: StripeProduct, stripe: Any) -> Tile:
     biases = [splat(product.bias[channel], product.lanes) for channel in product.stripe_channels(stripe)]
     return [[bias] * product.vectors for bias in biases]
+
+
+@unrolled
+def _is_finite(product: StripeProduct, panel: Pointer, count: Any) -> Any:
+    if not product.sparse:
+        return convert(True, "bool")
+    found = local(1)
+    call(product.find_non_finite, panel, count, found)
+    return found[0] == 0
+
+
+@unrolled
+def _with_dropped(product: StripeProduct, tile: Tile, panel: Pointer, stripe: Any) -> Tile:
+    """The tile, plus the terms that its rows drop. Those are 0 or NaN, so adding them in each pass does no harm."""
+    if not product.sparse:
+        return tile
+    pitch = len(tile[0]) * LANES
+    sums = local(product.rows * pitch)
+    for number, place in enumerate(product.places[: len(tile[0])]):
+        call(product.sum_dropped, panel + place, stripe, sums + number * LANES, pitch)
+    return [
+        [total + load(sums + (row * pitch + number * LANES), product.lanes) for number, total in enumerate(totals)]
+        for row, totals in enumerate(tile)
+    ]
 
 
 def _partials(product: StripeProduct, worker: Any, stripe: Any) -> list[Pointer]:
@@ -182,11 +215,13 @@ def _finish_vector(product: StripeProduct, tile: Tile, image: Any, stripe: Any, 
 
 @routine
 def _single_vectors(
-    product: StripeProduct, panel: Pointer, image: int, stripe: int, pixel: int, start: int, count: int
+    product: StripeProduct, panel: Pointer, image: int, stripe: int, pixel: int, start: int, count: int, is_finite: bool
 ) -> None:
     for position in range(start, count, product.lanes):
         place = max(0, min(position, count - product.lanes))
         tile = _start_vector(product, stripe)
+        if not is_finite:
+            tile = _with_dropped(product, tile, panel + place, stripe)
         for turn in range(product.passes):
             starts = product.starts + (turn * product.stripes + stripe)
             first = starts[0]

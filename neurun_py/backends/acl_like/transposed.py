@@ -19,6 +19,7 @@ from neurun_py.ir.symbolic.terms import select
 from neurun_py.kernels.epilogue import Epilogue
 from neurun_py.kernels.matmul.packing import needs_float_layer
 from neurun_py.kernels.rule import Context, Rule, memory_seconds
+from neurun_py.semantics.digits import needs_finite_weights
 from neurun_py.simd import (
     LANES,
     Fixed,
@@ -198,7 +199,7 @@ def _cost(node: Node, options: Options) -> float:
 RULE = Rule(
     operations=(ops.TransposeConv2D,),
     build=_build,
-    refusal=needs_float_layer,
+    refusal=lambda node: needs_float_layer(node) or needs_finite_weights(node),
     cost=_cost,
     extend=image_epilogue_nodes,
     priority=2,

@@ -5,12 +5,21 @@ from typing import NamedTuple
 
 import numpy as np
 
-from neurun_py.backends.acl_like.blocks import Blocks, band_or_span, blocks_of, choose_band, choose_span, locate
+from neurun_py.backends.acl_like.blocks import (
+    Blocks,
+    band_or_span,
+    blocks_of,
+    choose_band,
+    choose_span,
+    locate,
+    worker_pitch,
+)
 from neurun_py.backends.acl_like.geometry import Geometry, WindowAxis, lanes_over
 from neurun_py.backends.acl_like.matrix import Destination, Filters, PlanarTiling, fit_tiling, product_of
 from neurun_py.backends.acl_like.product import StripeProduct
 from neurun_py.backends.acl_like.reader import masked_taps, reader_of
 from neurun_py.backends.acl_like.winograd_transforms import (
+    BLOCKS,
     POSITIONS,
     TILE_HEIGHT,
     TILE_WIDTH,
@@ -23,9 +32,10 @@ from neurun_py.ir.symbolic import is_open, larger, typical
 from neurun_py.kernels import budgets
 from neurun_py.kernels.epilogue import Epilogue
 from neurun_py.kernels.matmul.packing import Packer
+from neurun_py.kernels.outliers import Finish, PlainTiles, TiledLayer, channel_gains, factors_of, plain_tiles
 from neurun_py.kernels.rule import MACS_PER_SECOND, MEMORY_BYTES_PER_SECOND, Context
 from neurun_py.kernels.winograd import weight_line
-from neurun_py.simd import LANES, Kernel, Pointer, aligned, call, ceil_div, parameters, scratch, share
+from neurun_py.simd import LANES, Kernel, Pointer, aligned, call, ceil_div, parameters, round_up, scratch, share
 from neurun_py.simd.kernel import odd_lines
 
 LEAST_BLOCK = 12 * LANES  # tiles: a block passes over all the weights
@@ -37,7 +47,10 @@ class PlanarWinograd(Kernel):
     to_positions: PlanarInputTransform
     product: StripeProduct  # a position is a group to it, and a worker's results an image
     to_pixels: PlanarOutputTransform
+    plain: PlainTiles
     blocks: Blocks
+    energies: Pointer
+    energies_size: int
     input_pitch: int  # between two positions
     outputs: Pointer
     outputs_size: int
@@ -50,12 +63,24 @@ class PlanarWinograd(Kernel):
         first, stop = share(blocks.count, worker, workers)
         for number in range(first, stop):
             image, _, first_stripe, stop_stripe, row, rows, column, columns = locate(blocks, number)
-            call(self.to_positions, inputs, image, row, rows, column, columns)
+            call(
+                self.to_positions,
+                inputs,
+                self.energies + worker * self.energies_size,
+                image,
+                row,
+                rows,
+                column,
+                columns,
+            )
             for position in range(POSITIONS):
                 panel, base = inputs + position * self.input_pitch, position * blocks.stripes
                 call(self.product, panel, worker, worker, base + first_stripe, base + stop_stripe, 0, rows * columns)
             low, high = first_stripe * self.stripe_channels, min(stop_stripe * self.stripe_channels, self.channels)
             call(self.to_pixels, outputs, image, low, high, row, rows, column, columns)
+            for line in range(image * blocks.height + row, image * blocks.height + row + rows):
+                tile = line * blocks.width + column
+                call(self.plain, worker, tile, tile + columns, low, high)
 
 
 class PlanarScheme(NamedTuple):
@@ -102,12 +127,44 @@ def scheme_of(geometry: Geometry, parts: int = 1) -> PlanarScheme | None:
     return PlanarScheme(grid, tiling, shape_for(tiling))
 
 
+def _weight_transform() -> np.ndarray:
+    """[positions, tap columns, tap rows]. Positions run down each column of a tile, as the transforms take them."""
+    return np.kron(weight_line(TILE_WIDTH), weight_line(TILE_HEIGHT)).astype(np.float32).reshape(POSITIONS, 3, 3)
+
+
+def _plain_tiles(
+    geometry: Geometry, grid: Geometry, product: StripeProduct, x: Pointer, target: Destination, parts: int
+) -> PlainTiles:
+    rows, columns = geometry.rows, geometry.columns
+    layer = TiledLayer(
+        down=grid.rows.size,
+        across=grid.columns.size,
+        tile_height=TILE_HEIGHT,
+        tile_width=TILE_WIDTH,
+        window_height=3,
+        window_width=3,
+        depth=grid.depth,
+        input_width=columns.extent,
+        input_plane=rows.extent * columns.extent,
+        before=rows.before * columns.extent,
+        left=columns.before,
+        pixel_pitch=1,
+        channel_pitch=rows.extent * columns.extent,
+        channels=grid.channels,
+        output_width=columns.size,
+        output_plane=geometry.plane,
+    )
+    stripe, member = np.divmod(np.arange(grid.channels), product.rows)
+    transform = _weight_transform().mT.reshape(POSITIONS, 9)
+    factors = factors_of(product.weights, transform, stripe * grid.depth * product.rows + member, product.rows)
+    finish = Finish(planar=True, epilogue=target.epilogue, y=target.y, channels=grid.channels, plane=geometry.plane)
+    return plain_tiles(layer, factors, finish, x, target.bias, scratch(grid.batch * grid.plane, np.uint8), parts)
+
+
 def _transformed(filters: Filters) -> Filters:
     def view(weights: np.ndarray) -> np.ndarray:
-        """Positions run down each column of a tile, as the transforms take them."""
         taps = filters.view(weights).transpose(2, 1, 0, 3).reshape(9, -1)
-        transform = np.kron(weight_line(TILE_WIDTH), weight_line(TILE_HEIGHT)).astype(np.float32)
-        return (transform @ taps).reshape(POSITIONS * len(weights), 1, 1, -1)
+        return (_weight_transform().reshape(POSITIONS, 9) @ taps).reshape(POSITIONS * len(weights), 1, 1, -1)
 
     return Filters(filters.operand, ("winograd", filters.recipe), view)
 
@@ -129,10 +186,24 @@ def winograd_kernel(
     product = product_of(scheme.products, tiling, _transformed(filters), pitch, between, Packer(context))
     position, channel = np.divmod(product.members, grid.channels)
     product.members, product.channels = aligned(position * slots + channel), POSITIONS * slots
+    plain = _plain_tiles(geometry, grid, product, x, target, parts)
+    energies_size = worker_pitch(band * round_up(span, reader.lanes) * BLOCKS, parts)
     return PlanarWinograd(
         to_positions=PlanarInputTransform(
-            reader=reader, panel=inputs, x=x, depth=grid.depth, top=grid.rows.before, left=grid.columns.before
+            reader=reader,
+            panel=inputs,
+            x=x,
+            depth=grid.depth,
+            top=grid.rows.before,
+            left=grid.columns.before,
+            gains=channel_gains(filters.operand, Packer(context)),
+            marks=plain.marks,
+            down=grid.rows.size,
+            across=grid.columns.size,
         ),
+        plain=plain,
+        energies=scratch(parts * energies_size, np.float32),
+        energies_size=energies_size,
         product=product,
         to_pixels=PlanarOutputTransform(
             lanes=reader.lanes,

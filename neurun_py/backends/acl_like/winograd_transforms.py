@@ -4,15 +4,22 @@ A tile is four outputs high and two wide: rows cost nothing to pick apart, and o
 """
 
 import contextlib
+import functools
+import operator
 from typing import Any
 
 from neurun_py.backends.acl_like.reader import Reader
 from neurun_py.kernels.epilogue import Epilogue
+from neurun_py.kernels.outliers import is_dwarfed, sum_of_squares
 from neurun_py.kernels.winograd import input_line, output_line
 from neurun_py.simd import (
     Pointer,
     Subkernel,
+    convert,
+    fma,
+    iota,
     load,
+    maximum,
     parameters,
     shuffle,
     static,
@@ -20,10 +27,14 @@ from neurun_py.simd import (
     store_partial,
     unrolled,
     when,
+    where,
 )
 
 TILE_HEIGHT, TILE_WIDTH = 4, 2
 POSITIONS = (TILE_HEIGHT + 2) * (TILE_WIDTH + 2)
+# Of the 2x2 blocks that are weighed to find an outlier: see `kernels/outliers.py`.
+_CORNERS = tuple((row, column) for row in range(0, TILE_HEIGHT + 2, 2) for column in range(0, TILE_WIDTH + 2, 2))
+BLOCKS = len(_CORNERS)
 
 
 @parameters
@@ -43,26 +54,62 @@ class PlanarInputTransform(Subkernel):
     depth: int
     top: int
     left: int
+    gains: Pointer
+    marks: Pointer  # [images, down, across]
+    down: int
+    across: int
 
-    def run(self, target: Pointer, image: int, row: int, rows: int, column: int, columns: int) -> None:
-        """Where a row of tiles is shorter than a vector, the rest of the vector lands on what is written next."""
+    def run(
+        self, target: Pointer, energies: Pointer, image: int, row: int, rows: int, column: int, columns: int
+    ) -> None:
+        """Where a row of tiles is shorter than a vector, the rest of the vector lands on what is written next.
+
+        `energies` has room for the `BLOCKS` of each vector of tiles.
+        """
         reader = self.reader
         for channel in range(self.depth):
             plane = self.x + (image * self.depth + channel) * reader.height * reader.width
+            blocks = energies
             for line in range(rows):
                 for next_place in range(0, columns, reader.lanes):
                     place = max(0, min(next_place, columns - reader.lanes))
                     offset = channel * self.panel.channel_pitch + line * self.panel.row_pitch + place
-                    _to_positions(self, plane, row + line, column + place, target + offset)
+                    _to_positions(self, plane, channel, row + line, column + place, target + offset, blocks)
+                    blocks += BLOCKS * reader.lanes
+        for line in range(rows):
+            for next_place in range(0, columns, reader.lanes):
+                place = max(0, min(next_place, columns - reader.lanes))
+                _mark(self, energies, image, row + line, column + place, columns - place)
+                energies += BLOCKS * reader.lanes
 
 
 @unrolled
-def _to_positions(kernel: PlanarInputTransform, plane: Pointer, row: Any, column: Any, target: Pointer) -> None:
+def _mark(kernel: PlanarInputTransform, blocks: Pointer, image: Any, row: Any, column: Any, count: Any) -> None:
+    reader = kernel.reader
+    energies = [reader.ordered(load(blocks + number * reader.lanes, reader.lanes)) for number in range(BLOCKS)]
+    largest, marks = functools.reduce(maximum, energies), []
+    for (down, across), energy in zip(_CORNERS, energies, strict=True):
+        top = row * TILE_HEIGHT - kernel.top + down
+        left = iota(reader.lanes) * TILE_WIDTH + convert(column * TILE_WIDTH - kernel.left + across, "int32")
+        is_present = (left >= -1) & (left < convert(reader.width, "int32")) & ((top >= -1) & (top < reader.height))
+        marks.append(is_dwarfed(energy, largest) & is_present)
+    target = kernel.marks + ((image * kernel.down + row) * kernel.across + column)
+    store_partial(target, convert(functools.reduce(operator.or_, marks), "uint8"), count)
+
+
+@unrolled
+def _to_positions(
+    kernel: PlanarInputTransform, plane: Pointer, channel: Any, row: Any, column: Any, target: Pointer, blocks: Pointer
+) -> None:
     reader, left = kernel.reader, column * TILE_WIDTH - kernel.left
     pairs = [reader.neighbours(left + tap, (True, True)) for tap in (0, 2)]
     lines = [reader.row(plane, row * TILE_HEIGHT - kernel.top + line) for line in range(TILE_HEIGHT + 2)]
-    across = [input_line([pixels for read in pairs for pixels in read(line)]) for line in lines]
-    for down in zip(*across, strict=True):
+    pixels = [[vector for read in pairs for vector in read(line)] for line in lines]
+    for number, (top, start) in enumerate(_CORNERS):
+        squares = sum_of_squares([*pixels[top][start : start + 2], *pixels[top + 1][start : start + 2]])
+        block = blocks + number * reader.lanes
+        store(block, fma(squares, kernel.gains[channel], where(channel > 0, load(block, reader.lanes), 0.0)))
+    for down in zip(*map(input_line, pixels), strict=True):
         for value in input_line(down):
             store(target, reader.ordered(value))
             target += kernel.panel.position_pitch

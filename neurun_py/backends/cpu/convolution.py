@@ -12,7 +12,7 @@ from neurun_py.kernels.epilogue import channel_epilogue_nodes
 from neurun_py.kernels.matmul.fully_connected import build_pointwise
 from neurun_py.kernels.matmul.packing import needs_float_layer
 from neurun_py.kernels.rule import Context, Rule
-from neurun_py.semantics.digits import may_sum_exactly
+from neurun_py.semantics.digits import has_finite_weights, may_sum_exactly
 
 # Winograd's method costs memory and a little accuracy, so it must be clearly faster.
 WINOGRAD_MARGIN = 0.85
@@ -22,7 +22,7 @@ def winograd_scheme(node: Node, options: Options, direct_seconds: float) -> Sche
     schemes = [*image_schemes(node), *signal_schemes(node)] if options.winograd else []
     scheme = min(schemes, key=lambda each: each.seconds, default=None)
     pays = scheme and scheme.seconds < WINOGRAD_MARGIN * direct_seconds
-    return scheme if pays and not may_sum_exactly(node) else None
+    return scheme if pays and has_finite_weights(node) and not may_sum_exactly(node) else None
 
 
 def _winograd_scheme(node: Node, options: Options) -> Scheme | None:

@@ -33,6 +33,7 @@ from neurun_py.kernels.matmul.planning import Layer
 from neurun_py.kernels.matmul.product import PackedProduct
 from neurun_py.kernels.matmul.skipping import is_rectified
 from neurun_py.kernels.rule import Context, IsFree, Rule
+from neurun_py.semantics.digits import needs_finite_weights
 from neurun_py.simd import (
     LANES,
     Kernel,
@@ -321,7 +322,9 @@ RULES = (
     Rule(
         operations=(ops.DepthwiseConv2D,),
         refusal=lambda node: (
-            needs_float_layer(node) or (None if has_row_kernel(node) else "it has no row kernel for it")
+            needs_float_layer(node)
+            or needs_finite_weights(node)
+            or (None if has_row_kernel(node) else "it has no row kernel for it")
         ),
         cost=lambda node, options: depthwise_seconds(node),
         extend=_extend,

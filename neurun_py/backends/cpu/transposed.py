@@ -15,6 +15,7 @@ from neurun_py.kernels.geometry import StridePhase, stride_phases
 from neurun_py.kernels.matmul.packing import Packer, needs_float_layer
 from neurun_py.kernels.matmul.planning import Gemm, Layer
 from neurun_py.kernels.rule import Context, Rule
+from neurun_py.semantics.digits import needs_finite_weights
 from neurun_py.simd import Kernel
 
 MOST_PHASES = 1024
@@ -92,7 +93,7 @@ def _refusal(node: Node) -> str | None:
     assert isinstance(node.op, ops.TransposeConv2D)
     if math.prod(node.op.stride) > MOST_PHASES:
         return f"it takes no strides whose product is above {MOST_PHASES}"
-    return needs_float_layer(node)
+    return needs_float_layer(node) or needs_finite_weights(node)
 
 
 def _cost(node: Node, options: Options) -> float:

@@ -7,16 +7,18 @@ from typing import Any
 
 import numpy as np
 
+from neurun_py.backends.cpu.winograd_marks import Marker
 from neurun_py.backends.cpu.winograd_transforms import InputTransform, OutputTransform, TileGrid, weight_transform
 from neurun_py.contract import CompiledStep, buffer
 from neurun_py.ir import Node, ops
 from neurun_py.ir.symbolic import least, reaches, smaller, typical
-from neurun_py.ir.tensor import FLOAT32
+from neurun_py.ir.tensor import FLOAT32, UINT8
 from neurun_py.kernels import budgets
 from neurun_py.kernels.epilogue import Epilogue, build_epilogue
 from neurun_py.kernels.matmul.packing import Packer
 from neurun_py.kernels.matmul.planning import Gemm
 from neurun_py.kernels.matmul.product import PackedProduct, RowWalk
+from neurun_py.kernels.outliers import Finish, PlainTiles, TiledLayer, channel_gains, factors_of, plain_tiles
 from neurun_py.kernels.rule import MACS_PER_SECOND, MEMORY_BYTES_PER_SECOND, Context
 from neurun_py.simd import (
     LANES,
@@ -53,6 +55,8 @@ class Winograd(Kernel):
     to_positions: Subkernel
     product: PackedProduct
     to_pixels: Subkernel
+    plain: Subkernel
+    channels: int
     x: Pointer
     y: Pointer
     inputs: Pointer  # [workers, positions, chunk, channels], with padded pitches
@@ -76,6 +80,7 @@ class Winograd(Kernel):
             _multiply(self, self.inputs, self.outputs, self.tiles, first, last, self.tiles)
         elif self.phase == OUTPUTS:
             call(self.to_pixels, self.outputs + first * self.output_tile_pitch, self.y, first, last)
+            call(self.plain, worker, first, last, 0, self.channels)
         else:
             inputs = self.inputs + worker * self.positions * self.input_pitch
             outputs = self.outputs + worker * self.positions * self.output_pitch
@@ -88,6 +93,7 @@ class Winograd(Kernel):
                 call(self.to_positions, self.x, inputs, first, stop)
                 _multiply(self, inputs, outputs, stop - first, worker * 0, self.positions, stop)
                 call(self.to_pixels, outputs, self.y, first, stop)
+                call(self.plain, worker, first, stop, 0, self.channels)
                 first = stop
 
 
@@ -145,8 +151,11 @@ class Scheme:
 class Chunks:
     """The buffers of transformed tiles, and how the workers share them."""
 
-    def __init__(self, scheme: Scheme, context: Context) -> None:
+    def __init__(self, scheme: Scheme, node: Node, context: Context) -> None:
         self._scheme, gemm = scheme, scheme.gemm
+        self._x, self._bias = (context.weights.address(node.inputs[number]) for number in (0, 2))
+        marks = scratch(gemm.pixels + scheme.offsets[-1], UINT8)
+        self.marker = Marker(gains=channel_gains(node.inputs[1], Packer(context)), marks=marks, channels=scheme.inputs)
         tiles, rows = gemm.pixels, gemm.tile.rows
         self._parts = context.parts(scheme.seconds)
         usual, workers = typical((tiles, self._parts))
@@ -166,9 +175,18 @@ class Chunks:
         pitch = round_up(channels, LANES)
         return {"tile_pitch": pitch, "position_pitch": odd_lines(tiles * pitch)}
 
-    def step(
-        self, x: Pointer, y: Pointer, transforms: tuple[Subkernel, Subkernel], weights: Pointer, grid: TileGrid | None
-    ) -> CompiledStep:
+    def plain(
+        self, layer: TiledLayer, weights: Pointer, transform: np.ndarray, epilogue: Epilogue, y: Pointer
+    ) -> PlainTiles:
+        """`weights` are as `packed_weights` gives them for the `transform`."""
+        gemm, columns = self._scheme.gemm, self._scheme.gemm.tile.panel_columns
+        panel = np.arange(gemm.channels) // columns
+        starts = panel * gemm.depth * columns + np.arange(gemm.channels) - np.take(gemm.panel_starts, panel)
+        factors = factors_of(weights, transform, starts, columns, len(self._scheme.offsets))
+        finish = Finish(planar=False, epilogue=epilogue, y=y, channels=layer.channels, plane=layer.output_plane)
+        return plain_tiles(layer, factors, finish, self._x, self._bias, self.marker.marks, self._parts)
+
+    def step(self, transforms: tuple[Subkernel, Subkernel], plain: PlainTiles, grid: TileGrid | None) -> CompiledStep:
         """With the input's `grid`, the products fetch the pixels of the next chunk."""
         scheme, gemm, positions = self._scheme, self._scheme.gemm, self._scheme.positions
         (input_tile_pitch, input_pitch), (output_tile_pitch, output_pitch) = (
@@ -179,7 +197,7 @@ class Chunks:
         is_short = not reaches(gemm.pixels if gemm.is_worth_fixing else least(gemm.pixels), gemm.tile.rows)
         walk = RowWalk(pitch=input_tile_pitch, may_be_short=is_short)
         offsets = tuple(offset * input_tile_pitch for offset in scheme.offsets) if scheme.offsets[1:] else ()
-        product = every_position.product(weights, no_bias, Epilogue(clamp=ops.NO_CLAMP), walk, offsets)
+        product = every_position.product(plain.factors.values, no_bias, Epilogue(clamp=ops.NO_CLAMP), walk, offsets)
         product.output_pitch, product.panel_inputs = output_tile_pitch, None
         product.panel_outputs = aligned(np.tile(gemm.panel_starts, positions).astype(np.int64))
         if grid:
@@ -191,8 +209,10 @@ class Chunks:
             to_positions=transforms[0],
             product=product,
             to_pixels=transforms[1],
-            x=x,
-            y=y,
+            plain=plain,
+            channels=plain.layer.channels,
+            x=self._x,
+            y=plain.finish.y,
             inputs=scratch(copies * positions * input_pitch, FLOAT32),
             outputs=scratch(copies * positions * output_pitch, FLOAT32),
             input_tile_pitch=input_tile_pitch,
@@ -245,7 +265,7 @@ def image_schemes(node: Node) -> list[Scheme]:
 
 
 def _build(size: int, scheme: Scheme, nodes: Sequence[Node], context: Context) -> CompiledStep:
-    node, chunks = nodes[0], Chunks(scheme, context)
+    node, chunks = nodes[0], Chunks(scheme, nodes[0], context)
     assert isinstance(node.op, ops.Conv2D)
     x, weights, bias = node.inputs
     down, across = (ceil_div(extent, size) for extent in node.output.shape[1:3])
@@ -260,8 +280,29 @@ def _build(size: int, scheme: Scheme, nodes: Sequence[Node], context: Context) -
     packed = Packer(context).floats(recipe, functools.partial(packed_weights, scheme, weight_transform(size)), weights)
     zeros = aligned(np.zeros(scheme.inputs, np.float32))
     transforms = (
-        InputTransform(tiling=before, padding=zeros, top=node.op.padding[0], left=node.op.padding[2]),
+        InputTransform(
+            tiling=before, marker=chunks.marker, padding=zeros, top=node.op.padding[0], left=node.op.padding[2]
+        ),
         OutputTransform(tiling=after, bias=context.weights.address(bias), epilogue=epilogue),
     )
     is_cold = typical(x.type.nbytes) >= budgets.COLD_INPUT and scheme.weight_bytes <= budgets.COLD_WEIGHTS
-    return chunks.step(context.weights.address(x), buffer(result), transforms, packed, before if is_cold else None)
+    layer = TiledLayer(
+        down=down,
+        across=across,
+        tile_height=size,
+        tile_width=size,
+        window_height=3,
+        window_width=3,
+        depth=before.channels,
+        input_width=before.width,
+        input_plane=before.height * before.width,
+        before=node.op.padding[0] * before.width,
+        left=node.op.padding[2],
+        pixel_pitch=before.channels,
+        channel_pitch=1,
+        channels=after.channels,
+        output_width=after.width,
+        output_plane=after.height * after.width,
+    )
+    plain = chunks.plain(layer, packed, weight_transform(size), epilogue, buffer(result))
+    return chunks.step(transforms, plain, before if is_cold else None)

@@ -12,12 +12,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from neurun_py.backends.cpu.winograd import Chunks, Scheme, has_plain_weights, packed_weights
+from neurun_py.backends.cpu.winograd_marks import Marker, as_bits, mark, weighed
 from neurun_py.contract import CompiledStep, buffer
 from neurun_py.ir import Node, ops
 from neurun_py.ir.symbolic import is_open
 from neurun_py.kernels.epilogue import Epilogue, build_epilogue
 from neurun_py.kernels.matmul.packing import Packer
 from neurun_py.kernels.matmul.planning import Gemm
+from neurun_py.kernels.outliers import TiledLayer
 from neurun_py.kernels.rule import Context
 from neurun_py.simd import (
     LANES,
@@ -34,6 +36,7 @@ from neurun_py.simd import (
     unrolled,
     when,
     where,
+    zeros,
 )
 
 OUTPUTS = 4
@@ -88,28 +91,45 @@ class SignalGrid:
 @parameters
 class SignalInput(Subkernel):
     grid: SignalGrid
+    marker: Marker
     padding: Pointer  # a pixel of zeros
     further: int  # the tiles after the last that the product reads
 
     def run(self, x: Pointer, transformed: Pointer, first: int, last: int) -> None:
         grid = self.grid
         for tile in range(first, last + self.further):
-            pixels, target = _input_pixels(self, x, tile), transformed + (tile - first) * grid.tile_pitch
+            pixels, present = _input_pixels(self, x, tile)
+            target = transformed + (tile - first) * grid.tile_pitch
+            energies = _no_energies(pixels)
             for start in range(0, grid.channels, LANES):
-                _transform_input(grid, pixels, target, min(start, grid.channels - LANES))
+                energies = _transform_input(self, pixels, target, min(start, grid.channels - LANES), energies)
+            mark(self.marker, tile, energies, present)
 
 
 @unrolled
-def _input_pixels(kernel: SignalInput, x: Pointer, tile: Any) -> list[Pointer]:
+def _input_pixels(kernel: SignalInput, x: Pointer, tile: Any) -> tuple[list[Pointer], Any]:
+    """A tile's pixels, and a bit for each that is no padding."""
     grid = kernel.grid
     row, place = grid.start(tile)
     columns = [place - grid.shift + step * grid.dilation for step in range(OUTPUTS + grid.taps - 1)]
     width = where(row < grid.rows, grid.width, 0)
-    return [where((c >= 0) & (c < width), x + (row * width + c) * grid.channels, kernel.padding) for c in columns]
+    insides = [(column >= 0) & (column < width) for column in columns]
+    pairs = zip(columns, insides, strict=True)
+    pixels = [where(inside, x + (row * width + column) * grid.channels, kernel.padding) for column, inside in pairs]
+    return pixels, as_bits(insides)
 
 
 @unrolled
-def _transform_input(grid: SignalGrid, pixels: Sequence[Pointer], target: Pointer, channel: Any) -> None:
+def _no_energies(pixels: Sequence[Pointer]) -> list[Vector]:
+    """Each pixel is a block, since the last piece of a window may be that short."""
+    return [zeros()] * len(pixels)
+
+
+@unrolled
+def _transform_input(
+    kernel: SignalInput, pixels: Sequence[Pointer], target: Pointer, channel: Any, energies: Any
+) -> list[Vector]:
+    grid = kernel.grid
     matrix, values = _matrices(grid.taps)[0], [load(pixel + channel) for pixel in pixels]
     paired, results = (len(matrix) - 1) // 2 * 2, []
     for plus, minus in zip(matrix[:paired:2], matrix[1:paired:2], strict=True):
@@ -117,6 +137,7 @@ def _transform_input(grid: SignalGrid, pixels: Sequence[Pointer], target: Pointe
         results += [common + opposite, common - opposite]
     for position, value in enumerate([*results, *[_combination(row, values) for row in matrix[paired:]]]):
         store(target + channel + position * grid.position_pitch, value)
+    return weighed(kernel.marker, energies, [[value] for value in values], channel)
 
 
 @parameters
@@ -213,7 +234,7 @@ def _arranged(layer: _Layer, is_transposed: bool, weights: np.ndarray) -> np.nda
 
 
 def _build(layer: _Layer, scheme: Scheme, nodes: Sequence[Node], context: Context) -> CompiledStep:
-    node, chunks = nodes[0], Chunks(scheme, context)
+    node, chunks = nodes[0], Chunks(scheme, nodes[0], context)
     x, weights, bias = node.inputs
     is_transposed = isinstance(node.op, ops.TransposeConv2D)
 
@@ -232,8 +253,36 @@ def _build(layer: _Layer, scheme: Scheme, nodes: Sequence[Node], context: Contex
         grid(node.output.shape, layer.crop, chunks.output_pitches),
     )
     transforms = (
-        SignalInput(grid=before, padding=aligned(np.zeros(scheme.inputs, np.float32)), further=scheme.offsets[-1]),
+        SignalInput(
+            grid=before,
+            marker=chunks.marker,
+            padding=aligned(np.zeros(scheme.inputs, np.float32)),
+            further=scheme.offsets[-1],
+        ),
         SignalOutput(grid=after, phases=layer.phases, bias=context.weights.address(bias), epilogue=epilogue),
     )
     packed = Packer(context).floats(recipe, pack, weights)
-    return chunks.step(context.weights.address(x), buffer(result), transforms, packed, None)
+    tiled = TiledLayer(
+        down=before.row_tiles // layer.dilation,
+        across=layer.dilation,
+        tile_height=OUTPUTS,
+        tile_width=1,
+        window_height=layer.window,
+        window_width=1,
+        depth=before.channels,
+        input_width=layer.dilation,
+        input_plane=before.width,
+        before=layer.padding,
+        left=0,
+        pixel_pitch=before.channels,
+        channel_pitch=1,
+        channels=after.channels,
+        output_width=layer.dilation,
+        output_plane=after.width,
+        phases=layer.phases,
+        whole_phases=weights.shape[2] - (layer.window - 1) * layer.phases,
+        crop=layer.crop,
+    )
+    return chunks.step(
+        transforms, chunks.plain(tiled, packed, _matrices(layer.taps)[1], epilogue, buffer(result)), None
+    )

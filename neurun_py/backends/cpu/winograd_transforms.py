@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from neurun_py.backends.cpu.winograd_marks import Marker, as_bits, mark, weighed
 from neurun_py.kernels.epilogue import Epilogue
 from neurun_py.kernels.winograd import input_line, output_line, weight_line
 from neurun_py.simd import (
@@ -19,6 +20,7 @@ from neurun_py.simd import (
     store,
     unrolled,
     where,
+    zeros,
 )
 
 
@@ -52,6 +54,7 @@ class TileGrid:
 @parameters
 class InputTransform(Subkernel):
     tiling: TileGrid
+    marker: Marker
     padding: Pointer  # a pixel of zeros
     top: int
     left: int
@@ -59,14 +62,17 @@ class InputTransform(Subkernel):
     def run(self, x: Pointer, transformed: Pointer, first: int, last: int) -> None:
         tiling = self.tiling
         for tile in range(first, last):
-            pixels = _input_pixels(self, x, tile)
+            pixels, present = _input_pixels(self, x, tile)
             target = transformed + (tile - first) * tiling.tile_pitch
+            energies = _no_energies(tiling)
             for start in range(0, tiling.channels, LANES):
-                _transform_input(tiling, pixels, target, min(start, tiling.channels - LANES))
+                energies = _transform_input(self, pixels, target, min(start, tiling.channels - LANES), energies)
+            mark(self.marker, tile, energies, present)
 
 
 @unrolled
-def _input_pixels(kernel: InputTransform, x: Pointer, tile: Any) -> list[list[Pointer]]:
+def _input_pixels(kernel: InputTransform, x: Pointer, tile: Any) -> tuple[list[list[Pointer]], Any]:
+    """A tile's pixels, and a bit for each of its blocks that meets the image, column by column."""
     tiling = kernel.tiling
     image, top, left = tiling.corner(tile)
     rows = [top - kernel.top + step for step in range(tiling.size + 2)]
@@ -80,16 +86,33 @@ def _input_pixels(kernel: InputTransform, x: Pointer, tile: Any) -> list[list[Po
         )
         pairs = zip(columns, insides, strict=True)
         pixels.append([where(present & inside, start + c * tiling.channels, kernel.padding) for c, inside in pairs])
-    return pixels
+    down = as_bits([(row >= -1) & (row < tiling.height) for row in rows[::2]])
+    across = [where((column >= -1) & (column < tiling.width), down, 0) for column in columns[::2]]
+    return pixels, sum(bits << number * len(across) for number, bits in enumerate(across))
 
 
 @unrolled
-def _transform_input(tiling: TileGrid, pixels: Sequence[Sequence[Pointer]], target: Pointer, channel: Any) -> None:
+def _no_energies(tiling: TileGrid) -> list[Vector]:
+    """For each block of 2x2 pixels. Every window holds a whole one."""
+    return [zeros()] * (tiling.size // 2 + 1) ** 2
+
+
+@unrolled
+def _transform_input(
+    kernel: InputTransform, pixels: Sequence[Sequence[Pointer]], target: Pointer, channel: Any, energies: Any
+) -> list[Vector]:
+    side, columns, totals = len(pixels), list[list[Vector]](), list[Vector]()
+    for left in range(0, side, 2):
+        pair = [[load(row[column] + channel) for row in pixels] for column in (left, left + 1)]
+        blocks = [[*pair[0][top : top + 2], *pair[1][top : top + 2]] for top in range(0, side, 2)]
+        totals += weighed(kernel.marker, energies[len(totals) :][: len(blocks)], blocks, channel)
+        columns += map(input_line, pair)
     target += channel
-    for row in _down_columns(input_line, lambda row, column: load(pixels[row][column] + channel), len(pixels)):
+    for row in zip(*columns, strict=True):
         for value in input_line(row):
             store(target, value)
-            target += tiling.position_pitch
+            target += kernel.tiling.position_pitch
+    return totals
 
 
 @parameters

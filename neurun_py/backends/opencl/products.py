@@ -16,6 +16,7 @@ from neurun_py.backends.opencl.steps import Buffer, Builder
 from neurun_py.ir import Node, Operand, ops
 from neurun_py.ir.arithmetic import ceil_div
 from neurun_py.ir.graph import is_bytes
+from neurun_py.semantics.digits import needs_finite_weights
 
 BAND = 8  # as in product.cl
 # What a panel costs beside its own vectors, in vectors: it loads the inputs once more.
@@ -28,7 +29,7 @@ def _objection(node: Node) -> str | None:
     if not is_batched and not all(operand.constant for operand in node.inputs[1:]):
         return "it takes only constant weights"
     if is_float(x):
-        return None if is_float(weights) or not is_batched else wrong_type(node)
+        return needs_finite_weights(node) if is_float(weights) or not is_batched else wrong_type(node)
     keeps_totals = not getattr(node.op, "rescale", None) and getattr(node.op, "clamp", ops.NO_CLAMP) == ops.NO_CLAMP
     if not (is_bytes(x) and is_bytes(weights) and (is_bytes(node.output) or keeps_totals)):
         return wrong_type(node)
