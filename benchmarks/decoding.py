@@ -14,7 +14,6 @@ from footprint import peak_bytes
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 RUNTIMES = ("neurun-py", "ONNX Runtime")
-PAST, PRESENT = "past_key_values.", "present."
 
 
 class Request(NamedTuple):
@@ -23,6 +22,7 @@ class Request(NamedTuple):
     further: int  # tokens after the first
     encoder: Path | None = None
     source: dict[str, np.ndarray] | None = None  # the encoder's inputs
+    window: int = 0  # the length of a sliding cache
 
 
 def open_session(runtime: str, path: Path, threads: int) -> Any:
@@ -35,14 +35,23 @@ def open_session(runtime: str, path: Path, threads: int) -> Any:
     return InferenceSession(str(path), options, ["CPUExecutionProvider"])
 
 
+def _is_past(spec: Any) -> bool:
+    return spec.name.startswith(("past_key_values.", "past."))
+
+
 class Generator:
     def __init__(self, runtime: str, request: Request, threads: int) -> None:
         self.encoder = request.encoder and open_session(runtime, request.encoder, threads)
         self.decoders = [open_session(runtime, path, threads) for path in request.decoders]
         self._inputs = [[x.name for x in each.get_inputs()] for each in self.decoders]
-        self._outputs = [[x.name.replace(PRESENT, PAST) for x in each.get_outputs()] for each in self.decoders]
-        pasts = [x for x in self.decoders[0].get_inputs() if x.name.startswith(PAST)]
-        self._empty = {x.name: np.zeros((1, x.shape[1], 0, x.shape[3]), np.float32) for x in pasts}
+        pasts = {x.name.split(".", 1)[1]: x for each in self.decoders for x in each.get_inputs() if _is_past(x)}
+        fed = {f"present.{name}": x.name for name, x in pasts.items()}
+        self._outputs = [[fed.get(x.name, x.name) for x in each.get_outputs()] for each in self.decoders]
+        sizes = {"past_sliding_length": request.window}
+        self._empty = {
+            x.name: np.zeros([n if isinstance(n, int) else sizes.get(n, 0) for n in (1, *x.shape[1:])], np.float32)
+            for x in filter(_is_past, self.decoders[0].get_inputs())
+        }
 
     def logits(self, request: Request, forced: Sequence[int] = ()) -> Iterator[np.ndarray]:
         """Those of each step's last position. The next token is the likeliest, or else the next of `forced`."""

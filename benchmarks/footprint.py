@@ -35,9 +35,13 @@ def footprint(
 
 def peak_bytes() -> float:
     """Linux's own count for this program. `ru_maxrss` would carry over the parent's."""
+    return status_bytes("VmHWM")
+
+
+def status_bytes(field: str) -> float:
     status = Path("/proc/self/status")
     lines = status.read_text().splitlines() if status.exists() else []
-    return next((1024.0 * int(line.split()[1]) for line in lines if line.startswith("VmHWM")), float("nan"))
+    return next((1024.0 * int(line.split()[1]) for line in lines if line.startswith(field)), float("nan"))
 
 
 if __name__ == "__main__":

@@ -1,17 +1,20 @@
 """Text generation and transcription against ONNX Runtime: `python benchmarks/generation.py [TABLE ...] [--cases ...]`.
 
 NEURUN_SEQUENCE_MODELS names the folder with `smollm`, `smollm_int4`, `whisper` and `piper`, which speaks for Whisper.
-A case may also be the path of any other decoder, with its tokenizer and any encoder beside it.
+A case may also be the path of any other decoder, with its tokenizer and any encoder beside it. Or it is a decoder
+with random weights, which is written to `generated` in that folder: `--cases generated` names those of the manual.
 
     speed      whole requests, which the runtimes serve by turns
     stream     a token through `session.stream()`, against one read of the stored weights
     accuracy   the distance of the logits from those of ONNX Runtime on the float model
     process    the first tokens and the peak memory of a new process
+    flat       the memory of a stream whose caches all slide, as its tokens go by
     external   the peak memory for 500 MB of external weights, at several batch sizes
 """
 
 import argparse
 import functools
+import itertools
 import json
 import os
 import pickle
@@ -23,9 +26,10 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import decoding
+import generated_decoders
 import numpy as np
 from decoding import RUNTIMES, Generator, Request, timed
-from footprint import footprint, spawn
+from footprint import footprint, spawn, status_bytes
 from peak import memory_reader
 from runtimes import PAUSE_SECONDS
 
@@ -41,6 +45,8 @@ from transcribe import log_mel, resampled
 MODELS = Path(os.environ.get("NEURUN_SEQUENCE_MODELS", "NEURUN_SEQUENCE_MODELS"))
 SMOLLM = {"float": "smollm/model.onnx", "int8": "smollm/model_int8.onnx", "int4": "smollm_int4/model.onnx"}
 CASES = [*SMOLLM, *(f"{name}_long" for name in SMOLLM), "whisper"]
+RANDOM = [f"{family}_{weights}" for family in generated_decoders.FAMILIES for weights in generated_decoders.WEIGHTS]
+GENERATED = [name + length for name in RANDOM if not name.startswith("only") for length in ("", "_long")]
 SHORT, LONG, FURTHER = 32, 1000, 24  # tokens
 TEXT = Path(__file__).resolve().parents[1] / "LICENSE"
 # "The old ferry leaves the harbour at seven, and on a clear morning you can see the mountains from the upper deck."
@@ -56,6 +62,11 @@ def request_for(case: str) -> Request:
     if case.startswith("whisper"):
         return _transcription(MODELS / "whisper", is_merged=case != "whisper_split")
     name = case.removesuffix("_long")
+    if name in RANDOM:
+        family, weights = name.rsplit("_", 1)
+        path = generated_decoders.save(family, weights, MODELS / "generated")
+        ids = np.random.default_rng(0).integers(generated_decoders.VOCABULARY, size=SHORT if name == case else LONG)
+        return Request((path,), ids.tolist(), FURTHER, window=generated_decoders.FAMILIES[family].window)
     path = MODELS / SMOLLM[name] if name in SMOLLM else Path(name)
     text = " ".join(TEXT.read_text().split())
     ids = list(read_tokenizer(path.parent).encode(text).ids)[: SHORT if name == case else LONG]
@@ -186,16 +197,30 @@ def external(arguments: argparse.Namespace) -> Iterator[Row]:
             yield [", ".join(map(str, batches)), *(round(peak / 1e6) for peak in peaks)]
 
 
-TABLES = {table.__name__: table for table in (speed, stream, accuracy, process, external)}
+def flat(arguments: argparse.Namespace) -> Iterator[Row]:
+    yield ["tokens", "resident memory, MB", "a token, ms"]
+    each = neurun_py.load(request_for("only_windowed_int4").decoders[0], threads=arguments.threads[-1]).stream()
+    for done, tokens in itertools.pairwise((0, 1000, 2000, 4000, 8000, 16000)):
+        seconds = timed(each.run([[token]]) for token in range(done, tokens))
+        yield [tokens, round(status_bytes("VmRSS") / 1e6), f"{1e3 * statistics.mean(seconds):.2f}"]
+
+
+TABLES = {table.__name__: table for table in (speed, stream, accuracy, process, flat, external)}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("tables", nargs="*", metavar="TABLE", help="by default all")
-    parser.add_argument("--cases", nargs="+", default=CASES, help=f"{', '.join(CASES)}, whisper_split, or PATH[_long]")
+    parser.add_argument(
+        "--cases",
+        nargs="+",
+        default=CASES,
+        help=f"{', '.join(CASES)}, whisper_split, generated, PATH[_long], or one such as {GENERATED[1]}",
+    )
     parser.add_argument("--threads", type=int, nargs="+", default=[1, 2])
     parser.add_argument("--rounds", type=int, default=3)
     arguments = parser.parse_args()
+    arguments.cases = [case for name in arguments.cases for case in (GENERATED if name == "generated" else [name])]
     if unknown := set(arguments.tables) - set(TABLES):
         parser.error(f"there is no table {min(unknown)}")
     for name in arguments.tables or TABLES:

@@ -5,10 +5,12 @@ from typing import Any
 
 from neurun_py.contract import CompiledStep, Options, buffer
 from neurun_py.ir import Node, ops
+from neurun_py.ir.symbolic import is_open
 from neurun_py.ir.tensor import FLOAT32
 from neurun_py.kernels.rule import MACS_PER_SECOND, Context, Rule, memory_seconds
 from neurun_py.simd import (
     LANES,
+    REGISTERS,
     Kernel,
     Pointer,
     Vector,
@@ -17,17 +19,16 @@ from neurun_py.simd import (
     load,
     minimum,
     parameters,
-    routine,
     scratch,
     share,
     static,
-    store,
     store_partial,
     unrolled,
     zeros,
 )
 
-_VECTORS = 4  # of a strip of columns
+# Of a strip of columns. A single token passes once over the state, which comes quickest from memory in whole rows.
+_VECTORS, _VECTORS_FOR_A_TOKEN = REGISTERS // 8, REGISTERS // 4
 
 
 @parameters
@@ -49,128 +50,112 @@ class Recurrence(Kernel):
     key_heads: int
     depth: int
     width: int = static()
+    strip: int = static()  # its columns, in whole vectors
     scale: float
     strips: Pointer  # one for each worker
 
     def run(self, worker: int, workers: int) -> None:
-        heads, size, strips = self.heads, self.depth * self.width, ceil_div(self.width, _pitch(self))
-        room, readers = self.strips + worker * self.depth * _pitch(self), ceil_div(self.query_heads, heads)
+        heads, depth, size, strips = self.heads, self.depth, self.depth * self.width, ceil_div(self.width, self.strip)
+        room, readers = self.strips + worker * depth * self.strip, ceil_div(self.query_heads, heads)
         begin, end = share(self.batch * heads * strips, worker, workers)
         for number in range(begin, end):
-            matrix, column = number // strips, number % strips * _pitch(self)
-            item, head = matrix // heads, matrix % heads
-            past, present = self.past + (matrix * size + column), self.present + (matrix * size + column)
-            for token in range(item * self.count, (item + 1) * self.count):
-                source, pitch = room, _pitch(self) + 0 * token
-                if token == item * self.count:
-                    source, pitch = past, self.width + 0 * token
-                gate, key = (
-                    token * heads + head,
-                    self.keys + (token * heads + head) * self.key_heads // heads * self.depth,
-                )
-                change = _change(self, gate, key, source, pitch, room, column)
-                query = self.queries + gate * self.query_heads // heads * self.depth
-                y, is_last = self.y + (gate * readers * self.width + column), token == (item + 1) * self.count - 1
-                totals = _no_totals(self)
-                for row in range(self.depth):
-                    totals = _update(totals, room + row * _pitch(self), change, key[row], query[row])
-                    if is_last:
-                        _copy_row(self, room + row * _pitch(self), present + row * self.width, column)
-                    _keep_row(self, room + row * _pitch(self), gate * size + row * self.width, column)
+            matrix, column = number // strips, number % strips * self.strip
+            # A turn is one head of one token.
+            first = matrix // heads * self.count * heads + matrix % heads
+            last = first + (self.count - 1) * heads
+            state, pitch = self.past + (matrix * size + column), self.width + 0 * first
+            held, key = _no_totals(self), _key(self, first)
+            for row in range(depth):
+                held = _recall(self, held, _strip_of(self, state + row * pitch, column), first, key, row)
+            for turn in range(first, last + 1, heads):
+                target, gap = room, self.strip + 0 * turn
+                if turn == last:
+                    target, gap = self.present + (matrix * size + column), self.width + 0 * turn
+                change, following = _change(self, held, turn, column), min(turn + heads, last)
+                key, next_key = _key(self, turn), _key(self, following)
+                query = self.queries + turn * self.query_heads // heads * depth
+                totals, held = _no_totals(self), _no_totals(self)
+                for row in range(depth):
+                    vectors = _updated(self, _strip_of(self, state + row * pitch, column), change, turn, key, row)
+                    _store_row(self, vectors, target + row * gap, turn * size + row * self.width, column)
+                    totals = _added(totals, query[row], vectors)
+                    held = _recall(self, held, vectors, following, next_key, row)
+                state, pitch, y = target, gap, self.y + (turn * readers * self.width + column)
                 _write(self, totals, y, column)
                 for reader in range(1, readers):
                     totals = _no_totals(self)
-                    for row in range(self.depth):
-                        totals = _read(totals, room + row * _pitch(self), query[reader * self.depth + row])
+                    for row in range(depth):
+                        vectors = _strip_of(self, state + row * pitch, column)
+                        totals = _added(totals, query[reader * depth + row], vectors)
                     _write(self, totals, y + reader * self.width, column)
 
 
 @unrolled
-def _pitch(kernel: Recurrence) -> int:
-    """The columns of a strip."""
-    return min(ceil_div(kernel.width, LANES), _VECTORS) * LANES
+def _key(kernel: Recurrence, turn: Any) -> Pointer:
+    return kernel.keys + turn * kernel.key_heads // kernel.heads * kernel.depth
 
 
 @unrolled
 def _no_totals(kernel: Recurrence) -> list[Vector]:
-    return [zeros()] * (_pitch(kernel) // LANES)
+    return [zeros()] * (kernel.strip // LANES)
 
 
+@unrolled
 def _strip_of(kernel: Recurrence, start: Pointer, column: Any) -> list[Vector]:
     """Of a row, whose element `column` is at `start`. Vectors beyond its end repeat its last."""
-    last = (kernel.width - 1) // LANES * LANES - column
-    places = range(0, _pitch(kernel), LANES)
-    return [load(start + (minimum(place, last) if kernel.width % _pitch(kernel) else place)) for place in places]
+    last, places = (kernel.width - 1) // LANES * LANES - column, range(0, kernel.strip, LANES)
+    return [load(start + (minimum(place, last) if kernel.width % kernel.strip else place)) for place in places]
 
 
 def _store_strip(kernel: Recurrence, vectors: Sequence[Vector], start: Pointer, column: Any) -> None:
     for number, vector in enumerate(vectors):
-        left = kernel.width - column - number * LANES if kernel.width % _pitch(kernel) else LANES
+        left = kernel.width - column - number * LANES if kernel.width % kernel.strip else LANES
         store_partial(start + number * LANES, vector, left)
 
 
 @unrolled
-def _decay(
-    kernel: Recurrence,
-    held: Sequence[Vector],
-    gate: Any,
-    key: Pointer,
-    row: Any,
-    source: Pointer,
-    room: Pointer,
-    column: Any,
-) -> list[Vector]:
-    """Bring a row into the room, decayed, and add what it holds for the key."""
-    vectors = _strip_of(kernel, source, column)
-    if kernel.decay is not None:
-        factor = kernel.decay[gate * kernel.depth + row if kernel.decays_by_row else gate]
-        vectors = [vector * factor for vector in vectors]
-    for number, vector in enumerate(vectors):
-        store(room + (row * _pitch(kernel) + number * LANES), vector)
-    return [fma(key[row], vector, total) for vector, total in zip(vectors, held, strict=True)]
+def _added(totals: Sequence[Vector], factor: Any, vectors: Sequence[Vector]) -> list[Vector]:
+    return [fma(factor, vector, total) for vector, total in zip(vectors, totals, strict=True)]
 
 
 @unrolled
-def _corrected(kernel: Recurrence, held: Sequence[Vector], gate: Any, column: Any) -> list[Vector]:
-    values = _strip_of(kernel, kernel.values + (gate * kernel.width + column), column)
+def _recall(
+    kernel: Recurrence, held: Sequence[Vector], vectors: Sequence[Vector], turn: Any, key: Pointer, row: Any
+) -> Sequence[Vector]:
+    """Add what a row of the state holds for a turn's key. A decay of the whole state is left to `_change`."""
+    if kernel.rate is None:
+        return held
+    is_own = kernel.decay is not None and kernel.decays_by_row
+    return _added(held, key[row] * _decay(kernel, turn, row) if is_own else key[row], vectors)
+
+
+def _decay(kernel: Recurrence, turn: Any, row: Any) -> Any:
+    return 1.0 if kernel.decay is None else kernel.decay[turn * kernel.depth + row if kernel.decays_by_row else turn]
+
+
+@unrolled
+def _change(kernel: Recurrence, held: Sequence[Vector], turn: Any, column: Any) -> list[Vector]:
+    """What a turn adds to each row of the state, for a key of 1."""
+    values = _strip_of(kernel, kernel.values + (turn * kernel.width + column), column)
     if kernel.rate is None:
         return values
-    return [(value - old) * kernel.rate[gate] for value, old in zip(values, held, strict=True)]
-
-
-@routine
-def _change(
-    kernel: Recurrence, gate: int, key: Pointer, source: Pointer, pitch: int, room: Pointer, column: int
-) -> Any:
-    """What the token adds to each row of the state, for a key of 1."""
-    held = _no_totals(kernel)
-    for row in range(kernel.depth):
-        held = _decay(kernel, held, gate, key, row, source + row * pitch, room, column)
-    return _corrected(kernel, held, gate, column)
+    decay = 1.0 if kernel.decays_by_row else _decay(kernel, turn, 0)
+    return [(value - old * decay) * kernel.rate[turn] for value, old in zip(values, held, strict=True)]
 
 
 @unrolled
-def _update(totals: Sequence[Vector], row: Pointer, change: Sequence[Vector], key: Any, query: Any) -> list[Vector]:
-    vectors = [fma(key, vector, load(row + number * LANES)) for number, vector in enumerate(change)]
-    for number, vector in enumerate(vectors):
-        store(row + number * LANES, vector)
-    return [fma(query, vector, total) for vector, total in zip(vectors, totals, strict=True)]
+def _updated(
+    kernel: Recurrence, vectors: Sequence[Vector], change: Sequence[Vector], turn: Any, key: Pointer, row: Any
+) -> list[Vector]:
+    return _added([vector * _decay(kernel, turn, row) for vector in vectors], key[row], change)
 
 
 @unrolled
-def _read(totals: Sequence[Vector], row: Pointer, query: Any) -> list[Vector]:
-    return [fma(query, load(row + number * LANES), total) for number, total in enumerate(totals)]
-
-
-@unrolled
-def _copy_row(kernel: Recurrence, row: Pointer, target: Pointer, column: Any) -> None:
-    _store_strip(kernel, [load(row + place) for place in range(0, _pitch(kernel), LANES)], target, column)
-
-
-@unrolled
-def _keep_row(kernel: Recurrence, row: Pointer, place: Any, column: Any) -> None:
+def _store_row(kernel: Recurrence, vectors: Sequence[Vector], target: Pointer, place: Any, column: Any) -> None:
+    """And at `place` among the states, if those are kept."""
+    _store_strip(kernel, vectors, target, column)
     if kernel.states is not None:
-        _copy_row(kernel, row, kernel.states + (place + column), column)
+        _store_strip(kernel, vectors, kernel.states + (place + column), column)
 
 
 @unrolled
@@ -193,7 +178,8 @@ def _build(nodes: Sequence[Node], context: Context) -> CompiledStep:
     assert isinstance(node.op, ops.LinearAttention)
     (queries, keys, values, past, decay, rate), (y, present, *states) = node.inputs, node.outputs
     (batch, count, heads, _), depth, width = values.shape, keys.shape[3], int(values.shape[3])
-    parts = context.parts(_seconds(node), batch * heads * ceil_div(width, _VECTORS * LANES))
+    strip = LANES * min(ceil_div(width, LANES), _VECTORS if is_open(count) or count > 1 else _VECTORS_FOR_A_TOKEN)
+    parts = context.parts(_seconds(node), batch * heads * ceil_div(width, strip))
     kernel = Recurrence(
         queries=address(queries),
         keys=address(keys),
@@ -212,8 +198,9 @@ def _build(nodes: Sequence[Node], context: Context) -> CompiledStep:
         key_heads=keys.shape[2],
         depth=depth,
         width=width,
+        strip=strip,
         scale=float(node.op.scale),
-        strips=scratch(parts * depth * _VECTORS * LANES, FLOAT32),
+        strips=scratch(parts * depth * strip, FLOAT32),
         parts=parts,
     )
     return CompiledStep([kernel], borrows=[past] if width % LANES == 0 and node.inputs.count(past) == 1 else [])

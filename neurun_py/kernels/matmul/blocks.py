@@ -33,6 +33,7 @@ from neurun_py.semantics.products import NO_SUCH_EXPERT, unpacked
 from neurun_py.simd import (
     LANES,
     REGISTERS,
+    TARGET,
     Kernel,
     Pointer,
     Vector,
@@ -75,6 +76,9 @@ LONGEST_SPAN = 4 * MOST_STEPS
 # For one row. With several streams, the arithmetic leaves the processor too little time to run ahead by itself.
 _STREAMS = STREAMS if STREAM_LEAD else min(STREAMS, 2)
 _FETCH_AHEAD = 256  # words
+_SETS = 4 if REGISTERS == 32 else 2
+# Where one instruction looks up 16 floats, that is quicker than a mask and a conversion.
+_PLAIN_CODES = tuple(range(16)) if LANES == 16 and TARGET.has("avx512f") else ()
 
 
 @parameters
@@ -271,19 +275,20 @@ def _decoded(levels: Vector, codes: Pointer | None) -> Vector:
 
 
 def _float_totals(length: int, rows: Sequence[Pointer], levels: Pointer, bits: int, codes: Pointer | None) -> Tile:
-    tile = [[zeros()] * VECTORS] * len(rows)
+    # One row has too few totals to hide the latency of a multiply-add, so several sets of them take turns.
+    sets = [[[zeros()] * VECTORS] * len(rows)] * (_SETS if len(rows) == 1 else 1)
     for index in range(length):
         word, place = divmod(index, 32 // bits)
         shift = place % 4 * 8 + place // 4 * 4
         words = [load(levels + (word * COLUMNS + number * LANES)) for number in range(VECTORS)]
         vectors = [_decoded(each >> shift & (1 << bits) - 1, codes) for each in words]
-        tile = [
+        sets[index % len(sets)] = [
             [fma(row[index], vector, total) for vector, total in zip(vectors, totals, strict=True)]
-            for row, totals in zip(rows, tile, strict=True)
+            for row, totals in zip(rows, sets[index % len(sets)], strict=True)
         ]
         if len(rows) > 1 and place % 4 == 3:
             keep_order()
-    return tile
+    return [[sum(rest, first) for first, *rest in zip(*totals, strict=True)] for totals in zip(*sets, strict=True)]
 
 
 @unrolled
@@ -409,12 +414,15 @@ def _build(nodes: Sequence[Node], context: Context) -> CompiledStep:
     )
     unpacks, flat = tile_rows > 1 and bits == 4 and dtype == INT8, _as_one_layer if sort else np.asarray
     epilogue, result = build_epilogue(nodes, -1, context.weights)
-    tables = levels, scales, zero_points
+    tables, codes = (
+        (levels, scales, zero_points),
+        op.codes or (_PLAIN_CODES if (bits, dtype, tile_rows) == (4, FLOAT32, 1) else ()),
+    )
     product = BlockProduct(
         spans=spans,
         weights=packed(("blocks", op.bits, signed), lambda *data: _packed(op.bits, signed, *map(flat, data)), *tables),
         has_zeros=bool(zero_points.shape),
-        codes=aligned(np.array(op.codes, FLOAT32)) if op.codes else None,
+        codes=aligned(np.array(codes, FLOAT32)) if codes else None,
         bias=packed("block bias", lambda data: whole_panels(flat(data)[:, None], COLUMNS), bias),
         y=buffer(result),
         channels=channels,
