@@ -45,6 +45,37 @@ def quantised(b, tokens, bits, block, has_zeros=False, width=64, inner=96, share
     return b.node(MS + "QMoE", *inputs, None, None, None, *zeros, None, shares, **settings)
 
 
+def written_out_mixture(b, used=range(4), activations=("Sigmoid",) * 4, factors=(0.5,) * 4, bits=0, reduces=False):
+    """Four experts, node for node as Optimum exports Qwen3-MoE. It needs opset 18."""
+
+    def dense(x):
+        if not bits:
+            return b.MatMul(x, b.noise(32, 32) / 4)
+        weights = b.noise(32, 2, 8, dtype=np.uint8), b.noise(32, 2) / 20, b.noise(32, 1, dtype=np.uint8)
+        return b.node(MS + "MatMulNBits", x, *weights, K=32, N=32, bits=bits, block_size=16)
+
+    x = b.input((9, 32), "x", ["tokens", 32])
+    shares, choices = b.TopK(b.Softmax(b.MatMul(x, b.noise(32, 4))), [2], outputs=2)
+    mask, total = b.Transpose(b.OneHot(choices, 4, [0, 1], axis=-1), perm=[2, 1, 0]), b.ConstantOfShape(b.Shape(x))
+    for expert in used:
+        pairs = b.Transpose(b.NonZero(b.Cast(b.Gather(mask, expert), to=9)), perm=[1, 0])
+        slot, token = (b.Squeeze(column, [1]) for column in b.Split(pairs, [1, 1], axis=1, outputs=2))
+        rows = b.Reshape(b.Gather(b.Unsqueeze(x, [0]), token, axis=1), b.Concat([-1], [32], axis=0))
+        gate = b.Mul(dense(rows), factors[expert])
+        result = dense(b.Mul(b.Mul(gate, b.node(activations[expert], gate)), dense(rows)))
+        spaced = b.Unsqueeze(shares, [2])
+        index = b.Add(slot, b.Mul(token, b.Gather(b.Shape(spaced), [1])))
+        share = b.Reshape(b.Gather(b.Flatten(spaced, axis=2), index), [-1, 1])
+        weighted = b.Cast(b.Mul(result, b.Reshape(share, b.Concat(b.Shape(index), [1], axis=0))), to=1)
+        updates = b.Expand(weighted, b.Shape(b.Slice(total, [0, 0], [1, 2**63 - 1], [0, 1])))
+        places = b.Expand(b.Unsqueeze(token, [1]), b.Shape(updates))
+        if reduces:
+            total = b.ScatterElements(total, places, updates, reduction="add")
+        else:
+            total = b.Add(total, b.ScatterElements(b.ConstantOfShape(b.Shape(total)), places, updates))
+    return total
+
+
 def _eight_bit_cache(b):
     settings = {"k_quant_type": "PER_CHANNEL", "v_quant_type": "PER_CHANNEL", "kv_cache_bit_width": 8}
     return grouped(b, 2, 4, [6], cache=(np.int8, 16), key_scale=b.noise(32), value_scale=b.noise(32), **settings)
@@ -101,4 +132,5 @@ USES = (
     _quantised_attention,
     _rotary,
     _four_bits,
+    lambda b: [written_out_mixture(b, bits=4)],
 )

@@ -18,6 +18,7 @@ from neurun_py.frontends.onnx.ordering import all_sources, pruned
 from neurun_py.frontends.onnx.parser import ModelFile, declared_element, declared_spec
 from neurun_py.frontends.onnx.parts import OnnxPart
 from neurun_py.frontends.onnx.qdq import with_integer_nodes
+from neurun_py.frontends.onnx.routing import with_routed_products
 from neurun_py.frontends.onnx.wire import parse_without_weights
 from neurun_py.frontends.stages import Fixed, unknown
 from neurun_py.frontends.unsupported import MissingFeatures
@@ -34,7 +35,7 @@ class OnnxModel(Model):
         if selected is not None:
             needed = {*selected, *(name for node in self._graph.nodes for name in node.needs)}
             self._graph = replace(self._graph, inputs=tuple(name for name in self._graph.inputs if name in needed))
-        self._graph = with_integer_nodes(self._graph)
+        self._graph = with_integer_nodes(with_routed_products(self._graph))
         self.origin = file.origin
         self.metadata = file.metadata
         self.header = file.header

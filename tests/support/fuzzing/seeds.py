@@ -122,7 +122,7 @@ def _onnx(number, rng):
 
 
 def _onnx_decoder(number, rng):
-    builder = OnnxBuilder(seed=number)
+    builder = OnnxBuilder(opset=18, seed=number)
     outputs = decoder_layers.USES[number % len(decoder_layers.USES)](builder)
     return Case({MODEL: builder.model(*outputs).SerializeToString()}, builder.feed)
 

@@ -46,18 +46,20 @@ def matmul_bits(
     zeros: Operand | None = None,
     groups: Operand | None = None,
     bias: Operand | None = None,
+    choices: Operand | None = None,
 ) -> Operand:
+    """From `routing` come `choices` among the weights of so many "experts"."""
     bits, block, channels = node.choose("bits", {2: 2, 4: 4, 8: 8}, 4), node["block_size"], node["N"]
     require(block > 0 and channels > 0, "its block_size or its N is not positive")
     require(x.shape[-1:] == (node["K"],), f"its input {x.type} does not have K = {node['K']} columns")
-    shape = (channels, ceil_div(node["K"], block))
-    bias = bias or node.full((channels,), 0, x.dtype)
+    outer = (node["experts"], channels) if choices else (channels,)
+    shape, bias = (*outer, ceil_div(node["K"], block)), bias or node.full(outer, 0, x.dtype)
     if not levels.type.size:  # a projection that is left out
         return node.expand(bias, (*x.shape[:-1], channels))
     if not zeros:
         zeros = node.constant(1 << (bits - 1), x.dtype)
     elif zeros.dtype == UINT8:
-        zeros = unpacked(node, node.reshape(zeros, (channels, ceil_div(shape[1] * bits, 8))), bits, shape[1])
+        zeros = unpacked(node, node.reshape(zeros, (*outer, ceil_div(shape[-1] * bits, 8))), bits, shape[-1])
     levels, scales = node.reshape(levels, (*shape, block * bits // 8)), node.reshape(scales, shape)
     zeros = node.cast(node.reshape(zeros, shape) if zeros.shape else zeros, x.dtype)
     if groups:
@@ -69,6 +71,9 @@ def matmul_bits(
             x, levels = _in_block_order(node, x, levels, groups, bits)
     # ONNX Runtime does not round the input where there is a g_idx.
     rounds = node.get("accuracy_level") == INT8_ACCURACY and not groups
+    if choices:
+        op = ops.RoutedBlockFullyConnected(bits=bits, block=block, int8_inputs=rounds)
+        return node.emit(op, x, levels, scales, zeros, bias, choices)
     return node.emit(
         ops.BlockFullyConnected(bits=bits, block=block, int8_inputs=rounds), x, levels, scales, zeros, bias
     )

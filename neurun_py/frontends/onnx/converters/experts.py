@@ -170,6 +170,7 @@ def quantized_mixture_of_experts(
 def grouped_matmul(
     node: Builder, x: Operand, weights: Operand, choices: Operand, bias: Operand | None = None
 ) -> Operand:
-    require(len(x.shape) == len(choices.shape) == 2, "its input and its indices are not 2-D")
-    rows = node.reshape(x, (x.shape[0], 1, x.shape[1]))
+    """From `routing`, the input is 3-D, and may have a row for each choice."""
+    require(len(x.shape) in (2, 3) and len(choices.shape) == 2, "its input and its indices are not 2-D")
+    rows = node.reshape(x, (x.shape[0], math.prod(x.shape[1:-1]), x.shape[-1]))
     return _float_layer(node, swapped(node, weights, not node["transB"]), bias, rows, choices, None)
