@@ -2,12 +2,13 @@
 
 from pathlib import Path
 
-from neurun_py.errors import ModelError
+from neurun_py.errors import ModelError, UnsupportedError
 from neurun_py.executable import limits
 from neurun_py.frontends.model import Model
 from neurun_py.interrupts import imported
 
 FLATBUFFER_READERS = {b"TFL3": "tflite", b"CIR0": "tflite", b"TOSA": "tosa"}
+ORT_MAGIC = b"ORTM"
 # ONNX has no magic. A ModelProto opens with the tag of one of its fields, nearly always that of `ir_version`.
 ONNX_FIRST_BYTES = b"\x08\x12\x1a\x3a\x42"
 
@@ -27,6 +28,10 @@ def read_bytes(data: bytes, origin: str, folder: Path | None = None, resolved: P
 def _parse(data: bytes, origin: str, folders: tuple[Path, ...]) -> Model:
     if reader := FLATBUFFER_READERS.get(data[4:8]):
         return imported(f"{__package__}.{reader}").read(data, origin)
+    if data[4:8] == ORT_MAGIC:
+        raise UnsupportedError(
+            f"{origin}: ONNX Runtime's .ort format is not supported; load the .onnx that it was made from"
+        )
     if not data:
         raise ModelError(f"{origin}: the file is empty")
     if is_onnx(data[:8]):

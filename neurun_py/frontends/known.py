@@ -42,6 +42,10 @@ class KnownValues:
         self._inputs = inputs
         self._values: dict[Operand, np.ndarray] = {}
 
+    @property
+    def has_bound_values(self) -> bool:
+        return bool(self._inputs)
+
     def of(self, x: Operand) -> np.ndarray:
         if x.constant:
             return x.data

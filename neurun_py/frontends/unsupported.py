@@ -6,6 +6,20 @@ from typing import Any
 from neurun_py.errors import UnsupportedError, printable
 
 _MOST_LISTED = 200  # more kinds than a real model has
+# What to do about the types that stay out.
+STRINGS = "; process the text in Python, and export the model from the numbers on"
+_SMALL_FLOATS = "; export the model with float16 or with 8-bit integers instead"
+
+
+def advice_on(type_name: str) -> str:
+    """What follows the refusal of an element type."""
+    return (
+        STRINGS
+        if type_name == "string"
+        else _SMALL_FLOATS
+        if type_name.startswith(("float8", "float6", "float4"))
+        else ""
+    )
 
 
 class Unsupported(Exception):

@@ -17,7 +17,7 @@ from support.tosa import needs_tosa
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="its limits and guards are Linux's")
 
 FORMATS = ["tflite", "tflite-state", "circle", "onnx", pytest.param("tosa", marks=needs_tosa), "nnpackage", "yaml"]
-FORMATS += ["onnx-decoder"]
+FORMATS += ["onnx-decoder", "onnx-composed", "tflite-composed"]
 # Compiling kernels would take most of the time, so only some files go to the fast backends here.
 MOSTLY_NUMPY = (*CONFIGS[:2], *[IN_NUMPY] * 18)
 

@@ -50,7 +50,7 @@ class FileNode:
             name
             for graph in self.subgraphs
             for name, inner in zip(self.outputs, graph.outputs[self.kind == "Loop" :], strict=False)
-            if graph.declared[inner].dtype == FLOAT16
+            if name and graph.declared[inner].dtype == FLOAT16
         ]
 
     def __str__(self) -> str:

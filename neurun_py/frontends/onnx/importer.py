@@ -4,8 +4,6 @@ import itertools
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
-import numpy as np
-
 from neurun_py.errors import InputError, ModelError, UnsupportedError, printable
 from neurun_py.executable import limits
 from neurun_py.frontends.known import KnownValues, NotKnown
@@ -30,14 +28,11 @@ _ON_SHAPES = frozenset(
 
 
 class Importer:
-    def __init__(
-        self, graph: Graph, bound_values: Mapping[str, np.ndarray], generators: Mapping[FileNode, str]
-    ) -> None:
+    def __init__(self, graph: Graph, known: KnownValues, generators: Mapping[FileNode, str]) -> None:
         self.graph = graph
         self.variables = Variables()
         self._generators = generators
-        self._known = KnownValues(graph, bound_values)
-        self._has_bound_values = bool(bound_values)
+        self._known = known
         self._steps = 0
         self._spectra: set[Operand] = set()
         self._sizes: dict[Hashable, Sequence[Value]] = {}
@@ -73,7 +68,7 @@ class Importer:
         except InvalidOperation as error:
             raise ModelError(f"{self.graph.origin}: {node}: {error}") from None
         except InputError as error:
-            kind = InputError if self._has_bound_values else ModelError
+            kind = InputError if self._known.has_bound_values else ModelError
             raise kind(f"{self.graph.origin}: {node}: {error}") from None
         except _MALFORMED as error:
             problem = f"its inputs or attributes are not valid ({printable(str(error))})"
@@ -98,8 +93,10 @@ class Importer:
             elif self._spectra and node.kind == "Where" and isinstance(results[0], Operand):
                 results = [phases.as_atan2(builder, results[0], self._spectra)]
         require(not any(node.outputs[len(results) :]), f"it has {len(node.outputs)} outputs, but gives {len(results)}")
-        if any(halves) and _keeps_float16(node, inputs, halves):
-            scope.halves.update(name for name, x in zip(node.outputs, results, strict=False) if _is_float32(x))
+        bfloats = [scope.is_bfloat16(name) for name in node.inputs]
+        for names, are_narrow in ((scope.halves, halves), (scope.bfloats, bfloats)):
+            if any(are_narrow) and _stays_narrow(node, inputs, are_narrow):
+                names.update(name for name, x in zip(node.outputs, results, strict=False) if _is_float32(x))
         scope.halves.update(node.half_outputs)
         for name, value in zip(node.outputs, results, strict=False):
             if name:
@@ -147,9 +144,9 @@ def _is_float32(value: Value) -> bool:
     return isinstance(operand, Operand) and operand.dtype == FLOAT32
 
 
-def _keeps_float16(node: FileNode, inputs: Sequence[Value], halves: Sequence[bool]) -> bool:
+def _stays_narrow(node: FileNode, inputs: Sequence[Value], are_narrow: Sequence[bool]) -> bool:
     """The float results of an operator have the type of its first float input, unless it says otherwise."""
     names_a_type = node.kind == "CastLike" or any(map(node.attributes.get, ("to", "dtype", "output_dtype")))
     if names_a_type or node.subgraphs or isinstance(node.body, FileGraph):
         return False
-    return next((is_half for x, is_half in zip(inputs, halves, strict=True) if _is_float32(x)), False)
+    return next((is_narrow for x, is_narrow in zip(inputs, are_narrow, strict=True) if _is_float32(x)), False)

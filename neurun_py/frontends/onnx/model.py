@@ -19,6 +19,7 @@ from neurun_py.frontends.onnx.parser import ModelFile, declared_element, declare
 from neurun_py.frontends.onnx.parts import OnnxPart
 from neurun_py.frontends.onnx.qdq import with_integer_nodes
 from neurun_py.frontends.onnx.routing import with_routed_products
+from neurun_py.frontends.onnx.survey import refused_nodes
 from neurun_py.frontends.onnx.wire import parse_without_weights
 from neurun_py.frontends.stages import Fixed, unknown
 from neurun_py.frontends.unsupported import MissingFeatures
@@ -87,10 +88,15 @@ class OnnxModel(Model):
         return tuple(replace(spec, shape=tuple(None if n in made_up else n for n in spec.shape)) for spec in specs)
 
     def check_support(self) -> None:
+        self._missing.raise_any()
+
+    @functools.cached_property
+    def _missing(self) -> MissingFeatures:
         missing = MissingFeatures(self.origin, _describe_missing, multiline=True)
         self._survey_signature(missing)
         _survey_nodes(self._graph, missing)
-        missing.raise_any()
+        self._survey_converters(missing)
+        return missing
 
     def first_stage(self, binding: Binding) -> Stage:
         elements = {name: declared_element(self._file.types.get(name)) for name in self._graph.outputs}
@@ -135,6 +141,18 @@ class OnnxModel(Model):
             else spec
             for spec in self.outputs
         )
+
+    def _survey_converters(self, missing: MissingFeatures) -> None:
+        """ONNX's shape inference is slow to import, so it serves only to complete a list that has an entry."""
+        specs = {spec.name: spec for spec in self.inputs if spec.name not in self.any_rank}
+        inputs = [specs.get(name) for name in self._graph.inputs]
+        if missing.places() or refused_nodes(self.origin, self._graph, inputs, {}):
+            types = _inferred_types(self._file.data)
+            inferred = {name: declared_spec(name, each) for name, each in types.items() if _has_shape(each)}
+            known = {str(place) for place in missing.places()}
+            for node, cause in refused_nodes(self.origin, self._graph, inputs, inferred):
+                if str(node) not in known:
+                    missing.add(cause, node, group=node.kind)
 
     def _survey_signature(self, missing: MissingFeatures) -> None:
         for role, names in (("input", self._graph.inputs), ("output", self._graph.outputs)):

@@ -1,11 +1,12 @@
 """Which of a graph's nodes are needed, and in what order."""
 
 import graphlib
-from collections.abc import Sequence
+import itertools
+from collections.abc import Container, Sequence
 from dataclasses import replace
 
 from neurun_py.errors import printable
-from neurun_py.frontends.onnx.file import FileGraph, FileNode
+from neurun_py.frontends.onnx.file import FileGraph, FileNode, SchemaFunction
 from neurun_py.ir import Source
 from neurun_py.ir.ops import InvalidOperation
 
@@ -33,15 +34,15 @@ def ordered(graph: FileGraph) -> FileGraph:
 
 
 def pruned(graph: FileGraph, outputs: Sequence[str]) -> FileGraph:
-    """The graph with these outputs, and only the nodes that they need."""
+    """The graph with these outputs, and only the nodes that they need. An output that nothing reads is left out."""
     needed = set(outputs) - {""}
     kept, dropped = [], []
     for node in reversed(graph.nodes):
         if needed.isdisjoint(node.outputs):
             dropped += all_sources(node)
         else:
-            kept.append(node)
-            needed.update(node.needs)
+            kept.append(_giving_only(node, needed))
+            needed.update(kept[-1].needs)
     return replace(
         graph,
         nodes=tuple(reversed(kept)),
@@ -49,6 +50,41 @@ def pruned(graph: FileGraph, outputs: Sequence[str]) -> FileGraph:
         captures=tuple(name for name in graph.captures if name in needed),
         folded=(*graph.folded, *reversed(dropped)),
     )
+
+
+def _giving_only(node: FileNode, needed: Container[str]) -> FileNode:
+    """The node and its bodies, without the outputs that are not needed. A user's operator gives what it gives."""
+    outputs = tuple(name if name in needed else "" for name in node.outputs)
+    if node.custom or (outputs == node.outputs and not node.subgraphs):
+        return node
+    node = replace(node, outputs=outputs)
+    if isinstance(node.body, SchemaFunction):
+        return replace(node, body=SchemaFunction(node.body.node))
+    if node.body:
+        return replace(node, body=_for_outputs(node.body, outputs))
+    attributes = dict(node.attributes)
+    for key, graph in node.attributes.items():
+        if isinstance(graph, FileGraph) and node.kind == "If" and len(graph.outputs) == len(outputs):
+            attributes[key] = _for_outputs(graph, outputs)
+    node = replace(node, attributes=attributes)
+    return _collecting_only(node) if node.kind in ("Loop", "Scan") and not node.lacking else node
+
+
+def _for_outputs(body: FileGraph, outputs: Sequence[str]) -> FileGraph:
+    return pruned(body, [outer and inner for outer, inner in zip(outputs, body.outputs, strict=False)])
+
+
+def _collecting_only(loop: FileNode) -> FileNode:
+    """A loop without the outputs that it would collect for nobody. Its states stay, since the next pass reads them."""
+    body, attributes, is_scan = loop.attributes["body"], dict(loop.attributes), loop.kind == "Scan"
+    states = len(loop.inputs) - attributes["num_scan_inputs"] if is_scan else max(len(loop.inputs) - 2, 0)
+    carried, wanted = states + (not is_scan), loop.outputs[states:]
+    if states < 0 or len(wanted) > len(body.outputs) - carried:
+        return loop  # its converter says what is wrong
+    attributes["body"] = pruned(body, [*body.outputs[:carried], *itertools.compress(body.outputs[carried:], wanted)])
+    for key in attributes.keys() & {"scan_output_axes", "scan_output_directions"}:
+        attributes[key] = tuple(itertools.compress(attributes[key], wanted))
+    return replace(loop, outputs=(*loop.outputs[:states], *filter(None, wanted)), attributes=attributes)
 
 
 def all_sources(node: FileNode) -> list[Source]:

@@ -16,7 +16,7 @@ from neurun_py.frontends.onnx import converters, schemas
 from neurun_py.frontends.onnx.file import CUSTOM, FileGraph, FileNode, FileTensor, SchemaFunction
 from neurun_py.frontends.onnx.messages import pb
 from neurun_py.frontends.onnx.ordering import ordered, pruned
-from neurun_py.frontends.onnx.refusals import lacking_form
+from neurun_py.frontends.onnx.refusals import lacking_form, why_unknown
 from neurun_py.frontends.onnx.tensors import (
     DTYPES,
     Folders,
@@ -220,12 +220,12 @@ class _Parser:
                 schemas.check_without_schema(kind, given)
             if kind not in converters.CONVERTERS:
                 if not schema or not schema.has_function:
-                    raise Unsupported("the operator is not supported")
+                    raise Unsupported(why_unknown(kind))
                 definition = SchemaFunction(_with_attributes(proto, given))
         except Unsupported as error:
             lacking = str(error)
         attributes |= {name: self._attribute(value, context) for name, value in given.items()}
-        lacking = lacking or lacking_form(kind, attributes, outputs)
+        lacking = lacking or lacking_form(kind, attributes)
         return FileNode(kind, inputs, outputs, attributes, sources, opset, definition, lacking)
 
     def _attribute(self, proto: pb.AttributeProto, context: _Context) -> Any:

@@ -8,6 +8,7 @@ import numpy as np
 
 from neurun_py.errors import printable
 from neurun_py.executable.controls import Body, Branch, Control, Loop, Scanned
+from neurun_py.frontends.known import KnownValues
 from neurun_py.frontends.model import Binding
 from neurun_py.frontends.onnx.converters.control import ScanForm, number_shape
 from neurun_py.frontends.onnx.file import FileGraph, FileNode, nodes_within
@@ -39,7 +40,7 @@ class _Cutter(Cutter[FileNode]):
 
     def __init__(self, part: OnnxPart, binding: Binding) -> None:
         graph = Graph(part.origin)
-        self._importer = Importer(graph, binding.values, part.generators)
+        self._importer = Importer(graph, KnownValues(graph, binding.values), part.generators)
         self._scope = Scope(graph, part.graph, None)
         self._scope.halves |= part.halves
         super().__init__(part, binding, graph, self._scope, self._importer.variables)

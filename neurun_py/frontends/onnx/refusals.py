@@ -1,17 +1,16 @@
 """The forms of supported operators that we lack, where a node alone shows them, so that one error can list them all."""
 
-from collections.abc import Mapping, Sequence
+import re
+from collections.abc import Mapping
 from typing import Any
 
 from neurun_py.errors import printable
 from neurun_py.frontends.onnx.tensors import BFLOAT16, DTYPES, why_lacking
+from neurun_py.frontends.unsupported import STRINGS
 
+_ON_STRINGS = re.compile("String|Regex|Tokenizer")
 _LACKING_ACTIVATIONS = ("affine", "scaledtanh", "softsign", "thresholdedrelu")
 
-# An attribute, the values of it that are refused, and why.
-_SETTINGS: dict[str, tuple[tuple[str, tuple[Any, ...], str], ...]] = {
-    "BatchNormalization": (("training_mode", (1,), "training mode is not supported"),),
-}
 # The only values of some attributes that are taken. Most others describe what one kind of device does.
 _MIXTURE = {"use_sparse_mixer": (0,), "swiglu_limit_after_activation": (0,)}
 _ONLY: dict[str, dict[str, tuple[Any, ...]]] = {
@@ -27,22 +26,19 @@ _ONLY: dict[str, dict[str, tuple[Any, ...]]] = {
     "com.microsoft.MoE": _MIXTURE,
     "com.microsoft.QMoE": _MIXTURE | {"quant_type": ("int",), "weights_prepacked": (-1, 0)},
 }
-# Why an operator gives no output but its first.
-_FURTHER_OUTPUTS = {
-    "BatchNormalization": "training mode is not supported",
-}
 
 
-def lacking_form(kind: str, attributes: Mapping[str, Any], outputs: Sequence[str]) -> str | None:
-    if kind in _FURTHER_OUTPUTS and any(outputs[1:]):
-        return _FURTHER_OUTPUTS[kind]
+def why_unknown(kind: str) -> str:
+    """For an operator that has no converter."""
+    if kind.startswith("ai.onnx.ml.TreeEnsemble"):
+        return "decision trees are not supported; run the model in ONNX Runtime, or in the library that trained it"
+    return f"the operator is not supported{STRINGS if _ON_STRINGS.search(kind) else ''}"
+
+
+def lacking_form(kind: str, attributes: Mapping[str, Any]) -> str | None:
     for element in map(attributes.get, ("to", "dtype")):
         if isinstance(element, int) and element and element not in DTYPES and (kind, element) != ("Cast", BFLOAT16):
             return why_lacking(element)
-    for name, refused, reason in _SETTINGS.get(kind, ()):
-        value = attributes.get(name)
-        if (bool(value) if isinstance(value, int) else value) in refused:
-            return reason or f"{name} = {value} is not supported"
     for name, taken in _ONLY.get(kind, {}).items():
         if attributes.get(name, taken[0]) not in taken:
             return f"{name} = {printable(str(attributes[name]))} is not supported"

@@ -11,7 +11,7 @@ from google.protobuf.unknown_fields import UnknownFieldSet
 from neurun_py.errors import printable
 from neurun_py.frontends.onnx.file import FileTensor
 from neurun_py.frontends.onnx.messages import pb
-from neurun_py.frontends.unsupported import Unsupported
+from neurun_py.frontends.unsupported import Unsupported, advice_on
 from neurun_py.ir import Constant, TensorType
 from neurun_py.ir.constant import SMALL_BYTES
 from neurun_py.ir.mapped import constant_of, mapped
@@ -65,7 +65,8 @@ def text(value: str | bytes) -> str:
 
 def why_lacking(element: int) -> str:
     known = element in pb.TensorProto.DataType.values()
-    return f"the element type {pb.TensorProto.DataType.Name(element).lower() if known else element} is not supported"
+    name = pb.TensorProto.DataType.Name(element).lower() if known else str(element)
+    return f"the element type {name} is not supported{advice_on(name)}"
 
 
 def dtype_of(element: int) -> np.dtype:

@@ -16,6 +16,7 @@ from neurun_py.frontends.stages import Counted, Variables
 from neurun_py.frontends.tflite.file import ABSENT, File, FileOperator, Subgraph
 from neurun_py.frontends.tflite.support import describe_missing
 from neurun_py.frontends.tflite.tensor import FileTensor
+from neurun_py.frontends.tflite.variables import reached
 from neurun_py.frontends.unsupported import MissingFeatures, Unsupported
 from neurun_py.ir import Graph, Operand, Shape, Source, TensorType, ops
 from neurun_py.ir.graph import describe_node
@@ -98,21 +99,29 @@ class Importer:
     def raise_missing(self) -> None:
         self._missing.raise_any()
 
-    def look_for_more(self, subgraph: Subgraph, operators: Sequence[FileOperator], missing: MissingFeatures) -> None:
-        """Add what only converters can tell to `missing`. Each operator is tried on its declared types."""
-        known, values = missing.places(), dict[int, Value]()
-        for operator in operators:
-            if (place := f"node {operator.index}") in known:
-                continue
-            # An operator that cannot be tried in this way has nothing to add.
-            with contextlib.suppress(InvalidOperation, NeurunError, NotKnown, ValueNeeded):
-                for tensor in (subgraph.tensors[index] for index in operator.inputs if index != ABSENT):
-                    if not isinstance(values.get(tensor.index), Operand) and tensor.constant is None:
-                        values[tensor.index] = self.graph.add_input(tensor.name, tensor.type)
-                try:
-                    self._convert_operator(Site(self, subgraph, operator, values, source_of(subgraph, operator)))
-                except Unsupported as feature:
-                    missing.add(str(feature), place)
+    def look_for_more(self, main: Subgraph, operators: Sequence[FileOperator], missing: MissingFeatures) -> None:
+        """Add what only converters can tell to `missing`. Each form is tried once, on its declared types."""
+        known, lacks = missing.places(), dict[str, str]()
+        for caller in operators:
+            if (place := f"node {caller.index}") not in known:
+                for subgraph, operator in reached(self.file, main, [caller]):
+                    if (form := _form_of(subgraph, operator)) not in lacks:
+                        lacks[form] = self._lack_of(subgraph, operator)
+                    missing.add(lacks[form], place)
+
+    def _lack_of(self, subgraph: Subgraph, operator: FileOperator) -> str:
+        """An operator that cannot be tried by itself has nothing to add, and a user's code sees real shapes only."""
+        tensors = [subgraph.tensors[index] for index in operator.inputs if index != ABSENT]
+        if operator.is_custom or operator.key not in self._converters or any(x.is_resource for x in tensors):
+            return ""
+        self._inlined = 0
+        with contextlib.suppress(InvalidOperation, NeurunError, NotKnown, ValueNeeded):
+            values: dict[int, Value] = {x.index: self.graph.new_operand(x.type) for x in tensors if x.constant is None}
+            try:
+                self._convert_operator(Site(self, subgraph, operator, values, source_of(subgraph, operator)))
+            except Unsupported as feature:
+                return str(feature)
+        return ""
 
     def caller(self, subgraph: Subgraph, operator: FileOperator) -> Caller:
         return self._callers[0] if self._callers else Caller(operator.kind, source_of(subgraph, operator))
@@ -284,6 +293,14 @@ class Site:
         return folded or list(
             self.importer.graph.add(op, inputs, types, sources=[self.source], implied=implied).outputs
         )
+
+
+def _form_of(subgraph: Subgraph, operator: FileOperator) -> str:
+    """All that a converter's refusal can depend on."""
+    indices = (*operator.inputs, *operator.outputs, *operator.intermediates)
+    tensors = [None if index == ABSENT else subgraph.tensors[index] for index in indices]
+    types = [x and (x.type_name, len(x.shape), not x.stated_quantization, x.blocks and x.blocks[1:]) for x in tensors]
+    return f"{operator.key} {operator.options} {types}"
 
 
 def _check_scales(site: Site) -> None:

@@ -16,6 +16,7 @@ from neurun_py.frontends.tflite.operators import CONVERTERS
 from neurun_py.frontends.tflite.parts import TflitePart
 from neurun_py.frontends.tflite.support import survey
 from neurun_py.frontends.tflite.variables import READS, WRITES, generators, initialisers, reaches, resource_variables
+from neurun_py.frontends.unsupported import MissingFeatures
 from neurun_py.ir import Graph, Shape, Source, TensorSpec
 
 
@@ -122,13 +123,16 @@ class TfliteModel(Model):
         return TfliteModel(self.file, self._subgraph_index, self._selected, state)
 
     def check_support(self) -> None:
+        self._missing.raise_any()
+
+    @cached_property
+    def _missing(self) -> MissingFeatures:
         missing = survey(self.file, self.subgraph, self._operators, CONVERTERS)
         for tensor in (*self._inputs, *self._outputs):
             missing.add(tensor.lack, str(tensor))
-        if missing.places():
-            importer = Importer(self.file, Graph(self.origin), CONVERTERS, {}, Resources())
-            importer.look_for_more(self.subgraph, self._operators, missing)
-        missing.raise_any()
+        importer = Importer(self.file, Graph(self.origin), CONVERTERS, {}, Resources())
+        importer.look_for_more(self.subgraph, self._operators, missing)
+        return missing
 
     def first_stage(self, binding: Binding) -> Stage:
         self.check_support()

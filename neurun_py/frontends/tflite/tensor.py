@@ -11,6 +11,7 @@ import numpy as np
 from neurun_py.errors import ModelError, printable
 from neurun_py.frontends.tflite.readers import circle
 from neurun_py.frontends.tflite.sparse import Sparsity
+from neurun_py.frontends.unsupported import advice_on
 from neurun_py.ir import Constant, Quantization, Shape, TensorSpec, TensorType
 from neurun_py.ir.arithmetic import ceil_div
 from neurun_py.ir.mapped import constant_of
@@ -74,7 +75,7 @@ class FileTensor:
         """What we would need in order to hold this tensor, if anything."""
         if self.type_name in _WHOLE_TYPES or (self.type_name in _PACKED_TYPES and self.stored.size):
             return self.unknown_feature or ("block quantisation outside a layer's weights" if self.blocks else "")
-        return f"tensors of {self.type_name}"
+        return f"tensors of {self.type_name}{advice_on(self.type_name)}"
 
     @cached_property
     def dtype(self) -> np.dtype:

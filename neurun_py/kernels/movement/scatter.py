@@ -15,10 +15,13 @@ from neurun_py.kernels.movement.gather import Picks, out_of_range, picked, picks
 from neurun_py.kernels.nest import offsets_at
 from neurun_py.kernels.rule import BYTES_PER_SECOND, Context, Rule, memory_seconds
 from neurun_py.kernels.transpose import LEAST_BORROWED_BYTES
-from neurun_py.simd import LANES, Kernel, Pointer, Vector, load, parameters, share, static, store, unrolled
+from neurun_py.simd import LANES, Kernel, Pointer, Vector, load, parameters, prefetch, share, static, store, unrolled
+from neurun_py.simd.kernel import LINE_FLOATS
 
 # Each worker reads every index and branches on it, which costs more than a shorter row does.
 LEAST_SHARED_ROW_BYTES = 256
+_LEAD = 12  # rows
+_LONGEST_FETCHED = 256  # the processor finds the rest of a longer row by itself
 
 _COMBINE: dict[ops.ScatterReduction, Callable[[Vector, Vector], Vector]] = {
     "none": lambda old, update: update,
@@ -43,6 +46,7 @@ class ScatterKernel(Kernel):
     reduction: ops.ScatterReduction = static()
     lanes: int = static()
     one_move: bool = static()
+    fetches: bool = static()  # the rows that it will need
     skips_outside: bool
 
     def run(self, worker: int, workers: int) -> int:
@@ -53,7 +57,12 @@ class ScatterKernel(Kernel):
         for plane in range(picks.planes.count):
             offset, index_offset = offsets_at(picks.planes, plane)
             indices = picks.indices + index_offset
-            for _ in range(picks.rows):
+            for row in range(picks.rows):
+                if self.fetches and row + _LEAD < picks.rows:
+                    _, later = picked(picks, offset + _LEAD * picks.stride, indices + _LEAD * picks.index_stride)
+                    for column in range(0, run if low <= later < high else 0, LINE_FLOATS):
+                        prefetch(self.y + (later + column))
+                        prefetch(updates + (_LEAD * run + column))
                 inside, target = picked(picks, offset, indices)
                 if not inside:
                     if not self.skips_outside:
@@ -91,6 +100,7 @@ def _build(nodes: Sequence[Node], context: Context) -> CompiledStep:
         reduction=op.reduction,
         lanes=lanes,
         one_move=picks.run == lanes,
+        fetches=is_open(picks.run) or LINE_FLOATS <= picks.run <= _LONGEST_FETCHED,
         skips_outside=op.skips_outside,
         parts=context.parts(2 * updates.type.nbytes / BYTES_PER_SECOND, pieces),
     )

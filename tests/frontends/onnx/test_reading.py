@@ -11,6 +11,7 @@ from onnx import TensorProto, helper, numpy_helper
 import neurun_py
 from neurun_py import ConfigError, InputError, ModelError, UnsupportedError, frontends
 from neurun_py.compat import InferenceSession
+from neurun_py.frontends.unsupported import STRINGS
 from support.compare import assert_close, assert_equal
 from support.onnx_builder import REFERENCE, OnnxBuilder, operations
 from support.peers import run_onnxruntime
@@ -313,10 +314,10 @@ def test_all_that_is_lacking_is_listed_at_once():
     with pytest.raises(UnsupportedError) as caught:
         b.load(b.Det(x), b.Det(x), b.node("vendor.Magic\x1b", x), b.Cast(x, to=TensorProto.STRING))
     assert str(caught.value).splitlines()[1:] == [
-        '  input "words": the element type string is not supported',
+        '  input "words": the element type string is not supported' + STRINGS,
         '  node 0 (Det "t0"): the operator is not supported (and 1 more like it)',
         '  node 2 (vendor.Magic\\x1b "t2"): the operator is not supported',
-        '  node 3 (Cast "t3"): the element type string is not supported',
+        '  node 3 (Cast "t3"): the element type string is not supported' + STRINGS,
     ]
 
 

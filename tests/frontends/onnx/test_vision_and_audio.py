@@ -4,7 +4,7 @@ import itertools
 
 import numpy as np
 import pytest
-from onnx import TensorProto, helper
+from onnx import TensorProto
 from onnx.reference import ReferenceEvaluator
 
 import neurun_py
@@ -178,9 +178,7 @@ def test_casts_to_bfloat16_round_to_even():
         [0x3F808000, 0x3F818000, 0x3F808001, 0x7F7FFFFF, 0xFF800000, 0x7F800001, 0xFFFFFFFF, 0x8000, 0x18000]
     )
     rounded = b.Cast(b.input(np.concatenate([edges.view(np.float32), b.noise(40)])), to=TensorProto.BFLOAT16)
-    like = b.CastLike(
-        b.input(np.int32([257, -259, 1 << 30])), np.zeros(1, helper.tensor_dtype_to_np_dtype(TensorProto.BFLOAT16))
-    )
+    like = b.CastLike(b.input(np.int32([257, -259, 1 << 30])), b.Identity(rounded))
     b.check(*[b.Cast(x, to=TensorProto.FLOAT) for x in (rounded, like)], config=CPU, tolerance=0)
 
 

@@ -130,7 +130,12 @@ def test_all_that_is_lacking_is_listed_at_once():
     text = b.op("RESHAPE", found, [1], out=b.tensor(type_name="STRING"))
     with pytest.raises(UnsupportedError) as error:
         neurun_py.load(b.finish(text))
-    for part in ("LSH_PROJECTION (node 0)", r"custom operator Mine\x1b (node 1)", 'outputs=["mask"]', "string (node 3"):
+    for part in (
+        "LSH_PROJECTION (node 0)",
+        r"custom operator Mine\x1b (node 1)",
+        'outputs=["mask"]',
+        "tensors of string",
+    ):
         assert part in str(error.value)
 
 

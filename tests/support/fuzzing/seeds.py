@@ -16,6 +16,7 @@ from onnx.backend.test.loader import load_model_tests
 
 from neurun_py.tosa.export import export
 from support import decoder_layers, random_onnx, random_tflite, tflite_composed
+from support.embedding_bags import embedding_bag
 from support.fuzzing.case import CONFIG, MODEL, Case
 from support.ir_graphs import Net
 from support.onnx_builder import OnnxBuilder
@@ -159,6 +160,12 @@ def _onnx_suite(number, rng, pattern=""):
     return Case({MODEL: model.SerializeToString()}, feed)
 
 
+def _onnx_bags(number, rng):
+    """The loop has a count. One that ends by a condition is soon mutated into one that rightly never ends."""
+    builder, output = embedding_bag(_pick(rng, ["ReduceSum", "ReduceMean", "ReduceMax"]), False, weighted=bool(number % 2))
+    return Case({MODEL: builder.model(output).SerializeToString()}, builder.feed)
+
+
 def _tosa(number, rng):
     net = Net(number)
     results = _pick(rng, list(_pick(rng, [PLAIN, QUANTIZED]).values()))(net)
@@ -197,6 +204,7 @@ SEEDS = {
     "onnx-suite": _onnx_suite,
     "onnx-composed": functools.partial(_onnx_suite, pattern=COMPOSED),
     "onnx-decoder": _onnx_decoder,
+    "onnx-bags": _onnx_bags,
     "tosa": _tosa,
     "nnpackage": _package,
     "yaml": _yaml,

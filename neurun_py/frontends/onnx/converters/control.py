@@ -12,6 +12,7 @@ import numpy as np
 from neurun_py.executable.controls import Scanned
 from neurun_py.frontends.known import NotKnown
 from neurun_py.frontends.onnx.builder import Builder
+from neurun_py.frontends.onnx.converters.bags import all_passes_at_once
 from neurun_py.frontends.onnx.converters.registry import converts
 from neurun_py.frontends.onnx.file import FileGraph, FileNode
 from neurun_py.frontends.stages import MOST_UNROLLED, MOST_UNROLLED_NODES
@@ -51,6 +52,8 @@ def loop(node: Builder, count: Operand | None = None, condition: Operand | None 
     body, carried = node["body"], list(states)
     collected: list[list[Any]] = [[] for _ in body.outputs[1 + len(states) :]]
     going: Any = condition or node.constant(True, BOOL)
+    if results := all_passes_at_once(node, count, going, states, number_shape(body)):
+        return results
     has_sequence = any(isinstance(state, list) for state in states)
     most = LONGEST_SEQUENCE if has_sequence else MOST_UNROLLED
     if count and not has_sequence and not (count.constant and (condition or node.integer(count) <= most)):

@@ -92,6 +92,7 @@ def _converted(node: Builder, x: Operand, dtype: np.dtype) -> Operand:
 
 def _as_bfloat16(node: Builder, x: Operand) -> Operand:
     """It is held as float32, of which it is the upper half. Ties go to the even."""
+    node.scope.bfloats.update(node.node.outputs)
     x = node.cast(x, FLOAT32)
     bits = node.emit(ops.BitCast(dtype=INT32), x)
     is_odd = node.emit(ops.BitwiseAnd(), node.emit(ops.ShiftRight(), bits, 16), 1)

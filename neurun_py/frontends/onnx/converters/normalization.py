@@ -23,8 +23,30 @@ def _per_channel(node: Builder, values: Operand, x: Operand) -> Operand:
 
 
 @converts("BatchNormalization")
-def batch_norm(node: Builder, x: Operand, scale: Operand, offset: Operand, mean: Operand, variance: Operand) -> Operand:
+def batch_norm(
+    node: Builder, x: Operand, scale: Operand, offset: Operand, mean: Operand, variance: Operand
+) -> list[Operand]:
+    """In training mode it normalises by the batch's own statistics. Before opset 14, further outputs ask for that."""
     scale, offset, mean, variance = (node.cast(values, x.dtype) for values in (scale, offset, mean, variance))
+    if not (node.get("training_mode") if node.node.opset >= 14 else len(node.node.outputs) > 1):
+        return [_normalized(node, x, scale, offset, mean, variance)]
+    if node.wants(3) or node.wants(4) or not node.get("spatial", 1):
+        raise Unsupported("in training mode, its saved statistics and spatial = 0 are not supported")
+    average = ops.Mean(axes=(0, *range(2, len(x.shape))))
+    own_mean = node.emit(average, x)
+    own_variance = node.emit(average, node.emit(ops.SquaredDifference(), x, _per_channel(node, own_mean, x)))
+    running = [
+        node.emit(
+            ops.Add(), node.emit(ops.Mul(), old, node["momentum"]), node.emit(ops.Mul(), new, 1 - node["momentum"])
+        )
+        for old, new in ((mean, own_mean), (variance, own_variance))
+    ]
+    return [_normalized(node, x, scale, offset, own_mean, own_variance), *running]
+
+
+def _normalized(
+    node: Builder, x: Operand, scale: Operand, offset: Operand, mean: Operand, variance: Operand
+) -> Operand:
     deviation = node.emit(ops.Sqrt(), node.emit(ops.Add(), variance, node["epsilon"]))
     gain = node.emit(ops.Div(), scale, deviation)
 

@@ -93,10 +93,9 @@ def _pool(
 
     if len(x.shape) <= 4:
         return windows.from_image(node, pool(windows.to_image(node, x), declared, whole), len(x.shape))
-    if node.get("count_include_pad") and node.get("ceil_mode") and whole != declared:
-        raise Unsupported(
-            "ONNX's own tests and ONNX Runtime differ on whether a 3-D average counts what ceil_mode adds"
-        )
+    is_dilated = any(axis.dilation > 1 for axis in declared)
+    if node.get("count_include_pad") and node.get("ceil_mode") and is_dilated and whole != declared:
+        raise Unsupported("ONNX and ONNX Runtime differ on whether a dilated 3-D average counts what ceil_mode adds")
     # A maximum or an average over a box is one over each of its sides in turn.
     # With the channels last, each of those fills its vectors.
     x = windows.channels_last(node, x)

@@ -4,8 +4,9 @@ import math
 
 from neurun_py.frontends.onnx.builder import Builder
 from neurun_py.frontends.onnx.converters.registry import FIRST, converts
+from neurun_py.frontends.onnx.messages import pb
 from neurun_py.frontends.onnx.scope import operand_of
-from neurun_py.frontends.onnx.tensors import dtype_of
+from neurun_py.frontends.onnx.tensors import dtype_of, why_lacking
 from neurun_py.frontends.unsupported import Unsupported
 from neurun_py.ir import Operand, ops
 from neurun_py.ir.ops import InvalidOperation, require
@@ -17,7 +18,7 @@ from neurun_py.ir.tensor import FLOAT16, FLOAT32
 @converts("Constant")
 def text_constant(node: Builder) -> Operand:
     """The parser has turned every other Constant into a tensor."""
-    raise Unsupported("the element type string is not supported")
+    raise Unsupported(why_lacking(pb.TensorProto.STRING))
 
 
 @converts("Shape", quantized=FIRST)
