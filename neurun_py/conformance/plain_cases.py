@@ -143,6 +143,7 @@ def _movement() -> Iterator[Case]:
     yield single(ops.ScatterNd(reduction="add"), *scattered, note="adding")
     beyond = IMAGE, Values((2, 9, 3, 12), INT32, -9, 9), Values((2, 9, 3, 12))
     yield single(ops.ScatterElements(axis=2, reduction="max", skips_outside=True), *beyond)
+    yield single(ops.OverlapAdd(size=50), Values((3, 6, 21)), Values((6,), INT32, 0, 30))
     table = Values((11, 21))
     yield single(ops.WeightedGather(), table, Values((4, 3, 5), INT32, -2, 11), Values((4, 3, 5)))
     members, bounds = (

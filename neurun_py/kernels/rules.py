@@ -6,7 +6,7 @@ from neurun_py.kernels.axes import arg_extremes, normalization, ranking, reducti
 from neurun_py.kernels.elementwise import chains, dynamic_quantize
 from neurun_py.kernels.fourier import rule as fourier
 from neurun_py.kernels.matmul import rules as matmul
-from neurun_py.kernels.movement import bags, gather, padding, scatter, selection, sizes, slicing
+from neurun_py.kernels.movement import bags, gather, overlap, padding, scatter, selection, sizes, slicing
 from neurun_py.kernels.rule import Rule
 from neurun_py.kernels.sequences import integer_lstm, scan, svdf
 
@@ -24,6 +24,7 @@ RULES: tuple[Rule, ...] = (
     *gather.RULES,
     *scatter.RULES,
     *bags.RULES,
+    *overlap.RULES,
     *sizes.RULES,
     *reduction.RULES,
     *arg_extremes.RULES,

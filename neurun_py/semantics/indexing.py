@@ -8,6 +8,7 @@ from neurun_py.errors import InputError
 from neurun_py.ir import ops
 from neurun_py.semantics.registry import defines, plain_definition
 
+RUN_OUTSIDE = "a run lies outside its result"
 _REDUCTIONS: dict[str, np.ufunc] = {"add": np.add, "mul": np.multiply, "max": np.maximum, "min": np.minimum}
 
 
@@ -61,6 +62,15 @@ def scatter(op: ops.Scatter, x: np.ndarray, indices: np.ndarray, updates: np.nda
     else:
         _REDUCTIONS[op.reduction].at(result, places[kept], updates[kept])
     return result.reshape(x.shape)
+
+
+@defines(ops.OverlapAdd)
+def overlap_add(op: ops.OverlapAdd, x: np.ndarray, starts: np.ndarray) -> np.ndarray:
+    places, result = starts[:, None] + np.arange(x.shape[2]) * op.step, np.zeros((len(x), op.size), x.dtype)
+    if ((places < 0) | (places >= op.size)).any():
+        raise InputError(RUN_OUTSIDE)
+    np.add.at(result, (slice(None), places), x)
+    return result
 
 
 def _weighted_rows(table: np.ndarray, indices: np.ndarray, weights: np.ndarray) -> np.ndarray:

@@ -2,7 +2,15 @@
 
 from typing import Literal
 
-from neurun_py.ir.ops.base import OrderSensitive, family, operation, require, require_axes, require_same_dtype
+from neurun_py.ir.ops.base import (
+    OrderSensitive,
+    family,
+    operation,
+    require,
+    require_axes,
+    require_extents,
+    require_same_dtype,
+)
 from neurun_py.ir.tensor import INT32, INT64, TensorType
 
 
@@ -98,6 +106,23 @@ class ScatterElements(Scatter):
     @property
     def gather(self) -> Indexing:
         return GatherElements(axis=self.axis, from_end=self.from_end)
+
+
+@operation
+class OverlapAdd(OrderSensitive):
+    """From [planes, runs, length] to [planes, size]: value `i` of each run is added at `start + i * step`."""
+
+    size: int
+    step: int = 1
+
+    roles = ("Input", "Starts")
+
+    def infer(self, *inputs: TensorType) -> TensorType:
+        x, starts = inputs
+        require(x.rank == 3 and x.dtype.kind in "fiu", "it needs runs of numbers")
+        require(starts == TensorType(x.shape[1:2], INT32), "it needs a start of int32 for each run")
+        require_extents("step", [self.step], 1)
+        return x.with_shape((x.shape[0], self.size))
 
 
 def _require_weighted_rows(table: TensorType, indices: TensorType, weights: TensorType) -> None:

@@ -21,7 +21,7 @@ from neurun_py.simd.kernel import LINE_FLOATS
 # Each worker reads every index and branches on it, which costs more than a shorter row does.
 LEAST_SHARED_ROW_BYTES = 256
 _LEAD = 12  # rows
-_LONGEST_FETCHED = 256  # the processor finds the rest of a longer row by itself
+_LONGEST_FETCHED = 1024  # the processor finds the rest of a longer row by itself
 
 _COMBINE: dict[ops.ScatterReduction, Callable[[Vector, Vector], Vector]] = {
     "none": lambda old, update: update,

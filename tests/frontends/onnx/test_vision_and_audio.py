@@ -52,6 +52,7 @@ def test_mel_weights(settings):
     ("image", "block", "places", "attributes"),
     [
         ((8, 7), (3, 2), 24, {"pads": [1, 0, 1, 0], "strides": [2, 1]}),
+        ((3, 21), (2, 3), 38, {}),
         ((1, 40), (1, 16), 7, {"strides": [1, 4]}),
         ((9, 9), (2, 2), 6, {"dilations": [3, 2], "strides": [4, 3]}),
         ((4, 5, 3), (2, 2, 2), 32, {"pads": [0, 0, 0, 1, 0, 0]}),

@@ -6,6 +6,7 @@ from neurun_py.frontends.onnx.builder import Builder
 from neurun_py.frontends.onnx.converters import interpolation
 from neurun_py.frontends.onnx.converters.interpolation import Taps, clamped, is_within
 from neurun_py.ir import Operand, ops
+from neurun_py.ir.layout import inverse
 from neurun_py.ir.ops import require
 from neurun_py.ir.symbolic import equal
 from neurun_py.ir.tensor import FLOAT32, INT32
@@ -68,15 +69,14 @@ def _taps(node: Builder, positions: Operand, extent: int, scale: float, mode: st
         weights = node.emit(ops.Where(), is_within(node, indices, extent), weights, 0)
     if node["exclude_outside"] or scale < 1:
         weights = node.emit(ops.Div(), weights, node.emit(ops.ReduceSum(axes=(0,)), weights))
-    # An axis that stays as it is, such as the channels, must not take a NaN from a neighbour of weight 0.
-    return Taps(node.emit(ops.Where(), node.emit(ops.Equal(), weights, 0), -1, clamped(node, indices, extent)), weights)
+    return Taps(clamped(node, indices, extent), weights)
 
 
 def _interpolated(node: Builder, x: Operand, axis: int, taps: Taps) -> Operand:
-    (count, size), outer, inner = taps.indices.shape, math.prod(x.shape[:axis]), math.prod(x.shape[axis + 1 :])
-    indices, weights = (
-        node.expand(node.reshape(each, (count, 1, size, 1)), (count, outer, size, 1))
-        for each in (taps.indices, node.cast(taps.weights, x.dtype))
-    )
-    result = interpolation.sample(node, node.reshape(x, (outer, x.shape[axis], 1, inner)), [Taps(indices, weights)])
-    return node.reshape(result, (*x.shape[:axis], size, *x.shape[axis + 1 :]))
+    """With the axis first, all the others make one long row."""
+    order = (axis, *[other for other in range(len(x.shape)) if other != axis])
+    x = node.transpose(x, order)
+    (extent, *others), (count, size) = x.shape, taps.indices.shape
+    indices, weights = (node.reshape(node.cast(each, x.dtype), (count, 1, size, 1)) for each in taps)
+    rows = interpolation.sample(node, node.reshape(x, (1, extent, 1, math.prod(others))), [Taps(indices, weights)])
+    return node.transpose(node.reshape(rows, (size, *others)), inverse(order))

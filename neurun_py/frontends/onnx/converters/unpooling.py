@@ -77,7 +77,7 @@ def max_unpool(node: Builder, x: Operand, indices: Operand, size: Operand | None
 
 @converts("Col2Im")
 def columns_to_image(node: Builder, x: Operand, size: Operand, block: Operand) -> Operand:
-    """The blocks are added to the padded image, with the batch and the channels side by side in each pixel."""
+    """For each tap, the blocks along the last axis are a run of pixels, which is added to the padded image."""
     image, axes = node.sizes(size), windows.declared_axes(node, tuple(node.required_ints(block)))
     require(len(x.shape) == 3 and len(image) == len(axes) > 0, "it needs a 3-D input, and a block for each axis")
     counts = [axis.places(extent) for axis, extent in zip(axes, image, strict=True)]
@@ -85,11 +85,10 @@ def columns_to_image(node: Builder, x: Operand, size: Operand, block: Operand) -
     fits = all(count > 0 for count in (*counts, *image)) and equal(math.prod(counts), places) and depth % taps == 0
     require(fits, f"its input {x.type} is not the blocks of an image of {image}")
     padded = tuple(extent + axis.before + axis.after for axis, extent in zip(axes, image, strict=True))
-    planes = batch * (depth // taps)
-    coordinates = [axis.coordinates(node, count) for axis, count in zip(axes, counts, strict=True)]
-    offsets = _offsets(node, coordinates, _row_major(padded))
-    blocks = node.transpose(node.reshape(x, (planes, taps, places)), (2, 1, 0))
-    zeros = node.full((math.prod(padded), planes), 0, x.dtype)
-    sums = node.emit(ops.ScatterNd(reduction="add"), zeros, node.reshape(offsets, (places, taps, 1)), blocks)
-    sums = node.reshape(node.transpose(sums, (1, 0)), (batch, depth // taps, *padded))
+    # Along the last axis, only the first place starts a run.
+    coordinates = [axis.coordinates(node, count) for axis, count in zip(axes, [*counts[:-1], 1], strict=True)]
+    starts = node.transpose(_offsets(node, coordinates, _row_major(padded)), (1, 0))
+    runs = node.reshape(x, (batch * (depth // taps), starts.type.size, counts[-1]))
+    op = ops.OverlapAdd(size=math.prod(padded), step=axes[-1].stride)
+    sums = node.reshape(node.emit(op, runs, node.reshape(starts, (starts.type.size,))), (batch, depth // taps, *padded))
     return node.slice(sums, {2 + number: Span(axis.before, image[number]) for number, axis in enumerate(axes)})
