@@ -187,6 +187,7 @@ FUNCTIONS: dict[type[ops.Op], Function] = {
     ops.Asin: Function(lambda op, x: trigonometry.asin(x), 40, float32_only=True),
     ops.Acos: Function(lambda op, x: trigonometry.acos(x), 40, float32_only=True),
     ops.Atan: Function(lambda op, x: trigonometry.atan(x), 33, float32_only=True),
+    ops.Atan2: Function(lambda op, y, x: trigonometry.atan2(y, x), 42, float32_only=True),
     ops.Sinh: Function(lambda op, x: trigonometry.sinh(x), 40, float32_only=True),
     ops.Cosh: Function(lambda op, x: trigonometry.cosh(x), 33, float32_only=True),
     ops.Asinh: Function(lambda op, x: trigonometry.asinh(x), 70, float32_only=True),

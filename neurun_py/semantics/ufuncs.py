@@ -10,6 +10,7 @@ _UFUNCS: dict[type[ops.Op], np.ufunc] = {
     ops.Asin: np.arcsin,
     ops.Acos: np.arccos,
     ops.Atan: np.arctan,
+    ops.Atan2: np.arctan2,
     ops.Sinh: np.sinh,
     ops.Cosh: np.cosh,
     ops.Asinh: np.arcsinh,

@@ -87,6 +87,13 @@ def atan(x: Vector) -> Vector:
     return copysign(_angle(absolute(x), 1.0), x)
 
 
+def atan2(y: Vector, x: Vector) -> Vector:
+    rise, run = absolute(y), absolute(x)
+    is_level = rise == run  # two zeros, or two infinities, have no quotient
+    angle = _angle(where(is_level & (rise > 0), 1.0, rise), where(is_level, 1.0, run))
+    return copysign(where(copysign(1.0, x) < 0, math.pi - angle, angle), y)
+
+
 def asin(x: Vector) -> Vector:
     return copysign(_angle(absolute(x), sqrt((1.0 - x) * (1.0 + x))), x)
 

@@ -135,6 +135,12 @@ def padding(d):
 
 
 @use
+def angles(d):
+    values = np.float32([0, -0.0, np.inf, -np.inf, np.nan, 1e-40, 1, -1, *d.noise(6)])
+    return d.op("ATAN2", *[d.fed(side.copy()) for side in np.meshgrid(values, values)])
+
+
+@use
 def integer_arithmetic(d):
     x, counts = (d.fed(np.int32(d.between(low, 9, (3, 4)))) for low in (-9, 0))
     y = d.op(d.pick([*_BODIES, "STABLEHLO_AND", "STABLEHLO_SHIFT_LEFT"]), x, counts)

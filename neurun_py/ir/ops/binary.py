@@ -97,6 +97,13 @@ class Pow(Binary):
 
 
 @operation
+class Atan2(Binary):
+    """The angle of the point whose x is the right operand, and whose y is the left."""
+
+    kinds = "f"
+
+
+@operation
 class FloorDiv(Binary):
     pass
 

@@ -121,8 +121,8 @@ def in_text(rng, data):
 
 
 _MUTATIONS = {
-    **dict.fromkeys(("tflite", "tflite-state", "tflite-corpus", "circle", "tosa"), in_flatbuffer),
-    **dict.fromkeys(("onnx", "onnx-suite", "onnx-decoder", "onnx-corpus"), in_protobuf),
+    **dict.fromkeys(("tflite", "tflite-state", "tflite-composed", "tflite-corpus", "circle", "tosa"), in_flatbuffer),
+    **dict.fromkeys(("onnx", "onnx-suite", "onnx-composed", "onnx-bags", "onnx-decoder", "onnx-corpus"), in_protobuf),
     "nnpackage": blind,
 }
 

@@ -12,6 +12,7 @@ from neurun_py.ir.tensor import INT8, INT16
 
 _WITHOUT_OPTIONS: dict[str, ops.Op] = {
     "ABS": ops.Abs(),
+    "ATAN2": ops.Atan2(),
     "BITWISE_XOR": ops.BitwiseXor(),
     "CEIL": ops.Ceil(),
     "COS": ops.Cos(),
