@@ -11,9 +11,13 @@ from neurun_py.simd import (
     ceil_div,
     fma,
     load,
+    local,
+    maximum,
+    minimum,
     parameters,
     routine,
     share,
+    shuffle,
     static,
     store,
     unrolled,
@@ -142,36 +146,88 @@ class Fourier(Kernel):
     space: Pointer
 
     def run(self, worker: int, workers: int) -> None:
-        x, y, length = self.x, self.y, self.length
+        signals, lines = local(LANES, "int64"), local(LANES, "int64")
         first, last = share(ceil_div(self.lines, LANES), worker, workers)
         for group in range(first, last):
-            points = self.space + 2 * worker * length * POINT
-            spare, lanes = points + length * POINT, min(self.lines - group * LANES, LANES)
-            if lanes < LANES:  # leftovers in the idle lanes could be subnormal, and slow
-                for index in range(length):
-                    _store(points + index * POINT, (zeros(), zeros()))
-            first_signal, first_line = group * LANES // self.signal_lines, group * LANES % self.signal_lines
-            for start in range(0, length, _RUN):
-                signal, line = x.data + first_signal * x.pitch * x.parts, first_line
-                for lane in range(lanes):
-                    for index in range(start, min(start + _RUN, length)):
-                        _read(x, signal, line * x.line_step + index * x.step, points + (index * POINT + lane))
-                    signal, line = _next_line(self, x, signal, line)
+            for lane in range(LANES):  # spare lanes share the last line's place
+                number = min(group * LANES + lane, self.lines - 1)
+                signals[lane], lines[lane] = number // self.signal_lines, number % self.signal_lines
+            points = self.space + 2 * worker * self.length * POINT
+            spare, lanes = points + self.length * POINT, min(self.lines - group * LANES, LANES)
+            _move_in(self, signals, lines, lanes, points)
             done = 1
             for number in range(self.passes):
                 _pass(self, self.radices[number], done, points, spare)
                 points, spare, done = spare, points, done * self.radices[number]
-            for start in range(0, min(length, y.given), _RUN):
-                signal, line = y.data + first_signal * y.pitch * y.parts, first_line
-                for lane in range(lanes):
-                    for index in range(start, min(start + _RUN, length)):
-                        position = line * y.line_step + index * y.step
-                        if position < y.given:
-                            _write(y, signal, position, points + (index * POINT + lane))
-                    signal, line = _next_line(self, y, signal, line)
+            _move_out(self, signals, lines, lanes, points)
+
+
+def _transposed(vectors: Sequence[Vector]) -> Sequence[Vector]:
+    """A square of vectors, by repeated zipping."""
+    half = LANES // 2
+    zips = [[first + lane // 2 + lane % 2 * LANES for lane in range(LANES)] for first in (0, half)]
+    for _ in range(half.bit_length()):
+        vectors = [shuffle(vectors[row], vectors[row + half], picks) for row in range(half) for picks in zips]
+    return vectors
 
 
 @unrolled
-def _next_line(kernel: Fourier, signals: Signals, signal: Pointer, line: Any) -> tuple[Pointer, Any]:
-    is_last = line + 1 == kernel.signal_lines
-    return signal + where(is_last, signals.pitch * signals.parts, 0), where(is_last, 0, line + 1)
+def _in_squares(kernel: Fourier, side: Signals) -> Any:
+    """How many of each line's first values lie side by side, and need no factor. Those move a square at a time."""
+    if side.factors is not None:
+        return kernel.length * 0
+    count = minimum(kernel.length, side.given - (kernel.signal_lines - 1) * side.line_step)
+    count = count if side.period is None else minimum(count, side.period // 2 + 1)
+    return where(side.step == 1, maximum(count, 0) & -(LANES // side.parts), 0)
+
+
+@unrolled
+def _square(side: Signals, signals: Pointer, lines: Pointer, index: Any) -> list[Pointer]:
+    places = [signals[lane] * side.pitch + lines[lane] * side.line_step + index for lane in range(LANES)]
+    return [side.data + place * side.parts for place in places]
+
+
+@unrolled
+def _read_square(x: Signals, sources: Sequence[Pointer], points: Pointer) -> None:
+    rows = [row * x.scales[number % x.parts] for number, row in enumerate(_transposed(list(map(load, sources))))]
+    for index in range(LANES // x.parts):
+        _store(
+            points + index * POINT, (rows[2 * index], rows[2 * index + 1]) if x.parts == 2 else (rows[index], zeros())
+        )
+
+
+@unrolled
+def _write_square(y: Signals, targets: Sequence[Pointer], points: Pointer) -> None:
+    values = [_load(points + index * POINT) for index in range(LANES // y.parts)]
+    rows = [value[part] * y.scales[part] for value in values for part in range(y.parts)]
+    # The last line itself is written after the spare lanes that share its place.
+    for target, line in reversed(list(zip(targets, _transposed(rows), strict=True))):
+        store(target, line)
+
+
+@routine
+def _move_in(kernel: Fourier, signals: Pointer, lines: Pointer, lanes: int, points: Pointer) -> None:
+    x, done = kernel.x, _in_squares(kernel, kernel.x)
+    for index in range(0, done, LANES // x.parts):
+        _read_square(x, _square(x, signals, lines, index), points + index * POINT)
+    if lanes < LANES:  # leftovers in the spare lanes could be subnormal, and slow
+        for index in range(done, kernel.length):
+            _store(points + index * POINT, (zeros(), zeros()))
+    for start in range(done, kernel.length, _RUN):
+        for lane in range(lanes):
+            signal, first = x.data + signals[lane] * x.pitch * x.parts, lines[lane] * x.line_step
+            for index in range(start, min(start + _RUN, kernel.length)):
+                _read(x, signal, first + index * x.step, points + (index * POINT + lane))
+
+
+@routine
+def _move_out(kernel: Fourier, signals: Pointer, lines: Pointer, lanes: int, points: Pointer) -> None:
+    y, done, stop = kernel.y, _in_squares(kernel, kernel.y), min(kernel.length, kernel.y.given)
+    for index in range(0, done, LANES // y.parts):
+        _write_square(y, _square(y, signals, lines, index), points + index * POINT)
+    for start in range(done, stop, _RUN):
+        for lane in range(lanes):
+            signal, first = y.data + signals[lane] * y.pitch * y.parts, lines[lane] * y.line_step
+            for index in range(start, min(start + _RUN, stop)):
+                if first + index * y.step < y.given:
+                    _write(y, signal, first + index * y.step, points + (index * POINT + lane))

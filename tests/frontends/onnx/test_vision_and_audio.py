@@ -28,7 +28,9 @@ def test_dft(given, length, parts, inverse, onesided):
     check_with_onnx(b, b.DFT(b.input((2, given, 3, parts)), length, 1, inverse=inverse, onesided=onesided))
 
 
-@pytest.mark.parametrize(("size", "hop", "parts"), [(20, 5, 1), (1024, 256, 1), (512, 77, 1), (2304, 100, 1), (512, 600, 2)])
+@pytest.mark.parametrize(
+    ("size", "hop", "parts"), [(20, 5, 1), (1024, 256, 1), (512, 77, 1), (2304, 100, 1), (512, 600, 2)]
+)
 def test_stft_of_an_open_length(size, hop, parts):
     b = OnnxBuilder()
     x = b.input((2, 3000, parts), "x", ["batch", "samples", parts])

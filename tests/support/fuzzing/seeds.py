@@ -162,7 +162,9 @@ def _onnx_suite(number, rng, pattern=""):
 
 def _onnx_bags(number, rng):
     """The loop has a count. One that ends by a condition is soon mutated into one that rightly never ends."""
-    builder, output = embedding_bag(_pick(rng, ["ReduceSum", "ReduceMean", "ReduceMax"]), False, weighted=bool(number % 2))
+    builder, output = embedding_bag(
+        _pick(rng, ["ReduceSum", "ReduceMean", "ReduceMax"]), False, weighted=bool(number % 2)
+    )
     return Case({MODEL: builder.model(output).SerializeToString()}, builder.feed)
 
 

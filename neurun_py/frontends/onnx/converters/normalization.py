@@ -7,6 +7,7 @@ import numpy as np
 from neurun_py.frontends.onnx.builder import Builder
 from neurun_py.frontends.onnx.converters.registry import converts
 from neurun_py.frontends.onnx.converters.windows import from_image, to_image
+from neurun_py.frontends.unsupported import Unsupported
 from neurun_py.ir import Operand, ops
 from neurun_py.ir.ops import require
 from neurun_py.ir.symbolic import equal
