@@ -69,7 +69,7 @@ def overlap_add(op: ops.OverlapAdd, x: np.ndarray, starts: np.ndarray) -> np.nda
     places, result = starts[:, None] + np.arange(x.shape[2]) * op.step, np.zeros((len(x), op.size), x.dtype)
     if ((places < 0) | (places >= op.size)).any():
         raise InputError(RUN_OUTSIDE)
-    np.add.at(result, (slice(None), places), x)
+    np.add.at(result.T, places, x.transpose(1, 2, 0))
     return result
 
 

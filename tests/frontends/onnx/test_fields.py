@@ -10,17 +10,27 @@ import pytest
 
 import neurun_py
 from neurun_py.frontends.onnx import parser, refusals, schemas, tensors
-from neurun_py.frontends.onnx.converters import CONVERTERS, convolution, matrix, pooling, recurrent, windows
+from neurun_py.frontends.onnx.converters import (
+    CONVERTERS,
+    convolution,
+    cropping,
+    matrix,
+    pooling,
+    recurrent,
+    unpooling,
+    windows,
+)
 from support.onnx_builder import OnnxBuilder
 
-SHARED_READERS = (convolution, matrix, pooling, recurrent, refusals, windows)
+SHARED_READERS = (convolution, cropping, matrix, pooling, recurrent, refusals, unpooling, windows)
 # Attributes that no converter names, and why none has to.
 UNREAD = {
     "it only tunes a kernel, or announces an output that is named anyway": "chunk_size output_qk",
-    "they serve training, which is refused": "momentum ratio seed",
+    "they serve training, which is refused": "ratio seed",
+    "it bears on the gradient alone": "training_mode",
     "they bear on element types that are refused": "round_mode saturate",
     "we compute in float32 or better": "stash_type",
-    "they bear on a mode or an output that is refused": "activation_gamma extrapolation_value storage_order "
+    "they bear on a mode or an output that is refused": "activation_gamma "
     "past_present_share_buffer rotary_embedding_dim",
     "they promise less than we give": "sorted mask_index_type",
     "the tensors say the same": "dtype",
