@@ -68,6 +68,9 @@ OPERATIONS = (
     Operation("float_sub", 2, FLOAT, FLOAT, operator.sub, np.subtract),
     Operation("float_mul", 2, FLOAT, FLOAT, operator.mul, np.multiply),
     Operation("float_div", 2, FLOAT, FLOAT, _divide, np.divide),
+    # Where the two have no order, these give the first.
+    Operation("float_min", 2, FLOAT, FLOAT, min, lambda a, b: np.where(b < a, b, a)),
+    Operation("float_max", 2, FLOAT, FLOAT, max, lambda a, b: np.where(b > a, b, a)),
     Operation("float_less", 2, FLOAT, INT, operator.lt, _as_ints(np.less)),
     Operation("float_equal", 2, FLOAT, INT, operator.eq, _as_ints(np.equal)),
     Operation("sqrt", 1, FLOAT, FLOAT, lambda x: math.sqrt(x) if x >= 0 else math.nan, np.sqrt),
@@ -125,8 +128,15 @@ def run_on_arrays(code: np.ndarray, values: list[Any]) -> None:
     with np.errstate(all="ignore"):
         for opcode, result, a, b, c in code.tolist():
             _, arity, takes, _, _, function = OPERATIONS[opcode]
-            arguments = [values[number] for number in (a, b, c)[:arity]]
-            values[result] = function(*[x if x.dtype is takes else x.view(takes) for x in arguments])
+            x = values[a]
+            x = x if x.dtype is takes else x.view(takes)
+            if arity == 1:
+                values[result] = function(x)
+            elif arity == 2:
+                y = values[b]
+                values[result] = function(x, y if y.dtype is takes else y.view(takes))
+            else:
+                values[result] = function(x, values[b].view(takes), values[c].view(takes))
 
 
 class Table(NamedTuple):

@@ -12,7 +12,7 @@ from neurun_py.executable.specs import Quantization
 from neurun_py.ir.constant import Constant
 from neurun_py.ir.layout import Layout
 from neurun_py.ir.ops.base import InvalidOperation, Op
-from neurun_py.ir.symbolic import Trace, settled
+from neurun_py.ir.symbolic import Dim, Trace, settled
 from neurun_py.ir.tensor import Shape, TensorType
 
 HOST = "host"
@@ -221,11 +221,15 @@ class Graph:
             self.set_output(name, new)
 
     def settle(self) -> None:
-        """Turn each open dimension that has been pinned into a plain int."""
+        """Turn each open dimension that has been pinned into a plain int, and find typical sizes that fit all."""
         for node in self._nodes:
             node.op = settled(node.op)
-        for operand in (*self.inputs.values(), *[each for node in self._nodes for each in node.outputs]):
+        operands = [*self.inputs.values(), *[each for node in self._nodes for each in node.outputs]]
+        for operand in operands:
             operand.type = operand.type.with_shape(settled(operand.shape))
+        if self.trace:
+            extents = [extent.terms for operand in operands for extent in operand.shape if isinstance(extent, Dim)]
+            self.trace.enlarge_typical(dict.fromkeys(extents))
 
     def _sorted(self) -> list[Node]:
         waiting = {node: len({o.producer for o in node.inputs if o.producer}) for node in self._nodes}

@@ -116,6 +116,8 @@ _UNCHECKED: dict[str, Callable[..., Any]] = {
     "float_sub": operator.sub,
     "float_mul": operator.mul,
     "float_div": operator.truediv,
+    "float_min": minimum,
+    "float_max": maximum,
     "float_less": operator.lt,
     "float_equal": operator.eq,
     "sqrt": sqrt,

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 from neurun_py.contract import CompiledStep, Options, WeightStore
 from neurun_py.ir import Layout, Node, ops
-from neurun_py.ir.symbolic import formula, larger, smaller
-from neurun_py.ir.symbolic.terms import select, truncated
+from neurun_py.ir.symbolic import clamped, formula, larger
+from neurun_py.ir.symbolic.terms import select
 from neurun_py.ir.tensor import FLOAT32
 from neurun_py.simd.machine import MACHINE
 
@@ -34,14 +34,14 @@ class Context:
 
     def parts(self, seconds: float, pieces: int = 1 << 30) -> int:
         """A kernel's `parts`, given about how long it takes on one thread and how finely it can be cut."""
-        return _parts(self.options.threads, pieces, seconds) if self.options.threads > 1 else 1
+        threads = self.options.threads
+        return clamped(_threads_worth(seconds), 1, threads, pieces) if threads > 1 else 1
 
 
 @formula
-def _parts(threads: int, pieces: int, seconds: float) -> int:
+def _threads_worth(seconds: float) -> float:
     worth = seconds / LEAST_SECONDS_FOR_A_THREAD
-    wanted = truncated(smaller(larger(2, worth), threads))
-    return select(worth >= _SHARE_FOR_A_SECOND_THREAD, larger(1, smaller(pieces, wanted)), 1)
+    return select(worth >= _SHARE_FOR_A_SECOND_THREAD, larger(2, worth), 1)
 
 
 def memory_seconds(node: Node) -> float:

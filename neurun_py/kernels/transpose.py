@@ -9,7 +9,7 @@ import numpy as np
 from neurun_py.contract import CompiledStep, View, buffer
 from neurun_py.ir import Node, Operand, Permutation, Shape, ops
 from neurun_py.ir.layout import moves_data, permute
-from neurun_py.ir.symbolic import is_open, least, typical
+from neurun_py.ir.symbolic import clamped, is_open, least, typical
 from neurun_py.kernels import budgets
 from neurun_py.kernels.movement.copy import Region, copy_kernel, retyped
 from neurun_py.kernels.nest import LoopAxis, Nest, dense_strides, merged_axes, nest_of, offsets_at
@@ -188,14 +188,12 @@ def transpose_kernel(x: Pointer, y: Pointer, shape: Shape, permutation: Permutat
     wide = widest if size == 1 and FEW < height <= side else min(along, 16)
     width = _tile_extent(columns.extent, side, across if tall else wide, x_pitch == columns.extent)
     (short, short_tile), (long, long_tile) = [(rows, height), (columns, width)][:: -1 if tall else 1]
-    block = max(budgets.TRANSPOSE_BLOCK // (size * min(row_count, column_count)), 4 * along) // long_tile * long_tile
-    outer, inner = _walk(short, short_tile, min(row_count, column_count, 256)), _walk(long, long_tile, block)
+    fitting = budgets.TRANSPOSE_BLOCK // size  # elements
+    shorter = clamped(min(row_count, column_count), 1, fitting)
+    block = max(fitting // shorter, 4 * along) // long_tile * long_tile
+    outer, inner = _walk(short, short_tile, min(shorter, 256)), _walk(long, long_tile, block)
     axes[-2:] = sorted(axes[-2:], key=lambda axis: typical(axis.extent))
-    stack = _walk(
-        axes.pop() if axes else LoopAxis(1, (0, 0)),
-        1,
-        max(1, budgets.TRANSPOSE_BLOCK // (size * row_count * column_count)),
-    )
+    stack = _walk(axes.pop() if axes else LoopAxis(1, (0, 0)), 1, clamped(fitting // (row_count * column_count), 1))
     rest = nest_of(axes, 2)
     word = np.dtype(f"u{size}")  # so that one kernel serves all types of a size
     return Transposing(

@@ -12,7 +12,7 @@ from functools import partial
 from neurun_py.contract import Backend
 from neurun_py.ir import HOST, Graph, Layout, Node, Operand, Placement, TensorType, ops
 from neurun_py.ir.layout import NHWC_TO_NCHW
-from neurun_py.ir.symbolic import typical
+from neurun_py.ir.symbolic import clamped, typical
 from neurun_py.lowering.candidates import Candidates
 from neurun_py.lowering.costs import CostModel
 from neurun_py.lowering.solver import Penalty, solve
@@ -51,7 +51,11 @@ def _reason(chosen: str, seconds: dict[str, float]) -> str:
 
 
 def _units(seconds: float) -> int:
-    return round(typical(seconds) * 1e12) * _UNITS_PER_PICOSECOND
+    return _picoseconds(seconds) * _UNITS_PER_PICOSECOND
+
+
+def _picoseconds(seconds: float) -> int:
+    return clamped(typical(seconds) * 1e12 + 0.5, 0)
 
 
 class _Problem:
@@ -90,10 +94,10 @@ class _Problem:
 
     def _kernel_seconds(self, node: Node, found: Candidates) -> dict[str, float]:
         def estimate(backend: Backend) -> float:
-            seconds = float(typical(self._costs.kernel(node, backend)))
+            seconds = typical(self._costs.kernel(node, backend))
             if not 0 <= seconds < math.inf:
                 raise ValueError(f"its cost is {seconds} seconds")
-            return seconds
+            return _picoseconds(seconds) / 1e12
 
         return {backend: self._support.ask(backend, node, estimate) for backend in found.backends}
 

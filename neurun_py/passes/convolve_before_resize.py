@@ -26,7 +26,7 @@ def convolve_before_resize(node: Node, rewriter: Rewriter) -> bool:
     (small,) = resize.inputs
     is_pointwise = weights.shape[1:3] == op.stride == (1, 1) and not any(op.padding) and weights.constant is not None
     pays = (
-        typical(enlarged.type.size - 2 * small.type.size) >= 0
+        typical(enlarged.type.size) >= typical(2 * small.type.size)
         and result.shape[3] <= _MOST_CHANNEL_GROWTH * small.shape[3]
     )
     same_pin = (node.pin and node.pin.backend) == (resize.pin and resize.pin.backend)

@@ -12,7 +12,7 @@ from itertools import islice
 
 from neurun_py.ir import HOST, Node, Permutation, ops
 from neurun_py.ir.layout import identity
-from neurun_py.ir.symbolic import typical
+from neurun_py.ir.symbolic import clamped, typical
 from neurun_py.passes.min_cut import Charge, cheapest_labels
 from neurun_py.passes.values import Axes, Order, Port, Value, Values, axes_of, order_of, permutation_to, rank_of
 from neurun_py.passes.views import has_movable_scales
@@ -111,7 +111,7 @@ class Regions:
                     leaving[value, before].append(variable)
                     arriving[value, after].append(variable)
         charges = [
-            Charge(max(typical(value.root.type.nbytes), 0), label, variables)
+            Charge(clamped(typical(value.root.type.nbytes), 0), label, variables)
             for label, group in ((False, leaving), (True, arriving))
             for (value, order), variables in group.items()
             if self.demand(value)[order] == len(leaving.get((value, order), ()))  # else it is paid whatever happens

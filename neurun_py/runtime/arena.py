@@ -8,7 +8,7 @@ from typing import Any
 
 from neurun_py.contract import CompiledStep, Group, Step, View
 from neurun_py.ir import HOST, Graph, Operand
-from neurun_py.ir.symbolic import is_open, typical
+from neurun_py.ir.symbolic import clamped, is_open, typical
 from neurun_py.runtime.offsets import Allocation, Stacking, most_live_bytes, pack, spread
 from neurun_py.simd.block import Form, flatten, walk
 from neurun_py.simd.kernel import SLACK, Buffer, Kernel, Scratch
@@ -62,7 +62,7 @@ def plan_arena(graph: Graph, steps: Sequence[tuple[Group, Step]]) -> Arena:
     blocks = list(sharing.blocks.values())
     sizes = [block.nbytes for block in blocks]
     for block in blocks:
-        block.nbytes = max(typical(block.nbytes), 1) if is_open(block.nbytes) else block.nbytes
+        block.nbytes = clamped(typical(block.nbytes), 1) if is_open(block.nbytes) else block.nbytes
     guarded = bool(os.environ.get("NEURUN_GUARD_ARENA"))
     end = spread(blocks) if guarded else pack(blocks)
     homes: dict[Hashable, tuple[int, int]] = {owner: (number, 0) for number, owner in enumerate(sharing.blocks)}

@@ -127,7 +127,7 @@ def _position(output: Any, op: ops.Resize, axis: int, extent: int) -> Any:
     if not op.scales:
         return position
     # A scale that the size belies can put a position anywhere, or make it NaN. Far outside, all give the edge.
-    return select(position == position, smaller(larger(position, -extent), 2 * extent), 0)
+    return smaller(larger(-extent, position), 2 * extent)
 
 
 def _filter(op: ops.Resize, distance: Any) -> Any:

@@ -19,6 +19,7 @@ LARGEST = 1 << 32
 # The least size of each class, and its typical size. 0 and 1 change a graph, so they stay plain numbers.
 _CLASSES = ((2, 320), (4096, 1 << 15))
 _BATCH_CLASSES = ((2, 4), (64, 1024))  # for the first of several axes
+_MOST_NAMESAKES = 4  # the distinct sizes of one name that a further one is compared with
 
 
 class Place(NamedTuple):
@@ -78,7 +79,7 @@ class Symbols:
             if label:
                 # Dimensions of one name should be equal, though nothing holds a caller to that.
                 namesakes = self._by_label.setdefault(label, [])
-                if not any(equal(extents[axis], other) for other in namesakes):
+                if not any(equal(extents[axis], other) for other in namesakes[:_MOST_NAMESAKES]):
                     namesakes.append(extents[axis])
         return tuple(extents)
 

@@ -85,10 +85,7 @@ class Geometry(NamedTuple):
     @property
     def usual(self) -> "Geometry":
         """With typical sizes for the open ones. Tiles and methods are chosen for it."""
-        if (usual := typical(self)) is self:
-            return self
-        rows, columns = (axis._replace(size=max(1, axis.size)) for axis in (usual.rows, usual.columns))
-        return usual._replace(rows=rows, columns=columns)
+        return typical(self)
 
     def scaled(self, seconds: float) -> float:
         """A cost of the `usual` geometry, in proportion to the pixels that there really are."""

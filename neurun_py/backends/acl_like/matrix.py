@@ -11,7 +11,7 @@ from neurun_py.backends.acl_like.geometry import Geometry
 from neurun_py.backends.acl_like.product import StripeProduct
 from neurun_py.contract import Options
 from neurun_py.ir import Operand
-from neurun_py.ir.symbolic import OpenTable, is_open, typical
+from neurun_py.ir.symbolic import OpenTable, clamped, is_open, typical
 from neurun_py.kernels import budgets
 from neurun_py.kernels.epilogue import Epilogue
 from neurun_py.kernels.geometry import lanes_within
@@ -77,8 +77,8 @@ class PlanarTiling(NamedTuple):
             # The rest is not known. On average it wastes half a vector, and half of what single vectors cannot save.
             along = (usual.plane + (self.pixels - self.longest_rest) / 2) / self.pixels
         else:
-            blocks, rest = divmod(usual.plane, run or usual.plane)
-            along = blocks * ceil_div(run or usual.plane, self.pixels) + ceil_div(rest, self.pixels)
+            run = run or usual.plane
+            along = usual.plane // run * ceil_div(run, self.pixels) + ceil_div(usual.plane % run, self.pixels)
         tiles = usual.batch * usual.groups * self.stripes(usual) * along
         slots = usual.terms * self.density * self.step_slots(self.vectors)
         slots += (4 * self.rows * self.vectors + 12) * self.passes(usual)
@@ -121,7 +121,8 @@ def fit_tiling(geometry: Geometry, density: float, run: Callable[[PlanarTiling],
 def _best_tiling(
     usual: Geometry, density: float, may_be_short: bool, run: Callable[[PlanarTiling], int] = lambda _: 0
 ) -> PlanarTiling:
-    plane = round_up(usual.plane, LANES) if may_be_short else usual.plane
+    # A tile for an open plane is whole vectors, so it suits any plane that is at least one.
+    plane = round_up(clamped(usual.plane, 1), LANES) if may_be_short else usual.plane
     lanes = lanes_within(plane)
     choices = [
         PlanarTiling(rows, vectors, lanes, min(vectors * lanes, plane), density, may_be_short)

@@ -5,7 +5,7 @@ from typing import Any
 from neurun_py.backends.acl_like.geometry import Geometry, WindowAxis, lanes_over
 from neurun_py.backends.acl_like.reader import masked_taps, reader_of
 from neurun_py.backends.acl_like.window import Window, WindowFold
-from neurun_py.ir.symbolic import formula, is_open, larger, smaller, typical
+from neurun_py.ir.symbolic import clamped, formula, is_open, larger, smaller, typical
 from neurun_py.ir.symbolic.terms import select
 from neurun_py.kernels.epilogue import Epilogue
 from neurun_py.kernels.rule import BYTES_PER_SECOND, MACS_PER_SECOND, STEP_SECONDS, Context
@@ -57,6 +57,7 @@ def tile_height(geometry: Geometry, parts: int = 1) -> int:
         tallest = TILE_HEIGHTS[min(2, usual.rows.stride)][0]
         return tallest if usual.rows.size >= LEAST_OPEN_TILES * tallest else LOW_TILE
     rows = _rows_for_a_worker(usual.batch, usual.rows.size, usual.columns.size, typical(parts))
+    rows = clamped(rows, 1, geometry.rows.size)
     fitting = [height for height in TILE_HEIGHTS[min(2, geometry.rows.stride)] if height <= rows] or [rows]
     return min(fitting, key=lambda height: round_up(rows, height))
 

@@ -165,7 +165,7 @@ def sweep_kernel(
     offsets = tuple(row * sweep.dilation[0] * pitch + column * sweep.dilation[1] * depth for row, column in taps)
     plane = sweep.size[0] * sweep.size[1]
     tile_rows = gemm.tile.rows
-    across = max(typical(sweep.size[1]), 1)
+    across = typical(sweep.size[1])
     spare = (tile_rows / 2 if is_open(sweep.size[1]) else -across % tile_rows) / across
     # Crossing rows wastes no pixel, but finding each pixel costs about one step along the depth.
     within_rows = spare < 10 / gemm.depth / len(gemm.panel_starts) and reaches(sweep.size[1], tile_rows)

@@ -17,7 +17,6 @@ Only 0, 1 and -1 are told apart by a guard. `equal(a, b)` always is.
 
 from neurun_py.ir.symbolic.dim import (
     Dim,
-    Estimate,
     Real,
     deciding,
     divides,
@@ -27,7 +26,7 @@ from neurun_py.ir.symbolic.dim import (
     reaches,
     smaller,
 )
-from neurun_py.ir.symbolic.formulas import OpenTable, formula, from_function, search
+from neurun_py.ir.symbolic.formulas import OpenTable, clamped, formula, from_function, search
 from neurun_py.ir.symbolic.nested import is_open, settled, substituted, typical
 from neurun_py.ir.symbolic.ranges import ShapeRange, Sizes
 from neurun_py.ir.symbolic.tape import Tape
@@ -35,7 +34,6 @@ from neurun_py.ir.symbolic.trace import Symbolic, Trace
 
 __all__ = [
     "Dim",
-    "Estimate",
     "OpenTable",
     "Real",
     "ShapeRange",
@@ -43,6 +41,7 @@ __all__ = [
     "Symbolic",
     "Tape",
     "Trace",
+    "clamped",
     "deciding",
     "divides",
     "equal",

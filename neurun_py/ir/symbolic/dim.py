@@ -1,4 +1,4 @@
-"""The kinds of symbolic value: whole numbers, floats, and estimates of time."""
+"""The kinds of symbolic value: whole numbers and floats."""
 
 import contextvars
 import functools
@@ -11,9 +11,13 @@ from typing import Any
 import numpy as np
 
 from neurun_py.ir.symbolic import polynomial
+from neurun_py.ir.symbolic.estimates import Estimate, Typical, estimating
 from neurun_py.ir.symbolic.polynomial import Polynomial
 from neurun_py.ir.symbolic.terms import Formula, bits_of, extreme
 from neurun_py.ir.symbolic.trace import FLOOR_QUOTIENT, Symbolic, Trace
+
+_MOST_TERMS = 32
+_SUM = Formula.of(lambda total: total)._replace(name="")
 
 _deciding = contextvars.ContextVar("deciding", default=False)
 
@@ -28,49 +32,20 @@ def deciding() -> Iterator[None]:
         _deciding.reset(token)
 
 
-def _estimating(function: Callable[[Any, Any], Any], swap: bool = False) -> Callable[..., Any]:
-    formula = Formula.of(function)
-
-    def method(self: Symbolic, other: Any) -> Any:
-        if not isinstance(other, Dim | Estimate | int | float | np.number):
-            return NotImplemented
-        other = other.item() if isinstance(other, np.number) else other
-        return Estimate(self.trace, self.trace.apply(formula, (other, self) if swap else (self, other)))
-
-    return method
-
-
-def _by_typical(compare: Callable[[Any, Any], bool]) -> Callable[..., bool]:
-    return lambda self, other: compare(self.typical, getattr(other, "typical", other))
-
-
-class Estimate(Symbolic):
-    """What a `Dim` and a float give: a cost. Costs only rank choices, so they compare by their typical values.
-
-    It never converts to a number, lest a typical value reach a kernel. An exact float comes from a `formula`.
-    """
-
-    __slots__ = ()
-    __array_priority__ = 1
-
-    @property
-    def typical(self) -> float:
-        return self.trace.evaluate(self.terms, self.trace.typicals)
-
-    __add__ = __radd__ = _estimating(operator.add)
-    __mul__ = __rmul__ = _estimating(operator.mul)
-    __sub__, __rsub__ = _estimating(operator.sub), _estimating(operator.sub, swap=True)
-    __truediv__, __rtruediv__ = _estimating(operator.truediv), _estimating(operator.truediv, swap=True)
-    __lt__, __le__, __gt__, __ge__ = map(_by_typical, (operator.lt, operator.le, operator.gt, operator.ge))
-
-    def __bool__(self) -> bool:
-        return bool(self.typical)
+def _shortened(trace: Trace, terms: Polynomial) -> Polynomial:
+    """A long sum becomes a variable, so that arithmetic on it takes no longer the more inputs or layers it spans."""
+    if len(terms) <= _MOST_TERMS:
+        return terms
+    part, offset = polynomial.split_constant(terms)
+    unit, factor = polynomial.primitive(part)
+    variable = trace.apply(_SUM, (Dim(trace, unit),), trace.bounds(unit))
+    return polynomial.add(polynomial.scale(variable, factor), polynomial.constant(offset))
 
 
 def _arithmetic(
     exact: Callable[[Trace, Polynomial, Polynomial], Polynomial], inexact: Any = None, swap: bool = False
 ) -> Callable[..., Any]:
-    estimate = inexact and _estimating(inexact, swap)
+    estimate = inexact and estimating(inexact, swap)
 
     def method(self: "Dim", other: Any) -> Any:
         trace = self.trace
@@ -81,7 +56,7 @@ def _arithmetic(
         if terms is None:
             return estimate(self, other) if estimate else NotImplemented
         own = trace.simplified(self.terms)
-        result = dim_of(trace, exact(trace, terms, own) if swap else exact(trace, own, terms))
+        result = dim_of(trace, _shortened(trace, exact(trace, terms, own) if swap else exact(trace, own, terms)))
         if key[-1] is not None:
             trace.results[key] = result
         return result
@@ -99,8 +74,8 @@ def _comparison(compare: Callable[[Any, Any], bool], sign: int, strict: bool) ->
         return answers[key] if key in answers else answers.setdefault(key, answer(self, other))
 
     def answer(self: "Dim", other: Any) -> bool:
-        if isinstance(other, Estimate):
-            return compare(self.typical, other.typical)
+        if isinstance(other, Estimate | Typical):
+            return compare(self.typical, getattr(other, "typical", other))
         if isinstance(other, float | np.floating):
             if not math.isfinite(other):
                 return compare(0, other)
@@ -156,10 +131,9 @@ class Dim(Symbolic):
     __array_priority__ = 1  # so that a numpy scalar on the left defers to the reflected operators
 
     @property
-    def typical(self) -> int:
-        terms = self.trace.simplified(self.terms)
-        low, high = self.trace.bounds(terms)
-        return int(min(max(self.trace.evaluate(terms, self.trace.typicals), low), high))
+    def typical(self) -> Typical:
+        """At least 1, since it stands for an extent or a count."""
+        return Typical(max(self.trace.typical_of(self.terms), 1))
 
     __add__ = __radd__ = _arithmetic(lambda _, p, q: polynomial.add(p, q), operator.add)
     __mul__ = __rmul__ = _arithmetic(lambda _, p, q: polynomial.multiply(p, q), operator.mul)
@@ -167,7 +141,7 @@ class Dim(Symbolic):
     __rsub__ = _arithmetic(lambda _, p, q: polynomial.subtract(p, q), operator.sub, swap=True)
     __floordiv__, __rfloordiv__ = _arithmetic(_floor_quotient), _arithmetic(_floor_quotient, swap=True)
     __mod__, __rmod__ = _arithmetic(_remainder), _arithmetic(_remainder, swap=True)
-    __truediv__, __rtruediv__ = _estimating(operator.truediv), _estimating(operator.truediv, swap=True)
+    __truediv__, __rtruediv__ = estimating(operator.truediv), estimating(operator.truediv, swap=True)
     __lt__, __ge__ = _comparison(operator.lt, 1, True), _comparison(operator.ge, 1, False)
     __gt__, __le__ = _comparison(operator.gt, -1, True), _comparison(operator.le, -1, False)
 
@@ -222,8 +196,8 @@ class Real(Symbolic):
     __slots__ = ()
 
     @property
-    def typical(self) -> float:
-        return self.trace.evaluate(self.terms, self.trace.typicals)
+    def typical(self) -> Typical:
+        return Typical(self.trace.typical_of(self.terms))
 
     def __float__(self) -> float:
         value = float(self.example)

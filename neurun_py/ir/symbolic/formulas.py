@@ -8,9 +8,10 @@ from typing import Any, TypeVar, cast
 import numpy as np
 
 from neurun_py.executable.formulas import index_grids
-from neurun_py.ir.symbolic.dim import Real, dim_of
+from neurun_py.ir.symbolic.dim import Dim, Real, dim_of
+from neurun_py.ir.symbolic.estimates import Estimate, Typical, unwrapped
 from neurun_py.ir.symbolic.nested import is_open, settled
-from neurun_py.ir.symbolic.terms import Formula
+from neurun_py.ir.symbolic.terms import Formula, extreme, truncated
 from neurun_py.ir.symbolic.trace import Symbolic
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -20,19 +21,16 @@ def formula(function: Function, cached: bool = False) -> Function:
     """Let a function of numbers take open ones too, with no guard. It gives a number, or a tuple of numbers.
 
     With plain arguments it is simply called. Otherwise its results are open, and a tape records it once for all sizes.
+    What it computes from an estimate is an estimate.
     """
     recorded = Formula.of(function, cached)
 
     @functools.wraps(function)
     def call(*arguments: Any) -> Any:
-        for argument in arguments:
-            if isinstance(argument, Symbolic):
-                arguments = settled(arguments)
-                break
-        for argument in arguments:
-            if isinstance(argument, Symbolic):
-                return _of_kind(Symbolic(argument.trace, argument.trace.apply(recorded, arguments)))
-        return recorded.on_numbers(*arguments)
+        kinds = set(map(type, arguments))
+        if kinds.isdisjoint((Dim, Real, Estimate, Typical)):
+            return recorded.on_numbers(*arguments)
+        return _of_kind(_applied(recorded, arguments), is_estimate=Estimate in kinds or Typical in kinds)
 
     return cast(Function, call)
 
@@ -42,16 +40,48 @@ def search(function: Function) -> Function:
     return formula(function, cached=True)
 
 
-@formula
+def clamped(estimate: Any, low: int, *highs: int) -> int:
+    """An estimate as a whole number, for a caller to whom any from `low` to the least of `highs` is right.
+
+    The result is open if the estimate or a bound is. Where the bounds cross, it is `low`.
+    """
+    if any(type(bound) in (Estimate, Typical) for bound in (low, *highs)):
+        raise TypeError("an estimate is no bound")
+    return _of_kind(_applied(_CLAMPED, (estimate, low, *highs)), is_estimate=False)
+
+
+def _clamped(estimate: Any, low: int, *highs: int) -> Any:
+    whole = truncated(extreme("min", extreme("max", low, estimate), 2.0**62))  # `low` for NaN
+    for high in highs:
+        whole = extreme("min", whole, high)
+    return extreme("max", whole, low)
+
+
 def _item(items: Any, index: int) -> Any:
     return items[index]
 
 
-def _of_kind(result: Symbolic) -> Any:
-    example = result.example
+_CLAMPED, _ITEM = Formula.of(_clamped), Formula.of(_item)
+
+
+def _applied(recorded: Formula, arguments: tuple[Any, ...]) -> Any:
+    """The plain result, or else its variable."""
+    arguments = tuple(map(unwrapped, settled(arguments)))
+    for argument in arguments:
+        if isinstance(argument, Symbolic):
+            return Symbolic(argument.trace, argument.trace.apply(recorded, arguments))
+    return recorded.on_numbers(*arguments)
+
+
+def _of_kind(result: Any, is_estimate: bool) -> Any:
+    example = result.example if isinstance(result, Symbolic) else result
     if isinstance(example, tuple):
-        items = [_item(result, index) for index in range(len(example))]
+        items = [_of_kind(_applied(_ITEM, (result, index)), is_estimate) for index in range(len(example))]
         return type(example)(*items) if hasattr(example, "_fields") else tuple(items)
+    if not isinstance(result, Symbolic):
+        return Typical(result) if is_estimate else result
+    if is_estimate:
+        return Estimate(result.trace, result.terms)
     return Real(result.trace, result.terms) if isinstance(example, float) else dim_of(result.trace, result.terms)
 
 

@@ -40,7 +40,10 @@ def is_open(value: Any) -> bool:
 
 
 def typical(value: Value) -> Value:
-    """The value for typical shapes. They depend on the class of a shape alone, so a choice by them needs no guard."""
+    """The value with a `Typical` for each open number in it, for a choice that is right whichever way it goes.
+
+    Typical shapes follow from the range alone, so such a choice needs no guard.
+    """
     return substituted(value, lambda each: each.typical)
 
 

@@ -49,7 +49,7 @@ class ShapeRange:
         return np.asarray(inside)
 
     def conditions(self, beyond: int) -> list[str]:
-        """The guards as text, less the bounds that lie `beyond` any likely size."""
+        """The guards as text, less the bounds that lie `beyond` any likely size, and the short names in them."""
         found = []
         for terms, (low, high) in self._bounds.items():
             text = self.trace.spell(terms, as_written=True)
@@ -59,4 +59,4 @@ class ShapeRange:
                 found.append(f"{low} <= {text} <= {high}")
             elif min(-low, high) < beyond:
                 found.append(f"{text} <= {high}" if high < beyond else f"{text} >= {low}")
-        return found
+        return found + self.trace.definitions(self._bounds)

@@ -9,6 +9,7 @@ import numpy as np
 
 from neurun_py.executable.formulas import FLOAT, INT, OPCODES, OPERATIONS, Formulas, Table, Text
 from neurun_py.ir.symbolic import polynomial
+from neurun_py.ir.symbolic.estimates import Estimate
 from neurun_py.ir.symbolic.formulas import OpenTable
 from neurun_py.ir.symbolic.nested import substituted
 from neurun_py.ir.symbolic.polynomial import Polynomial
@@ -47,6 +48,8 @@ class Tape:
         """Of a number, plain or open."""
         if type(value) is Term:
             return value.source
+        if type(value) is Estimate:
+            raise TypeError("an estimate is no number: use `clamped`")
         if isinstance(value, Symbolic):
             return self.slot_of_terms(value.terms)
         bits = bits_of(value) if isinstance(value, float | np.floating) else int(value)
@@ -93,7 +96,7 @@ class Tape:
     def table(self, value: OpenTable) -> Table:
         """Equal tables give one and the same object."""
         recorder = _TableCode(self, len(value.shape))
-        element = value.function(*recorder.indices, *substituted(value.arguments, self._term))
+        element = value.function(*recorder.indices, *substituted(value.arguments, self._exact_term))
         element = to_float(element) if value.stored.kind == "f" else element
         table = recorder.finish(element, value.stored, tuple(map(self.slot, value.shape)), value.picks)
         key = table.dtype, table.shape, table.reads, table.code.tobytes(), table.element, *map(id, table.picks)
@@ -148,6 +151,9 @@ class Tape:
         assert variable.formula
         arguments = [self._term(each) if isinstance(each, Symbolic) else each for each in variable.arguments]
         return variable.formula.function(*arguments)
+
+    def _exact_term(self, value: Symbolic) -> Term:
+        return Term(self, self.slot(value), isinstance(value.example, float))
 
     def _term(self, value: Symbolic) -> Any:
         """A term, a tuple of those, or a plain number."""

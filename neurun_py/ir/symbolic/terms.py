@@ -85,7 +85,7 @@ class Term:
         return self * -1
 
     def __abs__(self) -> Any:
-        return select(self < 0, -self, self + 0)  # the sum turns -0.0 into 0.0
+        return extreme("max", 0 - self, self)
 
     def __bool__(self) -> bool:
         raise TypeError("a formula cannot branch on an open value: use `select`, `smaller` or `larger`")
@@ -110,7 +110,7 @@ def _apply(name: str, *arguments: Any) -> Any:
 
 
 def to_float(value: Any) -> Any:
-    return value if _is_float(value) else _apply("to_float", value)
+    return float(value) if type(value) is int else value if _is_float(value) else _apply("to_float", value)
 
 
 def truncated(value: Any) -> Any:
@@ -182,9 +182,7 @@ def select(condition: Any, chosen: Any, otherwise: Any) -> Any:
 
 def extreme(name: str, a: Any, b: Any) -> Any:
     """The "min" or the "max". Where floats have no order, it is `a`."""
-    if _is_float(a) or _is_float(b):
-        return select(b < a if name == "min" else b > a, b, a)
-    return _apply(name, a, b)
+    return _apply(f"float_{name}" if _is_float(a) or _is_float(b) else name, a, b)
 
 
 def item_at(index: Any, values: Sequence[Any]) -> Any:

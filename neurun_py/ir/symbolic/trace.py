@@ -2,7 +2,7 @@
 
 import math
 import operator
-from collections.abc import Callable, Container, Hashable, Mapping
+from collections.abc import Callable, Container, Hashable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,6 +14,7 @@ from neurun_py.ir.symbolic.terms import Formula
 Bounds = tuple[float, float]  # both included
 UNBOUNDED: Bounds = (-math.inf, math.inf)
 FLOOR_QUOTIENT = Formula.of(operator.floordiv)
+_LONGEST_TEXT = 80
 
 
 class Symbolic:
@@ -30,7 +31,9 @@ class Symbolic:
         return self.trace.evaluate(self.terms, self.trace.examples)
 
     def __repr__(self) -> str:
-        return self.trace.spell(self.terms)
+        # Checks put shapes into their messages whether they fail or not, so this must be quick.
+        key, results = ("text", self.terms), self.trace.results
+        return results[key] if key in results else results.setdefault(key, self.trace.spell(self.terms))
 
     def __hash__(self) -> int:
         return hash(self.terms)
@@ -54,9 +57,11 @@ class Trace:
     def __init__(self) -> None:
         self.variables: list[Variable] = []
         self.inputs: dict[Hashable, int] = {}  # the variable for each place in the feed
-        # Each variable's value for the shapes that the plan is built for, and for typical shapes of their class.
-        self.examples: list[Any] = []
-        self.typicals: list[Any] = []
+        self.examples: list[Any] = []  # each variable's value for the shapes that the plan is built for
+        self._typical_inputs: dict[int, Any] = {}
+        self._typicals: dict[int, Any] = {}  # the inputs, and each other variable that has been asked for
+        self._texts: dict[int, str] = {}  # how variables are spelt
+        self._definitions: dict[int, str] = {}  # of those that are spelt by a short name
         # The range: each of these primitive polynomials lies within its bounds.
         self.guards: dict[Polynomial, Bounds] = {}
         self._facts: dict[Polynomial, Bounds] = {}  # as the guards, but true for all shapes
@@ -76,7 +81,8 @@ class Trace:
     ) -> Polynomial:
         """The caller sees to it that every value stays within `bounds`."""
         self.inputs[place] = len(self.variables)
-        terms = self._add(Variable(name, bounds=bounds, from_values=is_value), example, typical)
+        self._typical_inputs[len(self.variables)] = self._typicals[len(self.variables)] = typical
+        terms = self._add(Variable(name, bounds=bounds, from_values=is_value), example)
         if bounds[0] == bounds[1]:
             self.note_pinned(terms)
         return terms
@@ -86,13 +92,9 @@ class Trace:
         key: Any = formula.function, *[(x.terms,) if isinstance(x, Symbolic) else (x, type(x)) for x in arguments]
         if key not in self._numbers:
             example = formula.on_numbers(*self._values(arguments, self.examples))
-            try:
-                usual = formula.on_numbers(*self._values(arguments, self.typicals))
-            except (ArithmeticError, LookupError, ValueError):  # typical shapes need not lie in the range
-                usual = (1,) * len(example) if isinstance(example, tuple) else 1
             from_values = any(self._is_from_values(x.terms) for x in arguments if isinstance(x, Symbolic))
             self._numbers[key] = len(self.variables)
-            self._add(Variable(formula.name, formula, arguments, bounds, from_values), example, usual)
+            self._add(Variable(formula.name, formula, arguments, bounds, from_values), example)
         return polynomial.variable(self._numbers[key])
 
     def note_pinned(self, terms: Polynomial) -> None:
@@ -126,6 +128,42 @@ class Trace:
             return self.evaluate(value.terms, known)
 
         return value_of
+
+    def typical_of(self, terms: Polynomial) -> Any:
+        """The value for typical shapes, within the bounds that the range gives it."""
+        terms = self.simplified(terms)
+        low, high = self.bounds(terms)
+        return min(max(self._at_typical(terms), low), high)
+
+    def enlarge_typical(self, extents: Iterable[Polynomial]) -> None:
+        """Double typical inputs where a crop would leave too little of them for one of these extents."""
+        for terms in map(self.simplified, extents):
+            least = max(self.bounds(terms)[0], 1)
+            if self._at_typical(terms) >= least:
+                continue
+            for number in [number for number in self.needed(terms, ()) if number in self._typical_inputs]:
+                first = size = self._typical_inputs[number]
+                while self._at_typical(terms) < least and 1 < size < self.variables[number].bounds[1] < math.inf:
+                    size *= 2
+                    self._set_typical(number, size)
+                if self._at_typical(terms) >= least:
+                    break
+                self._set_typical(number, first)
+
+    def _set_typical(self, number: int, size: int) -> None:
+        self._typical_inputs[number] = size
+        self._typicals = dict(self._typical_inputs)
+
+    def _at_typical(self, terms: Polynomial) -> Any:
+        for number in self.needed(terms, self._typicals):
+            variable, example = self.variables[number], self.examples[number]
+            assert variable.formula
+            try:
+                value = variable.formula.on_numbers(*self._values(variable.arguments, self._typicals))
+            except (ArithmeticError, ValueError):  # typical shapes need not lie in the range
+                value = (1,) * len(example) if isinstance(example, tuple) else 1
+            self._typicals[number] = value
+        return self.evaluate(terms, self._typicals)
 
     def needed(self, terms: Polynomial, known: Container[int]) -> list[int]:
         """The variables that a value depends on, less the known ones, each after those that it needs."""
@@ -184,9 +222,10 @@ class Trace:
 
     def state_not_negative(self, terms: Polynomial) -> None:
         """Say what holds for all shapes, but does not follow from the bounds of the variables."""
-        known = dict(self._facts)
+        unit, _ = polynomial.primitive(polynomial.split_constant(terms)[0])
+        known = self._facts.get(unit)
         _note_not_negative(terms, self._facts)
-        if known != self._facts:
+        if known != self._facts[unit]:
             self.results.clear()
 
     def is_negative(self, terms: Polynomial) -> bool:
@@ -202,13 +241,25 @@ class Trace:
         return not self.is_negative(terms) and not self.is_negative(polynomial.scale(terms, -1))
 
     def spell(self, terms: Polynomial, as_written: bool = False) -> str:
+        """A variable whose text would be long has a short name, so a text never grows with the depth of a model."""
+        terms = terms if as_written else self.simplified(terms)
+        for number in self.needed(terms, self._texts):
+            self._texts[number] = text = self._spell_variable(self.variables[number])
+            if len(text) > _LONGEST_TEXT and self.variables[number].formula:
+                self._texts[number], self._definitions[number] = f"${number}", text
         words = []
-        part, offset = polynomial.split_constant(terms if as_written else self.simplified(terms))
+        part, offset = polynomial.split_constant(terms)
         for monomial, coefficient in (*part, *polynomial.constant(offset)):
             factors = [str(abs(coefficient))] * (abs(coefficient) != 1 or not monomial)
-            factors += [self._spell_variable(self.variables[number]) for number in monomial]
+            factors += [self._texts[number] for number in monomial]
             words += ["-" if coefficient < 0 else "+", "*".join(factors)]
         return "".join(words).removeprefix("+") or "0"
+
+    def definitions(self, values: Iterable[Polynomial]) -> list[str]:
+        """What the short names stand for, in the text of these values."""
+        terms = tuple([term for value in values for term in value])
+        self.spell(terms, as_written=True)
+        return [f"${n} = {self._definitions[n]}" for n in self.needed(terms, ()) if n in self._definitions]
 
     def _spell_variable(self, variable: Variable) -> str:
         texts = [
@@ -218,10 +269,9 @@ class Trace:
             return "floor({}/{})".format(*[text if text.isalnum() else f"({text})" for text in texts])
         return f"{variable.name}({','.join(texts)})" if variable.formula else variable.name
 
-    def _add(self, variable: Variable, example: Any, typical: Any) -> Polynomial:
+    def _add(self, variable: Variable, example: Any) -> Polynomial:
         self.variables.append(variable)
         self.examples.append(example)
-        self.typicals.append(typical)
         return polynomial.variable(len(self.variables) - 1)
 
     def _is_from_values(self, terms: Polynomial) -> bool:

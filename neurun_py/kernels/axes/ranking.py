@@ -8,7 +8,7 @@ import numpy as np
 
 from neurun_py.contract import CompiledStep, Options, buffer
 from neurun_py.ir import Node, ops
-from neurun_py.ir.symbolic import typical
+from neurun_py.ir.symbolic import clamped, typical
 from neurun_py.ir.tensor import INT64
 from neurun_py.kernels.rule import CYCLE, STEP_SECONDS, Context, Rule
 from neurun_py.simd import Kernel, Pointer, convert, parameters, reinterpret, routine, scratch, share, unrolled, where
@@ -92,7 +92,7 @@ class TopKKernel(Kernel):
 
 def _cost(node: Node, options: Options) -> float:
     assert isinstance(node.op, ops.TopK)
-    depth = math.log2(typical(node.op.k) + 1)
+    depth = math.log2(clamped(typical(node.op.k), 0) + 1)
     return STEP_SECONDS + 2.75 * CYCLE * node.inputs[0].type.size + 55 * CYCLE * depth * node.outputs[0].type.size
 
 

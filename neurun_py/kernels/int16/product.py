@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from neurun_py.contract import buffer
-from neurun_py.ir.symbolic import is_open, typical
+from neurun_py.ir.symbolic import clamped, is_open, typical
 from neurun_py.ir.tensor import FLOAT64, INT16, INT32, INT64
 from neurun_py.kernels import budgets
 from neurun_py.kernels.int16.finish import DEEPEST, INSTRUCTIONS_TO_FINISH, WideFinish, wide_finish
@@ -266,7 +266,7 @@ def product_kernel(
     panel_bytes = typical(down.taps * across.taps * product.depth) * COLUMNS * weights.dtype.itemsize
     # With few tiles, workers share out the panels.
     most = budgets.WEIGHT_BLOCK // panel_bytes if typical(tiles) >= 4 * context.options.threads else 1
-    blocks = ceil_div(typical(panels), max(most, 1))
+    block = clamped(ceil_div(typical(panels), ceil_div(typical(panels), max(most, 1))), 1)
     # Only a matrix has an open depth, and it has no padding.
     padding = np.full(1 if is_open(product.depth) else product.depth, zero_point(product.x), INT16)
     return WideProduct(
@@ -287,6 +287,6 @@ def product_kernel(
         depth=product.depth,
         channels=product.channels // product.groups,
         panels=panel_count(product),
-        block=ceil_div(typical(panels), blocks),
-        parts=context.parts(product_seconds(product), tiles * blocks),
+        block=block,
+        parts=context.parts(product_seconds(product), tiles * ceil_div(panels, block)),
     )

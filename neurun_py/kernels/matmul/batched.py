@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from neurun_py.contract import CompiledStep, buffer
 from neurun_py.ir import Node, ops
-from neurun_py.ir.symbolic import typical
+from neurun_py.ir.symbolic import clamped, typical
 from neurun_py.ir.tensor import FLOAT32
 from neurun_py.kernels import budgets
 from neurun_py.kernels.matmul.dots import MatrixTimesVector
@@ -97,7 +97,7 @@ def build_product(nodes: Sequence[Node], context: Context) -> CompiledStep:
         return _dot_products(node, rhs.swapped(), lhs, y, context)
     batches = batches_of(y.shape, [lhs, rhs, y])
     (rows, depth), panels = lhs.shape[-2:], ceil_div(y.shape[-1], TILE_COLUMNS)
-    band = max(LEAST_TILES_IN_A_BAND, budgets.MATMUL_BAND // (4 * typical(depth) * TILE_ROWS)) * TILE_ROWS
+    band = clamped(budgets.MATMUL_BAND // (4 * typical(depth) * TILE_ROWS), LEAST_TILES_IN_A_BAND) * TILE_ROWS
     parts = context.parts(product_seconds(node), batches.count * ceil_div(rows, band) * panels)
     kernel = MatMul(
         lhs=matrix_of(lhs, context.weights.address(lhs.operand)),

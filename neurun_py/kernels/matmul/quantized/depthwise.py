@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from neurun_py.ir.symbolic import divides, is_open, typical
+from neurun_py.ir.symbolic import clamped, divides, is_open, typical
 from neurun_py.kernels.matmul.quantized.offsets import Grid
 from neurun_py.kernels.matmul.quantized.product import QuantizedProduct
 from neurun_py.kernels.matmul.quantized.tiling import QuantizedTiling, Staging, tiled_kernels
@@ -35,7 +35,7 @@ from neurun_py.simd import (
 from neurun_py.simd.integer import Dot
 
 SHAPES = {16: (TileShape(6, 2), TileShape(8, 1)), 32: (TileShape(6, 4), TileShape(8, 2), TileShape(8, 1))}[REGISTERS]
-_LEAST_LONGEST_SEGMENT = 4096  # bytes, enough to repay a turn of the loop over segments
+_LONGEST_SEGMENT = 4096, 1 << 22  # in bytes: enough to repay a turn of the loop over segments, and a limit on padding
 
 
 @parameters
@@ -147,7 +147,7 @@ def _segments(product: QuantizedProduct) -> tuple[FindSegments, list[int]]:
         dilation=dilation,
         width=product.image[1],
         channels=product.channels,
-        longest=max(typical(runs * length) * product.channels, _LEAST_LONGEST_SEGMENT),
+        longest=clamped(typical(runs * length) * product.channels, *_LONGEST_SEGMENT),
     )
     return finder, [word % runs * length + shift for word, shift in zip(words, shifts, strict=True)]
 
