@@ -8,6 +8,7 @@ Plans are cached by a part's index in `Stage.inner`, so the order of the nodes a
 of their inputs. Sets here serve only to test membership.
 """
 
+import contextlib
 import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterable, Mapping, Sequence
@@ -21,7 +22,7 @@ from neurun_py.frontends.model import Binding, Model, Stage
 from neurun_py.frontends.unsupported import Unsupported
 from neurun_py.ir import Constant, Graph, Operand, Source, TensorSpec, TensorType
 from neurun_py.ir.ops import InvalidOperation
-from neurun_py.ir.symbolic import is_open, settled
+from neurun_py.ir.symbolic import deciding, is_open, settled
 from neurun_py.ir.tensor import FLOAT32
 from neurun_py.ir.verifier import type_problem
 
@@ -179,6 +180,19 @@ class Cutter(ABC, Generic[NodeT]):
         self._account_for_nodes()
         return stage
 
+    def _add_deciding(self, node: NodeT) -> Iterable[str]:
+        """A node may be valid only where an open dimension equals another number, which then becomes a guard."""
+        before = dict(self._variables.values)
+        try:
+            return self.add(node)
+        except ModelError as error:
+            if not (self._binding.values or is_open(tuple(self._binding.shapes.values()))):
+                raise
+            self._variables.values = before
+            with deciding(), contextlib.suppress(ModelError):
+                return self.add(node)
+            raise error
+
     def import_nodes(self) -> None:
         late: set[str] = set()  # what no node of this stage can read
         for node in self._part.nodes:
@@ -186,7 +200,7 @@ class Cutter(ABC, Generic[NodeT]):
             if not late or late.isdisjoint(self.needs(node)):
                 before = dict(self._variables.values)
                 try:
-                    late.update(self.add(node))
+                    late.update(self._add_deciding(node))
                     continue
                 except NotKnown:
                     self._variables.values = before

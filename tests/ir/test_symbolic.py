@@ -8,8 +8,22 @@ import numpy as np
 import pytest
 
 from neurun_py.ir.arithmetic import ceil_div, span_of
-from neurun_py.ir.symbolic import Dim, ShapeRange, Tape, Trace, equal, formula, larger, smaller, typical
+from neurun_py.ir.symbolic import (
+    Dim,
+    ShapeRange,
+    Tape,
+    Trace,
+    clamped,
+    equal,
+    formula,
+    from_function,
+    larger,
+    smaller,
+    typical,
+)
 from neurun_py.ir.symbolic.terms import select, truncated
+from neurun_py.simd import Fixed, Kernel, parameters, static
+from neurun_py.simd.block import flatten
 from support.shared import seeds
 
 OPERATIONS = [
@@ -85,10 +99,53 @@ def test_asking_for_an_int_pins_the_dimension():
     assert [ShapeRange(trace).holds({"a": size}) for size in (3, 4)] == [True, False]
 
 
-def test_an_estimate_never_becomes_a_number():
-    _, (a,) = dims(a=3)
-    with pytest.raises(TypeError):
-        float(1 / a)
+@pytest.mark.parametrize(
+    "estimate_of",
+    [
+        lambda a: 1 / a,
+        typical,
+        lambda a: ceil_div(4096, typical(a)) % 7 * 2 + 1,
+        lambda a: typical(a) * a,
+        lambda a: formula(lambda x, y: x + y)(a, typical(a)),
+        lambda a: formula(lambda x: (truncated(x), x))(a * 0.5)[0],
+        lambda a: formula(lambda x: (x, 1))(typical(a))[1],
+    ],
+)
+def test_an_estimate_becomes_a_number_only_by_being_clamped(estimate_of):
+    trace, (a,) = dims(a=3)
+    estimate = estimate_of(a)
+    uses = [int, float, range, np.zeros, Fixed, Tape(trace).slot, lambda x: clamped(1, x)]
+    uses += [lambda x: flatten(Kernel(parts=x), []), lambda x: flatten(Tile(rows=x), [])]
+    uses += [lambda x: Tape(trace).table(from_function(operator.add, (a,), np.int64, x))]
+    for use in uses:
+        with pytest.raises(TypeError):
+            flatten(use(estimate), [])
+    assert 2 <= trace.evaluator({"a": 9})(clamped(estimate, 2, 5) + a) - 9 <= 5
+    assert not trace.guards
+
+
+@parameters
+class Tile:
+    rows: int = static()
+
+
+def test_a_typical_extent_is_never_below_its_bounds():
+    trace, (a, b, c) = dims(a=500, b=7, c=9)
+    extents = [a - 400, c - b]
+    assert all(extent > 1 for extent in extents)
+    assert min(typical(extents)) == 2 and typical(extents[0] * b) >= 1 and typical(extents[0] * extents[1]) >= 1
+    trace.enlarge_typical([extent.terms for extent in extents])
+    assert typical(extents) == [400, 100]
+
+
+def test_a_long_sum_is_one_term_and_keeps_its_value():
+    sizes = {f"n{number}": 2 + number for number in range(200)}
+    trace, terms = dims(**sizes)
+    total = sum(4 * term for term in terms)
+    assert len(total.terms) <= 32 and total % 4 == 0 and total >= 1600 and not trace.guards
+    tape = Tape(trace)
+    slot = tape.slot(total)
+    assert tape.finish().evaluate([3] * 200)[slot] == 2400
 
 
 def test_a_span_is_that_of_a_slice():

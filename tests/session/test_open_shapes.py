@@ -1,46 +1,22 @@
 """Plans that serve a range of shapes."""
 
-import contextlib
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 
 import neurun_py
-from neurun_py import InputError, ModelError
+from neurun_py import InputError
 from neurun_py.session import inside
 from neurun_py.simd import cache
-from support.compare import assert_close, assert_equal, random_pins
-from support.onnx_builder import REFERENCE, OnnxBuilder
+from support.compare import assert_close, assert_equal
+from support.onnx_builder import OnnxBuilder
+from support.open_shapes import check_open_graph
 from support.peers import run_onnxruntime
-from support.random_onnx import open_graph
 from support.shared import resident_bytes, seeds
 
 # Sizes of 0 and 1, and sizes that are equal to each other or to a count of channels by chance.
 SHAPES = [(2, 9, 11), (3, 3, 3), (1, 17, 17), (2, 8, 32), (0, 5, 6), (2, 1, 7), (3, 21, 2), (8, 8, 8), (1, 40, 33)]
-
-
-def check_open_graph(seed, placement, shapes):
-    b, outputs, feed = open_graph(seed)
-    configs = {"mixed": {**random_pins(len(b.nodes), seed), "fallback": True}, "reference": REFERENCE}
-    session = b.load(*outputs, config=configs.get(placement, {"backends": [placement, "reference"]}), threads=2)
-    compared = 0
-    for shape in shapes:
-        given, expected = feed(*shape), None
-        with contextlib.suppress(Exception):  # the graph need not be valid for every shape
-            expected = run_onnxruntime(b.model(*outputs), given)
-        if expected and (min(shape) > 7 or is_defined(session, given)):
-            assert_close(session.run(given), expected, label=str(shape))
-            compared += 1
-    assert compared
-    assert [plan.why_exact for plan in inside(session).plans.plans if plan.why_exact] == []
-
-
-def is_defined(session, feed):
-    """ONNX Runtime makes up a result for a window that is larger than its image, and for the mean of nothing."""
-    with contextlib.suppress(ModelError):
-        results = session.run(feed).values()
-        return feed["x"].size or all(np.isfinite(each).all() for each in results)
 
 
 @pytest.mark.parametrize("seed", seeds(30))

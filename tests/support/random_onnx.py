@@ -147,21 +147,27 @@ _ANY_RANK = (
 )
 
 
-def open_graph(seed, layers=8):
-    """A graph whose batch, height and width are open. Returns the builder, the outputs and a source of new feeds."""
-    b = OnnxBuilder(19, seed)
-    channels = _one_of(b, (1, 3, 8, 17, 32))
+def open_graph(seed, layers=8, margins=(0, 0, 0)):
+    """A graph whose batch, height and width are open. Returns the builder, the outputs and a source of new feeds.
 
-    def feed(batch, height, width):
+    With `margins`, its input is so much larger than a feed's sizes, and is cropped first. Some layers then run padded.
+    """
+    b = OnnxBuilder(19, seed)
+    channels = _one_of(b, (1, 3, 8) if any(margins) else (1, 3, 8, 17, 32))
+
+    def feed(*sizes):
+        batch, height, width = np.add(sizes, margins).tolist()
         return {**b.feed, "x": b.noise(batch, channels, height, width)}
 
     shape = (2, channels, 9, 11)
-    tensors = [(b.input(shape, "x", declared=["batch", channels, "height", "width"]), shape)]
+    x = b.input(feed(2, 9, 11)["x"], "x", declared=["batch", channels, "height", "width"])
+    tensors = [(cropped(b, x, margins) if any(margins) else x, shape)]
     while len(tensors) <= layers:
         x, shape = tensors[-1] if b.rng.random() < 0.7 else _one_of(b, tensors)
         sizes = [len(each) for each in (b.nodes, b.inputs, b.initializers)]
         image_layers = (*_IMAGE[:-1], _scaled_image, _same_convolution) * 2 if len(shape) in (3, 4) else ()
-        y = _one_of(b, (*_ANY_RANK, _by_shape, *image_layers))(b, x, shape, tensors)
+        layer = _one_of(b, (*_ANY_RANK, _by_shape, *image_layers))
+        y = (_padded(layer) if any(margins) and b.rng.random() < 0.3 else layer)(b, x, shape, tensors)
         try:  # a layer that holds a dimension to its present size is dropped
             run_onnxruntime(b.model(y), feed(3, 14, 20))
             result = run_onnxruntime(b.model(y), b.feed)[y]
@@ -175,6 +181,20 @@ def open_graph(seed, layers=8):
             b.feed = {each.name: b.feed[each.name] for each in b.inputs}
     read = {name for node in b.nodes for name in node.input}
     return b, [name for name, _ in tensors[1:] if name not in read], feed
+
+
+def cropped(b, x, margins, axes=(0, 2, 3)):
+    return b.Slice(x, list(margins), [2**63 - 1] * len(axes), list(axes))
+
+
+def _padded(layer):
+    """The layer on a last axis that is longer by more than a typical size, with most of that cropped again."""
+
+    def padded(b, x, shape, _):
+        x, shape = b.Pad(x, [0] * (2 * len(shape) - 1) + [700], mode="edge"), (*shape[:-1], shape[-1] + 700)
+        return b.Slice(layer(b, x, shape, [(x, shape)]), [0], [-340], [-1])
+
+    return padded
 
 
 def _scaled_image(b, x, shape, _):

@@ -134,16 +134,20 @@ def function_body(
     if schema.has_function:
         body = schema.function_body.SerializeToString()
     else:
-        named = substituted(tuple(inputs), str)  # ONNX knows an open dimension by a name
-        types = [helper.make_tensor_type_proto(ELEMENTS[x.dtype], x.shape) if x else TypeProto() for x in named]
-        try:
-            body = schema.get_context_dependent_function_with_opset_version(
-                max(schema.context_dependent_function_opset_versions),
-                node.SerializeToString(),
-                [proto.SerializeToString() for proto in types],
-            )
-        except (shape_inference.InferenceError, checker.ValidationError, defs.SchemaError, RuntimeError) as error:
-            raise InvalidOperation(printable(str(error))) from None
+        # ONNX knows an open dimension by a name, but some definitions need the number.
+        for replace in (str, int):
+            named = substituted(tuple(inputs), replace)
+            types = [helper.make_tensor_type_proto(ELEMENTS[x.dtype], x.shape) if x else TypeProto() for x in named]
+            try:
+                body = schema.get_context_dependent_function_with_opset_version(
+                    max(schema.context_dependent_function_opset_versions),
+                    node.SerializeToString(),
+                    [proto.SerializeToString() for proto in types],
+                )
+            except (shape_inference.InferenceError, checker.ValidationError, defs.SchemaError, RuntimeError) as error:
+                raise InvalidOperation(printable(str(error))) from None
+            if body:
+                break
     if not body:
         raise Unsupported("ONNX does not define it for these inputs and attributes")
     return pb.FunctionProto.FromString(body), {attribute.name: attribute for attribute in node.attribute}

@@ -186,6 +186,11 @@ def product_type(
     return x.with_shape(shape)
 
 
+def pinned(weights: TensorType) -> TensorType:
+    """Kernels pack weights for one shape, so an open dimension of computed ones is kept to its present size."""
+    return weights.with_shape(tuple(map(int, weights.shape)))
+
+
 def require_bias(bias: TensorType, x: TensorType, weights: TensorType, channels: int, channel_axis: int) -> None:
     if bias.shape != (channels,):
         raise InvalidOperation(f"its bias is {bias}, but it has {channels} output channels")

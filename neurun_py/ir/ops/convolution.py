@@ -11,6 +11,7 @@ from neurun_py.ir.ops.base import (
     Spatial,
     family,
     operation,
+    pinned,
     product_type,
     require,
     require_bias,
@@ -37,6 +38,7 @@ class Convolution(Spatial):
         x, weights, bias = inputs
         batch, height, width, depth = self.nhwc(x.shape)
         require(weights.rank == 4 and weights.size, "its weights are not 4-D, or are empty")
+        weights, depth = pinned(weights), int(depth)
         if not depth or not self.takes(weights, depth):
             raise InvalidOperation(f"its weights {weights} do not fit an input of {depth} channels")
         channels = weights.shape[self.channel_axis]

@@ -9,6 +9,7 @@ from neurun_py.ir.ops.base import (
     broadcast,
     family,
     operation,
+    pinned,
     product_type,
     require,
     require_bias,
@@ -30,6 +31,7 @@ class FullyConnected(OrderSensitive):
 
     def infer(self, *inputs: TensorType) -> TensorType:
         x, weights, bias = inputs
+        weights = pinned(weights) if weights.dtype.kind == "f" else weights
         if weights.rank != 2 or x.shape[-1:] != weights.shape[1:]:
             raise InvalidOperation(f"its weights {weights} do not fit its input {x}")
         channels = weights.shape[0]

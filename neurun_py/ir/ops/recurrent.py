@@ -7,7 +7,15 @@ FullyConnected over the whole sequence, which the importer puts in front: its re
 import math
 from typing import ClassVar
 
-from neurun_py.ir.ops.base import InvalidOperation, OrderSensitive, family, operation, require, require_same_dtype
+from neurun_py.ir.ops.base import (
+    InvalidOperation,
+    OrderSensitive,
+    family,
+    operation,
+    pinned,
+    require,
+    require_same_dtype,
+)
 from neurun_py.ir.ops.unary import Sigmoid, Tanh, Unary
 from neurun_py.ir.tensor import INT32, Shape, TensorType
 
@@ -43,7 +51,7 @@ class Recurrent(OrderSensitive):
 
     def infer(self, *given: TensorType) -> list[TensorType]:
         inputs = given[: len(given) - self.ragged]
-        gates, _, hidden = inputs[:3]
+        gates, _, hidden = inputs[0], pinned(inputs[1]), inputs[2]
         require_same_dtype(*inputs)
         require(gates.dtype.kind == "f", "it needs floats")
         require(gates.rank == 3 and hidden.rank == 2, "its input is not 3-D, or its state is not 2-D")

@@ -1,5 +1,7 @@
 """Each quantised rule in one plan for open sizes, against the definitions at each size."""
 
+import itertools
+
 import numpy as np
 import pytest
 
@@ -10,6 +12,7 @@ from neurun_py.session.classes import Symbols, sizes_at
 from neurun_py.simd import LANES
 from support.compare import FAST_BACKENDS, assert_equal
 from support.ir_graphs import feed_for, interpret
+from support.open_shapes import with_typical_sizes
 from support.quantized_graphs import BYTE_TYPES, QuantizedNet
 from support.shared import seeds
 from support.shared_kernels import guarded_program
@@ -93,12 +96,16 @@ def graph_of(layers, seed, sizes):
     return net.done(*[y for node in net.graph.nodes for y in node.outputs if not y.consumers])
 
 
-def check_open(layers, seed, backend):
+def check_open(layers, seed, backend, margins=(0, 0, 0)):
+    """The graph's sizes are open ones less the `margins`."""
+
     def placeholder(sizes):
-        return {"x": np.empty(sizes, np.uint8)}
+        return {"x": np.broadcast_to(np.uint8(0), np.add(sizes, margins))}
 
     symbols = Symbols({"x": TensorSpec("x", ("b", "h", "w"), np.dtype(np.uint8))}, placeholder(SIZES[0]), exact=False)
-    graph = graph_of(layers, seed, symbols.binding.shapes["x"])
+    graph = graph_of(
+        layers, seed, [size - less for size, less in zip(symbols.binding.shapes["x"], margins, strict=True)]
+    )
     graph.trace = symbols.trace
     graph.settle()
     program = guarded_program(graph, backend)
@@ -121,6 +128,20 @@ def test_images(layers, backend):
 def test_the_rest(layers):
     for seed in seeds(3 if layers is matrices else 1):
         check_open(layers, seed, "cpu")
+
+
+@pytest.mark.parametrize("typical_sizes", ["usual", "absurd"])
+@pytest.mark.parametrize(
+    ("layers", "backend"),
+    [
+        *itertools.product([convolution, residual, pooling, resize], FAST_BACKENDS),
+        *itertools.product([matrices, along_axes, broadcasts, dynamic_quantization], ["cpu"]),
+    ],
+)
+def test_crops_beyond_the_typical_sizes(layers, backend, typical_sizes):
+    for seed in seeds(1):
+        with with_typical_sizes(typical_sizes, seed):
+            check_open(layers, seed, backend, margins=(30, 400, 700))
 
 
 def test_winograd(monkeypatch):

@@ -8,6 +8,7 @@ from neurun_py.frontends.onnx.builder import Builder
 from neurun_py.frontends.onnx.converters.matrix import multiply
 from neurun_py.frontends.onnx.converters.registry import converts
 from neurun_py.ir import Operand, ops
+from neurun_py.ir.arithmetic import Span
 from neurun_py.ir.ops import require
 
 # A letter, or for an axis under the ellipsis its negative position there.
@@ -60,7 +61,7 @@ def _diagonal(node: Builder, term: Term) -> Term:
         x = node.transpose(x, (*rest, *pair))
         extent = x.shape[-1]
         require(x.shape[-2] == extent, "it takes the diagonal of axes that differ in size")
-        x = node.slice(node.reshape(x, (*x.shape[:-2], extent**2)), {len(rest): range(0, extent**2, extent + 1)})
+        x = node.slice(node.reshape(x, (*x.shape[:-2], extent * extent)), {len(rest): Span(0, extent, extent + 1)})
         labels = [*(labels[axis] for axis in rest), repeated[0]]
     return x, labels
 
