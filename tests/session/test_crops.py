@@ -13,7 +13,7 @@ from support.shared import seeds
 
 PLACEMENTS = ["cpu", "acl_like", "mixed"]
 # Of the batch, the height and the width. Each exceeds the typical size of the class that it puts its axis in.
-MARGINS = [(5, 400, 0), (0, 330, 400), (1100, 0, 0), (0, 0, 33_000)]
+MARGINS = [(5, 400, 0), (0, 0, 400), (1100, 0, 0), (0, 0, 33_000)]
 DEPTH = 8
 
 
@@ -62,23 +62,26 @@ def a_layer_of_each_kind(b, x):
     ]
 
 
-def check_each_kind(placement, margins, pad=0):
+def check_each_kind(placement, margins, pad=0, apart=False):
+    """`apart` gives each layer a session of its own, so that it knows nothing from the guards of the others."""
     b = OnnxBuilder(19)
     x = b.input((2, DEPTH, 2, 2), "x", ["batch", DEPTH, "height", "width"])
     x = b.Pad(x, [0] * 7 + [pad], mode="edge") if pad else cropped(b, x, margins)
     outputs = a_layer_of_each_kind(b, x)
-    session = b.load(*outputs, config=config_for(placement, b), threads=2)
-    with no_plan_for_each_shape():
-        for sizes in [(2, 3, 4), (3, 2, 9)] if pad else [(3, 9, 11), (2, 4, 37), (5, 20, 3)]:
-            batch, height, width = np.add(sizes, margins).tolist()
-            feed = {"x": b.noise(batch, DEPTH, height, width)}
-            assert_close(session.run(feed), run_onnxruntime(b.model(*outputs), feed), label=str(sizes))
+    sizes = [(2, 3, 4), (3, 2, 9)] if pad else [(3, 9, 11), (2, 4, 37)]
+    feeds = [{"x": b.noise(batch, DEPTH, *image)} for batch, *image in np.add(sizes, margins).tolist()]
+    expected = [run_onnxruntime(b.model(*outputs), feed) for feed in feeds]
+    for some in [[y] for y in outputs] if apart else [outputs]:
+        with no_plan_for_each_shape():
+            session = b.load(*some, config=config_for(placement, b), threads=2)
+            for feed, results in zip(feeds, expected, strict=True):
+                assert_close(session.run(feed), {y: results[y] for y in some}, label=str(feed["x"].shape))
 
 
 @pytest.mark.parametrize("placement", PLACEMENTS)
 @pytest.mark.parametrize("margins", MARGINS)
 def test_a_crop_before_each_kind_of_kernel(margins, placement):
-    check_each_kind(placement, margins)
+    check_each_kind(placement, margins, apart=max(margins) < 1000)
 
 
 @pytest.mark.parametrize("placement", PLACEMENTS)

@@ -5,11 +5,15 @@ answered for the shapes that the plan is being built for, and leaves a guard in 
 range. Asking for a real int, as `range(dim)` does, pins the dimension. So code that knows nothing of open dimensions
 is still right, and only narrows the range. These keep it wide:
 
-    typical(x)          a plain number, for a choice that is right whichever way it goes
     smaller, larger     `min` and `max` without a guard
     least, divides      what is known to hold over the whole range, without a guard
     @formula            a function without branches, in the operations of `terms`, which each binding evaluates
     from_function       a table whose elements are such a function of their indices
+    typical(x)          an estimate, for a choice that is right whichever way it goes
+    clamped             an estimate as an int, where any within some bounds is right
+
+A `Tape` turns all of these into `executable.formulas`, which are plain data. A float times a `Dim` is an estimate too,
+and no estimate converts to a number: see `estimates`.
 
 `a == b` says whether the two are equal over the whole range, so what follows `!=` must hold for equal values too.
 Only 0, 1 and -1 are told apart by a guard. `equal(a, b)` always is.
