@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from neurun_py.errors import InputError
 from neurun_py.frontends.elements import element, has_formula
 from neurun_py.frontends.model import ValueNeeded
 from neurun_py.frontends.unsupported import Unsupported
@@ -80,7 +81,11 @@ class KnownValues:
         node = Node(op, tuple(inputs), tuple(Operand(0, "", result) for result in types))
         if not _can_follow(node):
             return None
-        return [self.operand(values, t.dtype, sources) for values, t in zip(self._results(node), types, strict=True)]
+        try:
+            results = self._results(node)
+        except InputError:  # such as a division by zero, which the run that reaches the node raises
+            return None
+        return [self.operand(values, t.dtype, sources) for values, t in zip(results, types, strict=True)]
 
     def _derivation(self, x: Operand) -> tuple[set[Node], list[Operand]]:
         """The nodes and the inputs that give a value."""

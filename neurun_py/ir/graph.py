@@ -4,6 +4,7 @@ import heapq
 import itertools
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
@@ -228,8 +229,8 @@ class Graph:
         for operand in operands:
             operand.type = operand.type.with_shape(settled(operand.shape))
         if self.trace:
-            extents = [extent.terms for operand in operands for extent in operand.shape if isinstance(extent, Dim)]
-            self.trace.enlarge_typical(dict.fromkeys(extents))
+            extents: list[Any] = [extent for operand in operands for extent in operand.shape]
+            self.trace.enlarge_typical(dict.fromkeys([each.terms for each in extents if isinstance(each, Dim)]))
 
     def _sorted(self) -> list[Node]:
         waiting = {node: len({o.producer for o in node.inputs if o.producer}) for node in self._nodes}

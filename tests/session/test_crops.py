@@ -13,7 +13,7 @@ from support.shared import seeds
 
 PLACEMENTS = ["cpu", "acl_like", "mixed"]
 # Of the batch, the height and the width. Each exceeds the typical size of the class that it puts its axis in.
-MARGINS = [(5, 400, 0), (0, 0, 400), (1100, 0, 0), (0, 0, 33_000)]
+MARGINS = [(5, 0, 0), (0, 400, 330), (1100, 0, 0), (0, 0, 33_000)]
 DEPTH = 8
 
 
@@ -31,7 +31,7 @@ def a_layer_of_each_kind(b, x):
     stored, scale, zero = b.DynamicQuantizeLinear(rows, outputs=3)
     return [
         last,
-        b.Transpose(x, perm=[3, 1, 0, 2]),
+        b.Transpose(x, perm=[3, 0, 1, 2]),
         b.Conv(x, b.noise(20, DEPTH, 1, 1)),
         b.Conv(x, b.noise(2, DEPTH, 3, 2), strides=[2, 1], **pads),
         b.Conv(b.Conv(x, b.noise(32, DEPTH, 1, 1)), b.noise(32, 32, 3, 3) / 16, **pads),
@@ -81,7 +81,7 @@ def check_each_kind(placement, margins, pad=0, apart=False):
 @pytest.mark.parametrize("placement", PLACEMENTS)
 @pytest.mark.parametrize("margins", MARGINS)
 def test_a_crop_before_each_kind_of_kernel(margins, placement):
-    check_each_kind(placement, margins, apart=max(margins) < 1000)
+    check_each_kind(placement, margins, apart=margins == MARGINS[0])
 
 
 @pytest.mark.parametrize("placement", PLACEMENTS)
@@ -93,7 +93,7 @@ def test_a_pad_before_each_kind_of_kernel(placement):
 @pytest.mark.parametrize("seed", seeds(2))
 def test_each_kind_of_kernel_under_absurd_typical_sizes(seed, placement):
     with with_typical_sizes("absurd", seed):
-        check_each_kind(placement, MARGINS[0])
+        check_each_kind(placement, (5, 400, 0))
 
 
 @pytest.mark.parametrize("typical_sizes", ["usual", "absurd"])

@@ -16,6 +16,8 @@ from neurun_py.ir.symbolic.trace import Symbolic
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
+_LARGEST = 2.0**62
+
 
 def formula(function: Function, cached: bool = False) -> Function:
     """Let a function of numbers take open ones too, with no guard. It gives a number, or a tuple of numbers.
@@ -45,13 +47,15 @@ def clamped(estimate: Any, low: int, *highs: int) -> int:
 
     The result is open if the estimate or a bound is. Where the bounds cross, it is `low`.
     """
-    if any(type(bound) in (Estimate, Typical) for bound in (low, *highs)):
+    if type(estimate) in (int, float) and type(low) is int and not highs and low <= estimate <= _LARGEST:
+        return int(estimate)  # the passes and the placement ask this for each operand
+    if not {Estimate, Typical}.isdisjoint(map(type, (low, *highs))):
         raise TypeError("an estimate is no bound")
     return _of_kind(_applied(_CLAMPED, (estimate, low, *highs)), is_estimate=False)
 
 
 def _clamped(estimate: Any, low: int, *highs: int) -> Any:
-    whole = truncated(extreme("min", extreme("max", low, estimate), 2.0**62))  # `low` for NaN
+    whole = truncated(extreme("min", extreme("max", low, estimate), _LARGEST))  # `low` for NaN
     for high in highs:
         whole = extreme("min", whole, high)
     return extreme("max", whole, low)

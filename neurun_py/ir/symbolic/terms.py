@@ -13,6 +13,8 @@ import numpy as np
 
 from neurun_py.executable.formulas import FLOAT, OPCODES, OPERATIONS
 
+_PLAIN = int, float
+
 
 class Formula(NamedTuple):
     """A function that a tape can record, by calling it on terms."""
@@ -182,6 +184,9 @@ def select(condition: Any, chosen: Any, otherwise: Any) -> Any:
 
 def extreme(name: str, a: Any, b: Any) -> Any:
     """The "min" or the "max". Where floats have no order, it is `a`."""
+    if type(a) in _PLAIN and type(b) in _PLAIN:
+        result = min(a, b) if name == "min" else max(a, b)
+        return result if type(a) is type(b) else float(result)
     return _apply(f"float_{name}" if _is_float(a) or _is_float(b) else name, a, b)
 
 
