@@ -133,7 +133,10 @@ class Dim(Symbolic):
     @property
     def typical(self) -> Typical:
         """At least 1, since it stands for an extent or a count."""
-        return Typical(max(self.trace.typical_of(self.terms), 1))
+        key, results = ("typical", self.terms), self.trace.results
+        if key not in results:
+            results[key] = Typical(max(self.trace.typical_of(self.terms), 1))
+        return results[key]
 
     __add__ = __radd__ = _arithmetic(lambda _, p, q: polynomial.add(p, q), operator.add)
     __mul__ = __rmul__ = _arithmetic(lambda _, p, q: polynomial.multiply(p, q), operator.mul)

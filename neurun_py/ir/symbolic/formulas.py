@@ -70,7 +70,7 @@ _CLAMPED, _ITEM = Formula.of(_clamped), Formula.of(_item)
 
 def _applied(recorded: Formula, arguments: tuple[Any, ...]) -> Any:
     """The plain result, or else its variable."""
-    arguments = tuple(map(unwrapped, settled(arguments)))
+    arguments = tuple([dim_of(x.trace, x.terms) if type(x) is Dim else unwrapped(x) for x in arguments])
     for argument in arguments:
         if isinstance(argument, Symbolic):
             return Symbolic(argument.trace, argument.trace.apply(recorded, arguments))

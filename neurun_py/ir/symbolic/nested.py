@@ -5,11 +5,12 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from neurun_py.ir.symbolic.dim import Dim, dim_of
+from neurun_py.ir.symbolic.estimates import Typical
 from neurun_py.ir.symbolic.trace import Symbolic
 
 Value = TypeVar("Value")
 
-_PLAIN = frozenset({int, float, bool, str, type(None)})
+_PLAIN = frozenset({int, float, bool, str, range, type(None), Typical})
 
 
 def substituted(value: Value, replace: Callable[[Any], Any]) -> Value:

@@ -118,10 +118,15 @@ class Tape:
         return Formulas(np.array(self._initial, INT), _as_code(self._code))
 
     def record(self, name: str, arguments: Sequence[Any]) -> Term:
+        slots = []
         for argument in arguments:
-            if type(argument) is Term and argument.recorder is not self:  # it depends on a table's indices
+            if type(argument) is not Term:
+                slots.append(self.slot(argument))
+            elif argument.recorder is self:
+                slots.append(argument.source)
+            else:  # it depends on a table's indices
                 return argument.recorder.record(name, arguments)
-        return Term(self, self.apply(name, *map(self.slot, arguments)), OPERATIONS[OPCODES[name]].gives is FLOAT)
+        return Term(self, self.apply(name, *slots), OPERATIONS[OPCODES[name]].gives is FLOAT)
 
     def slot_of_terms(self, terms: Polynomial) -> int:
         if terms not in self._slots:

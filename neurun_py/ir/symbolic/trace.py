@@ -153,6 +153,7 @@ class Trace:
     def _set_typical(self, number: int, size: int) -> None:
         self._typical_inputs[number] = size
         self._typicals = dict(self._typical_inputs)
+        self.results.clear()
 
     def _at_typical(self, terms: Polynomial) -> Any:
         for number in self.needed(terms, self._typicals):
