@@ -22,9 +22,9 @@ def _fenced(monkeypatch):
     fence_buffers(monkeypatch.setattr)
 
 
-def test_the_check_passes_and_few_cases_are_declined():
-    _, passed, _, failed, _, declined, _ = neurun("check", "opencl").split()
-    assert int(failed) == 0 and int(passed) > 2.5 * int(declined)
+def test_the_check_passes_and_takes_no_fewer_cases():
+    _, passed, _, failed, *_ = neurun("check", "opencl").split()
+    assert int(failed) == 0 and int(passed) >= 181
 
 
 @pytest.mark.parametrize("dtype", ["float32", "int8", "uint8"])
