@@ -124,7 +124,7 @@ def stream(arguments: argparse.Namespace) -> Iterator[Row]:
             session = neurun_py.load(request.decoders[0], threads=threads)
             each = session.stream()
             each.run([request.prompt]), each.run([request.prompt[:1]])
-            nbytes = sum(array.nbytes for array in inside(session).plans.weights._arrays.values())
+            nbytes = sum(array.nbytes for array in inside(session).catalog.compiler.weights._arrays.values())
             read = memory_reader(nbytes, threads)
             for _ in range(arguments.rounds):
                 each.reset()

@@ -29,7 +29,7 @@ def measure(case: Case, config: neurun_py.Config, rounds: int) -> tuple[float, f
     }
     jobs = {name: functools.partial(session.run, feed) for name, session in sessions.items()}
     ours, cpu = runtimes.interleaved(jobs, rounds, PAUSE_SECONDS).values()
-    plan = inside(sessions["opencl"]).plans.plans[-1].program.plan
+    plan = inside(sessions["opencl"]).plans.plans[-1].compiled.get().program.plan
     held, needed = pool_of(sessions["opencl"]).held_bytes, needed_bytes(plan)
     times = f"{1e3 * ours:.3g} | {1e3 * cpu:.3g} | {ours / cpu:.2f}"
     print(f"| {case.name} | {times} | {held / 2**20:.2f} | {held / needed:.2f} |", flush=True)

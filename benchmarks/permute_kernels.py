@@ -13,10 +13,11 @@ from collections.abc import Callable
 
 import numpy as np
 
+from neurun_py.compiler.linking import link
 from neurun_py.compiler.program import build_program
 from neurun_py.ir import Graph, Permutation, Shape, TensorType, ops
 from neurun_py.ir.layout import NCHW_TO_NHWC, NHWC_TO_NCHW, permute
-from neurun_py.runtime.executor import Workspace
+from neurun_py.runtime.executor import Executor
 
 KILOBYTES = (64, 256, 1024, 4096)
 CHANNELS = (3, 4, 5, 8, 12, 16, 24, 32, 50, 64, 96, 128, 256)
@@ -33,8 +34,10 @@ def ratio_to_copy(shape: Shape, permutation: Permutation, dtype: np.dtype, turns
     graph = Graph()
     x = graph.add_input("x", TensorType(shape, dtype))
     graph.set_output("y", graph.add(ops.Transpose(permutation=permutation), [x]).output)
-    space = Workspace(build_program(graph, {"backends": ["cpu"], "threads": 1}).executor.linked)
-    (_, source), (_, target) = space.fed[0], space.outputs[0]
+    plan = build_program(graph, {"backends": ["cpu"], "threads": 1}).plan
+    executable = link(plan, all_in_arena=True)
+    _, space = Executor(executable, "permute", 1).bound({}, [])
+    source, target = space.view(executable.inputs["x"]), space.view(executable.outputs[0])
     source[...] = np.random.default_rng(0).integers(0, 100, shape)
     repeats = max(2, BYTES_IN_A_TURN // source.nbytes)
 

@@ -1,4 +1,4 @@
-"""The contract between the runtime and a backend: what a backend is asked, what it is given and what it returns."""
+"""The contract between the compiler and a backend: what a backend is asked, what it is given and what it returns."""
 
 import copy
 import os
@@ -11,10 +11,11 @@ from typing import Any, ClassVar, Literal
 
 import numpy as np
 
+from neurun_py.cache.snapshots import release_pages
+from neurun_py.executable.arrays import aligned, aligned_whole
 from neurun_py.ir import HOST, Graph, Layout, Node, Operand, Permutation, TensorType
-from neurun_py.ir.mapped import release_pages
 from neurun_py.simd import slabs
-from neurun_py.simd.kernel import Buffer, Kernel, aligned, is_from_aligned
+from neurun_py.simd.kernel import Buffer, Kernel
 
 
 @dataclass(frozen=True)
@@ -101,7 +102,9 @@ class _Upload:
 class WeightStore:
     """Arrays derived from constants, kept for as long as a plan holds on to them."""
 
-    def __init__(self) -> None:
+    def __init__(self, stored: Callable[[np.ndarray], np.ndarray | None] = lambda array: None) -> None:
+        """`stored` gives an equal array from the cache, if there is one, which processes then share."""
+        self._stored = stored
         self._arrays: weakref.WeakValueDictionary[Hashable, np.ndarray] = weakref.WeakValueDictionary()
         self._uploads: weakref.WeakValueDictionary[Hashable, _Upload] = weakref.WeakValueDictionary()
         self._held: set[_Upload] = set()
@@ -120,9 +123,12 @@ class WeightStore:
         array = self._arrays.get(key)
         if array is None:
             array = np.asarray(pack(*[operand.data for operand in constants]))
+            if (stored := self._stored(array)) is not None:
+                array = stored
             # A large array that was packed into its place is not copied, which would double its memory for a moment.
-            is_in_place = is_from_aligned(array) and array.nbytes >= slabs.MOST_BYTES
-            array = self._arrays[key] = array if is_in_place else aligned(array, self._slabs.allocate)
+            elif aligned_whole(array) is not array or array.nbytes < slabs.MOST_BYTES:
+                array = aligned(array, self._slabs.allocate)
+            self._arrays[key] = array
             if array.nbytes >= 1 << 18:
                 release_pages()
         return array

@@ -1,4 +1,4 @@
-"""Every error that a user can cause."""
+"""Every error that a user can cause, and the way to warn."""
 
 
 class NeurunError(Exception):
@@ -23,6 +23,18 @@ class InputError(NeurunError):
 
 class BackendError(NeurunError):
     """A backend could not be loaded, or failed while it worked."""
+
+
+class UnfitInputError(InputError, ModelError):
+    """The model is not valid for the shapes or values that the caller chose. Either of the two may be at fault."""
+
+    shapes: object = None  # from the compiler: the range of those for which it fails alike
+
+
+def warn(message: str, logger: str = "neurun_py") -> None:
+    import logging  # a tenth of the time to a first result, which most processes can spare
+
+    logging.getLogger(logger).warning("%s", message)
 
 
 def printable(text: str) -> str:

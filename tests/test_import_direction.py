@@ -2,6 +2,7 @@
 
 import ast
 import graphlib
+import sys
 from pathlib import Path
 
 import pytest
@@ -14,9 +15,9 @@ MODULES = {path.relative_to(ROOT).with_suffix("").parts: path for path in sorted
 
 # From the bottom up.
 LAYERS = (
-    "errors", "interrupts", "executable", "ir", "semantics", "config", "passes", "tosa", "frontends", "simd",
-    "contract", "kernels", "backends", "lowering", "runtime", "compiler", "dump", "conformance", "tuning", "session",
-    "__init__", "compat", "onnx_backend", "cli", "__main__",
+    "errors", "executable", "runtime", "interrupts", "building", "cache", "ir", "semantics", "config", "files",
+    "passes", "tosa", "frontends", "simd", "contract", "kernels", "backends", "lowering", "compiler", "dump",
+    "conformance", "tuning", "session", "shipping", "__init__", "compat", "onnx_backend", "cli", "__main__",
 )  # fmt: skip
 LAYER_OF = {name: number for number, name in enumerate(LAYERS)}
 # Graphs know nothing of machine code, and kernels nothing of files and rewrites.
@@ -71,6 +72,21 @@ def test_imports_point_downward(imports):
     assert faults == []
 
 
+def packages_in(source):
+    for node in ast.walk(ast.parse(source)):
+        if isinstance(node, ast.Import | ast.ImportFrom):
+            names = [node.module] if isinstance(node, ast.ImportFrom) else [alias.name for alias in node.names]
+            yield from (name.partition(".")[0] for name in names)
+
+
+def test_the_runtime_needs_only_numpy():
+    """The order of the layers leaves it no package of ours but `errors` and `executable`."""
+    assert LAYERS[:3] == ("errors", "executable", "runtime")
+    sources = [path.read_bytes() for module, path in MODULES.items() if module[0] in LAYERS[:3]]
+    used = {package for source in sources for package in packages_in(source)}
+    assert used - sys.stdlib_module_names == {"neurun_py", "numpy"}
+
+
 def circle_in(imports):
     sorter = graphlib.TopologicalSorter()
     for importer, imported in imports:
@@ -101,7 +117,8 @@ def test_a_circle_is_noticed(imports, source):
         ("ir.graph", "from ..passes import engine"),
         ("passes.engine", "import neurun_py.kernels.rule"),
         ("backends.cpu.rules", "from neurun_py.backends import acl_like"),
-        ("runtime.plan", "from neurun_py.backends.cpu import CpuBackend"),
+        ("compiler.plan", "from neurun_py.backends.cpu import CpuBackend"),
+        ("runtime.executor", "from neurun_py.ir import Graph"),
     ],
 )
 def test_a_wrong_import_is_noticed(module, source):

@@ -10,10 +10,11 @@ import numpy as np
 from neurun_py.cli import console, files, inputs, options
 from neurun_py.compiler.program import Program
 from neurun_py.dump import facts
-from neurun_py.dump.description import VERSION, describe_step
+from neurun_py.dump.description import describe_step
 from neurun_py.dump.diagram import shortened
 from neurun_py.dump.trace import trace
 from neurun_py.errors import printable
+from neurun_py.executable.records import JSON_VERSION
 from neurun_py.session import inside, visits
 from neurun_py.tuning import timing
 
@@ -36,7 +37,7 @@ def execute(arguments: argparse.Namespace) -> int:
     (times,) = timing.interleaved([lambda: session.run(feed)], arguments.seconds, arguments.runs)
     least, median, ninetieth = np.percentile(times, (0, 50, 90)).tolist()
     threads = program.plan.threads
-    report: dict[str, Any] = {"version": VERSION, "runs": len(times), "threads": threads}
+    report: dict[str, Any] = {"version": JSON_VERSION, "runs": len(times), "threads": threads}
     report |= {"median": median, "min": least, "p90": ninetieth}
     counts = f"{facts.counted(len(times), 'run')}, {facts.counted(threads, 'thread')}"
     lines = [

@@ -7,7 +7,7 @@ from neurun_py.cli import console, inputs, options
 from neurun_py.config import Config
 from neurun_py.conformance.divergence import compare
 from neurun_py.errors import ConfigError, printable
-from neurun_py.session import inside
+from neurun_py.session import config_of, inside
 from neurun_py.session.visits import visits
 
 # What a placement is held against where no second one is given: every operation as the file has it, in numpy.
@@ -34,7 +34,7 @@ def execute(arguments: argparse.Namespace) -> int:
     feed = inputs.one_feed(arguments, session)
     stages = [(each.imported, each.feed) for each in visits(inside(session).plans, feed, last_too=True)]
     results = [each.run(feed) for each in sessions]
-    found = compare(stages, results, [inside(s).config for s in sessions], arguments.tolerance)
+    found = compare(stages, results, [config_of(s) for s in sessions], arguments.tolerance)
     lines = [f"{names[0]} against {names[1]}"]
     lines += [f'output "{printable(name)}": {problem or "agrees"}' for name, problem in found.outputs.items()]
     differs = any(found.outputs.values())

@@ -42,12 +42,13 @@ def execute(arguments: argparse.Namespace) -> int:
     def html() -> str:
         if arguments.profile:
             return page.render(*visits.profile(ran, functools.partial(timing.profile, seconds=PROFILE_SECONDS)))
-        return page.render(report.as_one_program(loaded.sections()))
+        return page.render(visits.as_one_program(loaded.sections()))
 
+    explained = functools.partial(loaded.catalog.explained, with_passes=arguments.verbose)
     renderers = {
-        "lir": lambda: report.lir(loaded.sections(), arguments.verbose or arguments.explain, arguments.verbose),
+        "lir": lambda: report.lir(loaded.sections(), explained if arguments.verbose or arguments.explain else None),
         "json": lambda: json.dumps(session.describe(), indent=1),
-        "dot": lambda: dot.render(report.as_one_program(loaded.sections())),
+        "dot": lambda: dot.render(visits.as_one_program(loaded.sections())),
         "html": html,
     }
     files.write_text(arguments.output, renderers[form]())

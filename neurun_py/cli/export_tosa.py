@@ -21,10 +21,10 @@ def execute(arguments: argparse.Namespace) -> int:
     session = options.open_session(arguments, Config(backends=["tosa_ref"], origin="export-tosa"))
     loaded = inside(session)
     if not loaded.is_bound:
-        raise InputError(f"{loaded.model.origin}: open dimensions of its inputs decide its plan; give --shape")
-    if not (loaded.plans.latest and loaded.plans.latest.plan.stage.is_whole):
+        raise InputError(f"{loaded.origin}: open dimensions of its inputs decide its plan; give --shape")
+    if not ((chosen := loaded.sections()[0].chosen) and chosen.plan.is_whole and not chosen.plan.by_value):
         cause = "a shape, a branch or a loop in it depends on data, which a TOSA export cannot hold"
-        raise UnsupportedError(f"{loaded.model.origin}: {cause}; --outputs cuts the model before that")
+        raise UnsupportedError(f"{loaded.origin}: {cause}; --outputs cuts the model before that")
     data = export(loaded.current().lowered.graph)
     with files.replacing(arguments.output) as stream:
         stream.write(data)

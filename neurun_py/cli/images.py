@@ -11,7 +11,7 @@ import numpy as np
 
 from neurun_py.errors import InputError, printable
 from neurun_py.executable import limits
-from neurun_py.ir import TensorSpec
+from neurun_py.executable.specs import TensorSpec
 
 if TYPE_CHECKING:
     from PIL.Image import Image

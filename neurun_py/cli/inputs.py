@@ -15,7 +15,7 @@ from neurun_py.cli.files import check_target, located
 from neurun_py.cli.options import at_least
 from neurun_py.errors import InputError, printable
 from neurun_py.executable import limits
-from neurun_py.ir import Shape, TensorSpec
+from neurun_py.executable.specs import Shape, TensorSpec
 from neurun_py.session import Session, inside
 
 logger = logging.getLogger("neurun_py")

@@ -9,7 +9,7 @@ import numpy as np
 
 from neurun_py.cli import console, labels
 from neurun_py.errors import InputError, printable
-from neurun_py.ir import TensorSpec
+from neurun_py.executable.specs import TensorSpec
 
 SHOWN_IN_FULL = 8
 Summary = dict[str, Any]

@@ -10,10 +10,10 @@ from pathlib import Path
 import numpy as np
 
 from neurun_py.cli import ERROR, console, files, inputs, labels, options, results
-from neurun_py.dump.description import VERSION
 from neurun_py.errors import ConfigError, InputError, printable
-from neurun_py.ir import ops
+from neurun_py.executable.records import JSON_VERSION
 from neurun_py.session import Session, inside
+from neurun_py.session.report import report_of
 
 logger = logging.getLogger("neurun_py")
 
@@ -45,7 +45,7 @@ def execute(arguments: argparse.Namespace) -> int:
     if not arguments.input and arguments.seed is None and session.inputs:
         logger.info("there is no --input, so the inputs are random, from seed 0")
     summary = runner.run(given.only(), given.files[0] if given.files else None, arguments.output)
-    console.result(json.dumps({"version": VERSION, **summary}) if arguments.json else results.as_text(summary))
+    console.result(json.dumps({"version": JSON_VERSION, **summary}) if arguments.json else results.as_text(summary))
     return 0
 
 
@@ -72,15 +72,8 @@ class _Runner:
 
     def _detector(self, feed: Mapping[str, np.ndarray]) -> list[str]:
         """The outputs that are a detector's boxes, classes, scores and count, in that order."""
-        names = {}
-        for name, operand in inside(self._session).program_for(feed).lowered.graph.outputs.items():
-            while operand.producer and isinstance(operand.producer.op, ops.Permute):
-                (operand,) = operand.producer.inputs
-            names[operand] = name
-        for node in (operand.producer for operand in names):
-            if node and isinstance(node.op, ops.DetectionPostProcess) and set(node.outputs) <= set(names):
-                return [names[operand] for operand in node.outputs]
-        return []
+        loaded = inside(self._session)
+        return list(report_of(loaded.plans.choose(loaded.checked(feed))).detections)
 
 
 def _check_single_target(target: Path, session: Session, sources: Sequence[Path]) -> None:
@@ -109,7 +102,9 @@ def _run_many(runner: _Runner, given: inputs.Inputs, arguments: argparse.Namespa
             failures += 1
         else:
             line = f"{printable(str(path))}\t{results.as_line(summary)}"
-            console.result(json.dumps({"version": VERSION, "input": str(path), **summary}) if arguments.json else line)
+            console.result(
+                json.dumps({"version": JSON_VERSION, "input": str(path), **summary}) if arguments.json else line
+            )
         progress.advance()
     if failures:
         console.error(f"{failures} of {len(waiting)} inputs failed")

@@ -10,7 +10,7 @@ from neurun_py.config import model_digest
 from neurun_py.config.writing import as_yaml
 from neurun_py.dump import facts
 from neurun_py.errors import printable
-from neurun_py.session import inside
+from neurun_py.session import config_of, inside
 from neurun_py.session.visits import visits
 
 logger = logging.getLogger("neurun_py")
@@ -33,7 +33,7 @@ def execute(arguments: argparse.Namespace) -> int:
     session = options.open_session(arguments, config)
     feed = inputs.one_feed(arguments, session, arguments.output)
     stages = [tuning.Workload(each.imported, each.feed, each.count) for each in visits(inside(session).plans, feed)]
-    tuned = tuning.tune(stages, inside(session).config, arguments.seconds)
+    tuned = tuning.tune(stages, config_of(session), arguments.seconds)
 
     winner = tuned.winner
     rows = [[printable(c.title), facts.duration(c.seconds), "<- chosen" * (c is winner)] for c in tuned.contenders]

@@ -1,4 +1,4 @@
-"""`neurun warmup`: fill the kernel cache, so that a later process, as in a container, starts at once."""
+"""`neurun warmup`: fill the cache, so that a later process, as in a container, starts at once."""
 
 import argparse
 import time
@@ -8,11 +8,13 @@ from dataclasses import replace
 import numpy as np
 
 from neurun_py.cli import console, files, inputs, options
+from neurun_py.compat.interpreter import Interpreter
+from neurun_py.compat.onnx_loading import inferred_outputs
 from neurun_py.errors import printable
 from neurun_py.ir import Shape
-from neurun_py.runtime.resident import compile_copies
-from neurun_py.session import Session, chain, inside
-from neurun_py.session.feed import checked_shapes
+from neurun_py.runtime import chain
+from neurun_py.session import Session, inside
+from neurun_py.session.loaded import LoadedModel
 from neurun_py.session.warming import Ranges, at_end, compile_ranges
 
 
@@ -39,12 +41,14 @@ def execute(arguments: argparse.Namespace) -> int:
 def _warm_ranges(arguments: argparse.Namespace, ranges: Ranges) -> None:
     session = options.open_session(argparse.Namespace(**{**vars(arguments), "shape": []}))
     loaded = inside(session)
-    checked_shapes(loaded.model, at_end(ranges, "last"))
-    given = _inputs(arguments, session, checked_shapes(loaded.model, at_end(ranges, "first")))
+    loaded.checker.shapes(at_end(ranges, "last"))
+    given = _inputs(arguments, session, loaded.checker.shapes(at_end(ranges, "first")))
     feed = given.feed(given.files[0] if given.files else None)
     others = {
         name: np.asarray(feed[name], spec.dtype) for name, spec in loaded.plans.specs.items() if name not in ranges
     }
+    if not loaded.interface.resizable:
+        inferred_outputs(loaded)
     _run(arguments, session, compile_ranges(loaded.plans, ranges, others))
 
 
@@ -53,12 +57,30 @@ def _inputs(arguments: argparse.Namespace, session: Session, shapes: Mapping[str
 
 
 def _run(arguments: argparse.Namespace, session: Session, shapes: Mapping[str, Shape]) -> None:
-    """A real run compiles the executor's own loops too."""
+    """A real run reaches the later stages as they are for this data."""
     given, loaded = _inputs(arguments, session, shapes), inside(session)
     for feed in map(given.feed, given.files) if given.files else [given.only()]:
         chain.run(loaded.plans, loaded.checked(feed, shapes))
-        if loaded.model.variables and not shapes:  # a stream has plans of its own
+        if loaded.variables and not shapes:  # a stream has plans of its own
             stream = session.stream()
             stream.run(feed)
             stream.run(feed)
-    compile_copies()
+        if not (shapes or arguments.outputs):
+            _warm_adapter(arguments, loaded, feed)
+
+
+def _warm_adapter(arguments: argparse.Namespace, loaded: LoadedModel, feed: Mapping[str, np.ndarray]) -> None:
+    """The adapters need more of a model than `load` does, and the `Interpreter` has plans of its own."""
+    if not loaded.interface.resizable:
+        inferred_outputs(loaded)
+        return
+    interpreter = Interpreter(arguments.model, config=loaded.catalog.compiler.config)
+    indices = dict.fromkeys(details["index"] for details in interpreter.get_input_details())
+    arrays = dict(zip(indices, loaded.checked(feed).values(), strict=True))
+    for index, array in arrays.items():
+        interpreter.resize_tensor_input(index, array.shape)
+    interpreter.allocate_tensors()
+    for index, array in arrays.items():
+        interpreter.set_tensor(index, array)
+    interpreter.invoke()
+    interpreter.invoke()  # by now its variables have values

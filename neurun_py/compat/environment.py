@@ -1,13 +1,10 @@
 """ONNX Runtime's functions and switches for a whole process, and the report of what is not honoured."""
 
-import logging
 from collections.abc import Sequence
 from typing import Any
 
 from neurun_py.compat.errors import BadCall
 from neurun_py.compat.surface import ONNX_RUNTIME_VERSION
-
-logger = logging.getLogger("neurun_py")
 
 PROVIDER = "CPUExecutionProvider"
 _WARNING, _FATAL = 2, 4  # among ONNX Runtime's severities
@@ -18,8 +15,12 @@ _default_severity = _WARNING
 def report(origin: str, ignored: Sequence[str], severity: int = -1) -> None:
     """A warning or, where the program has asked ONNX Runtime for errors only, a note."""
     if ignored:
+        import logging  # see `errors.warn`
+
         level = logging.INFO if (_default_severity if severity < 0 else severity) > _WARNING else logging.WARNING
-        logger.log(level, f"{origin}: these options of ONNX Runtime are not honoured: {', '.join(ignored)}")
+        logging.getLogger("neurun_py").log(
+            level, f"{origin}: these options of ONNX Runtime are not honoured: {', '.join(ignored)}"
+        )
 
 
 def get_available_providers() -> list[str]:

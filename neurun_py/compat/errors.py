@@ -4,6 +4,7 @@ import functools
 import sys
 from typing import Any
 
+from neurun_py.compat.installation import finish_import
 from neurun_py.compat.surface import ONNX_RUNTIME_ERRORS
 from neurun_py.errors import InputError, NeurunError
 
@@ -32,6 +33,7 @@ def invalid_argument(message: str) -> NeurunError:
 
 
 def _rebuilt(own: Any, kinds: tuple[Any, ...], arguments: tuple[Any, ...]) -> NeurunError:
+    finish_import()  # a client may name the class only in its `except`
     real = sys.modules.get(_REAL_HOME)
     bases = [getattr(real, kind, _STAND_INS[kind]) if isinstance(kind, str) else kind for kind in kinds]
     return _derived(own, kinds, tuple(base for base in bases if not issubclass(own, base)))(*arguments)

@@ -1,12 +1,10 @@
 """ONNX Runtime's `InferenceSession`, over a neurun-py session."""
 
 import functools
-import logging
 import os
 from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -17,12 +15,13 @@ from neurun_py.compat.session_options import SessionOptions
 from neurun_py.compat.values import IOBinding, OrtValue, type_name, unwrapped
 from neurun_py.config import Config, ConfigLike
 from neurun_py.errors import InputError, NeurunError, UnsupportedError, printable
-from neurun_py.frontends import Model
-from neurun_py.ir import TensorSpec
+from neurun_py.executable.specs import TensorSpec
 from neurun_py.runtime.cores import default_threads
 from neurun_py.session import Session, inside
+from neurun_py.session.loaded import LoadedModel
 
-logger = logging.getLogger("neurun_py")
+if TYPE_CHECKING:
+    from concurrent.futures import ThreadPoolExecutor
 
 
 @dataclass(frozen=True)
@@ -108,7 +107,7 @@ class InferenceSession:
             *session_options.ignored_providers(providers, provider_options),
         ]
         if options.optimized_model_filepath:
-            source = self.__model.source[0] if edits else path_or_bytes
+            source = bytes(self.__loaded.catalog.compiler.files.main.content()) if edits else path_or_bytes
             if onnx_loading.write_optimised(source, options, others.get("disabled_optimizers")):
                 others.pop("disabled_optimizers", None)
             else:
@@ -121,10 +120,10 @@ class InferenceSession:
         # Clients read these two of ONNX Runtime's private attributes.
         self._model_path = os.fspath(source) if isinstance(source, str | os.PathLike) else None
         self._model_bytes = source if self._model_path is None else None
-        self._neurun_origin = self.__model.origin
+        self._neurun_origin = self.__loaded.origin
         self.__output_names = [spec.name for spec in session.outputs]
-        self.__input_types = {spec.name: spec.dtype for spec in (*session.inputs, *self.__model.overridable)}
-        self.__scalars = {x.name for x in session.inputs if not x.shape} - self.__model.any_rank
+        self.__input_types = {spec.name: spec.dtype for spec in (*session.inputs, *self.__loaded.interface.overridable)}
+        self.__scalars = {x.name for x in session.inputs if not x.shape} - set(self.__loaded.interface.any_rank)
         self.__reported: set[str] = set()  # entries of run options
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -133,8 +132,8 @@ class InferenceSession:
             self.__adopt(state["session"], state["_options"], None)
 
     @property
-    def __model(self) -> Model:
-        return inside(self.__session).model
+    def __loaded(self) -> LoadedModel:
+        return inside(self.__session)
 
     def get_inputs(self) -> list[NodeArg]:
         return [_node_arg(spec) for spec in self.__session.inputs]
@@ -146,10 +145,10 @@ class InferenceSession:
         return [_Output(name, functools.partial(described, n)) for n, name in enumerate(self.__output_names)]
 
     def get_overridable_initializers(self) -> list[NodeArg]:
-        return [_node_arg(spec) for spec in self.__model.overridable]
+        return [_node_arg(spec) for spec in self.__loaded.interface.overridable]
 
     def get_modelmeta(self) -> ModelMetadata:
-        return ModelMetadata(custom_metadata_map=dict(self.__session.metadata), **getattr(self.__model, "header", {}))
+        return ModelMetadata(custom_metadata_map=dict(self.__session.metadata), **self.__loaded.interface.header)
 
     def get_session_options(self) -> Any:
         return self.__options
@@ -216,7 +215,9 @@ class InferenceSession:
             try:
                 callback(results, user_data, problem)
             except Exception:
-                logger.exception(f"{self._neurun_origin}: the callback of run_async failed")
+                import logging
+
+                logging.getLogger("neurun_py").exception(f"{self._neurun_origin}: the callback of run_async failed")
 
         _async_threads(os.getpid()).submit(work)
 
@@ -231,7 +232,7 @@ class InferenceSession:
         if options is not None:
             self.__heed(options)
         try:
-            results = self.__session.run(self.__as_arrays(feed) if hasattr(feed, "items") else feed)
+            results = self.__runner.run(self.__as_arrays(feed) if hasattr(feed, "items") else feed)
         except NeurunError as error:
             if isinstance(error, InputError):
                 raise also(BadArgument(*error.args), "InvalidArgument", "Fail", "RuntimeException") from None
@@ -267,11 +268,23 @@ class InferenceSession:
     @functools.cached_property
     def __outputs(self) -> Sequence[TensorSpec]:
         known = self.__session.outputs
-        if not hasattr(self.__model, "inferred_outputs") or all(map(_is_fixed, known)):
+        if all(map(_is_fixed, known)):
             return known
-        return [
-            x if _is_fixed(x) else inferred for x, inferred in zip(known, self.__model.inferred_outputs(), strict=True)
-        ]
+        inferred = onnx_loading.inferred_outputs(self.__loaded)
+        return [x if _is_fixed(x) else other for x, other in zip(known, inferred, strict=True)]
+
+    @functools.cached_property
+    def __runner(self) -> Any:
+        """ONNX Runtime's seeded generators go on from run to run."""
+        if not self.__loaded.variables or self.__loaded.interface.resizable:
+            return self.__session
+        from neurun_py.session.stream import Stream
+
+        return Stream(self.__loaded, ())
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy starts its generators afresh, as a new session does."""
+        return {name: value for name, value in vars(self).items() if name != "_InferenceSession__runner"}
 
     def __report(self, ignored: Sequence[str], severity: int = -1) -> None:
         report(self._neurun_origin, ignored, self.__options.log_severity_level if severity < 0 else severity)
@@ -299,6 +312,8 @@ def _node_arg(spec: TensorSpec) -> NodeArg:
 
 
 @functools.cache
-def _async_threads(process: int) -> ThreadPoolExecutor:
+def _async_threads(process: int) -> "ThreadPoolExecutor":
     """A forked child has none of its parent's threads."""
+    from concurrent.futures import ThreadPoolExecutor
+
     return ThreadPoolExecutor(default_threads(), "neurun-async")

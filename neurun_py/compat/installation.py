@@ -3,6 +3,7 @@
 import functools
 import importlib
 import sys
+import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from importlib.machinery import ModuleSpec
 from pathlib import Path
@@ -30,11 +31,11 @@ _STAND_INS: dict[str, Mapping[str, str]] = {
 _RUNNERS = ("InferenceSession", "IOBinding", "Interpreter")
 # Where ONNX Runtime is installed these remain its own, since they are about that library.
 _KEPT = ("disable_telemetry_events", "enable_telemetry_events", "get_all_providers", "get_version_string")
-# The modules that prepare a worker process: Python's, and that of joblib's default backend.
-_SPAWNERS = ("multiprocessing.spawn", "joblib.externals.loky.backend.spawn", "loky.backend.spawn")
 
 _config: "ConfigLike" = None
 _displaced: dict[str, dict[str, Any]] = {}
+_postponed: list[Callable[[], None]] = []
+_finishing = threading.RLock()
 
 
 def install(config: "ConfigLike" = None) -> None:
@@ -43,8 +44,6 @@ def install(config: "ConfigLike" = None) -> None:
     They need not be installed, and may have been imported already. `config` is as for `neurun_py.load`, and applies to
     each model that is loaded from now on. A later call that gives none keeps the earlier one.
     """
-    import multiprocessing  # like `importlib.metadata`, too slow to import for a program that only uses the adapters
-
     global _config
     if config is not None:
         from neurun_py.config import Config
@@ -53,11 +52,9 @@ def install(config: "ConfigLike" = None) -> None:
     if any(isinstance(finder, _Finder) for finder in sys.meta_path):
         return
     sys.meta_path.insert(0, _Finder())
-    for name in _SPAWNERS:
+    for name, prepare in _WORKER_HOOKS.items():
         if module := sys.modules.get(name):
-            _follow_into_workers(module)
-    if "forkserver" in multiprocessing.get_all_start_methods():
-        multiprocessing.set_forkserver_preload([])  # the server would import the program before it is told of us
+            prepare(module)
     for name in _REPLACED:
         if module := sys.modules.get(name):
             _take_over(module)
@@ -70,15 +67,29 @@ def config_or(given: "ConfigLike") -> "ConfigLike":
 
 def displaced(module: str) -> Mapping[str, Any]:
     """What a real module had under the names that are now ours. Empty where that module is not there."""
+    finish_import()
     return _displaced.get(module, {})
+
+
+def finish_import() -> bool:
+    """Run ONNX Runtime's own `__init__`, if that has been postponed. Returns whether it was."""
+    with _finishing:
+        if not _postponed:
+            return False
+        _postponed.pop()()
+        return True
 
 
 def _ours(names: Mapping[str, str]) -> dict[str, Any]:
     return {name: getattr(importlib.import_module(f"{__package__}.{home}"), name) for name, home in names.items()}
 
 
+def _replacements(module: ModuleType) -> dict[str, Any]:
+    return {name: value for name, value in _ours(_REPLACED[module.__name__]).items() if name not in _KEPT}
+
+
 def _take_over(module: ModuleType) -> None:
-    ours = {name: value for name, value in _ours(_REPLACED[module.__name__]).items() if name not in _KEPT}
+    ours = _replacements(module)
     theirs = _displaced[module.__name__] = {name: vars(module)[name] for name in ours if name in vars(module)}
     for name in theirs.keys() & _RUNNERS:
         ours[name] = _redirect(theirs[name], ours[name])
@@ -126,9 +137,11 @@ def _rebind_imported_names(module: ModuleType) -> None:
 
 class _Finder:
     def find_spec(self, name: str, path: Sequence[str] | None = None, target: Any = None) -> ModuleSpec | None:
-        if name in _SPAWNERS and (spawner := next(self._real_specs(name, path), None)):
-            spawner.loader = _AfterLoading(spawner.loader, _follow_into_workers)  # type: ignore[assignment]
+        if name in _WORKER_HOOKS and (spawner := next(self._real_specs(name, path), None)):
+            spawner.loader = _AfterLoading(spawner.loader, _WORKER_HOOKS[name])  # type: ignore[assignment]
             return spawner
+        if name.startswith("onnxruntime.") and finish_import() and name in sys.modules:
+            return ModuleSpec(name, _Imported(sys.modules.pop(name)))  # type: ignore[arg-type]
         if name not in _STAND_INS:
             return None
         # An interpreter's module holds nothing else, and old builds of it cannot be loaded beside numpy 2.
@@ -137,7 +150,7 @@ class _Finder:
             is_package = any(other.startswith(f"{name}.") for other in _STAND_INS)
             return ModuleSpec(name, _StandIn(), origin="neurun-py", is_package=is_package)  # type: ignore[arg-type]
         if name in _REPLACED:
-            real.loader = _AfterLoading(real.loader, _take_over)  # type: ignore[assignment]
+            real.loader = _Postponed(real.loader)  # type: ignore[assignment]
         return real
 
     def find_distributions(self, context: Any = None) -> Iterator[Any]:
@@ -177,6 +190,58 @@ class _AfterLoading:
         return getattr(self._loader, name)
 
 
+class _Postponed(_AfterLoading):
+    """The loader of an installed ONNX Runtime. Importing that takes longer than we need for a first result.
+
+    So it waits until the program asks for a name or a submodule that is not ours.
+    """
+
+    def __init__(self, loader: Any) -> None:
+        super().__init__(loader, _take_over)
+
+    def exec_module(self, module: ModuleType) -> None:
+        ours, telemetry_is_off = _replacements(module), threading.Event()
+
+        def finish() -> None:
+            for name in stand_ins:
+                del vars(module)[name]
+            _AfterLoading.exec_module(self, module)
+            vars(module).update(ours)  # the classes that the program has already seen
+            if telemetry_is_off.is_set():
+                module.disable_telemetry_events()
+
+        def attribute(name: str) -> Any:
+            if name.startswith("__") and name not in ("__all__", "__author__", "__version__"):
+                raise AttributeError(name)
+            finish_import()
+            return getattr(module, name)
+
+        def names() -> list[str]:
+            finish_import()
+            return dir(module)
+
+        stand_ins = {
+            "__getattr__": attribute,
+            "__dir__": names,
+            "disable_telemetry_events": telemetry_is_off.set,
+        }
+        vars(module).update(ours | stand_ins)
+        _postponed[:] = [finish]
+
+
+class _Imported:
+    """The loader of a submodule that `finish_import` has imported meanwhile."""
+
+    def __init__(self, module: ModuleType) -> None:
+        self._module, self._spec = module, module.__spec__
+
+    def create_module(self, spec: ModuleSpec) -> ModuleType:
+        return self._module
+
+    def exec_module(self, module: ModuleType) -> None:
+        module.__spec__ = self._spec
+
+
 def _distribution() -> Any:
     from importlib.metadata import Distribution
 
@@ -200,3 +265,13 @@ def _follow_into_workers(spawner: Any) -> None:
 class _Installs:
     def __reduce__(self) -> tuple[Any, ...]:
         return install, (_config,)
+
+
+_WORKER_HOOKS: dict[str, Callable[[Any], None]] = {
+    # The modules that prepare a worker process: Python's, and that of joblib's default backend.
+    **dict.fromkeys(
+        ("multiprocessing.spawn", "joblib.externals.loky.backend.spawn", "loky.backend.spawn"), _follow_into_workers
+    ),
+    # The server would import the program before it is told of us.
+    "multiprocessing.forkserver": lambda server: server.set_forkserver_preload([]),
+}

@@ -1,7 +1,6 @@
 """LiteRT's `Interpreter`, over a neurun-py session."""
 
 import ctypes
-import logging
 import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
@@ -10,14 +9,14 @@ from typing import Any
 
 import numpy as np
 
-from neurun_py import frontends
 from neurun_py.compat import installation
 from neurun_py.compat.errors import BadArgument, also
+from neurun_py.compat.listing import Listing
 from neurun_py.compat.tensors import Resources, Tensors
 from neurun_py.config import Config, ConfigLike
-from neurun_py.errors import ConfigError, ModelError, NeurunError, printable
-
-logger = logging.getLogger("neurun_py")
+from neurun_py.errors import ConfigError, NeurunError, printable, warn
+from neurun_py.files import open_model
+from neurun_py.session.cached import CachedCatalog
 
 
 class OpResolverType(Enum):
@@ -70,8 +69,6 @@ class Interpreter:
         config: ConfigLike = None,
         **others: Any,
     ) -> None:
-        from neurun_py.frontends.tflite import TfliteModel
-
         source = model_path or model_content
         if not source or (model_path and model_content):
             raise BadArgument("an Interpreter takes either model_path or model_content")
@@ -81,19 +78,17 @@ class Interpreter:
             raise BadArgument(
                 f"experimental_op_resolver_type is an OpResolverType, not {experimental_op_resolver_type!r}"
             )
+        settings = Config.of(installation.config_or(config))
         try:
-            model = frontends.read(source)
-            if not isinstance(model, TfliteModel):
-                raise ModelError(f"{model.origin}: an Interpreter takes a .tflite or .circle model")
+            files = open_model(source, settings.cache)
+            settings = files.configured(settings)
+            self.__file = Listing(CachedCatalog(files, replace(settings, threads=num_threads or settings.threads)))
         except NeurunError as error:
             raise also(error, ValueError) from None
-        settings = Config.of(installation.config_or(config))._for_model(source, model.origin, model.settings)
-        settings = replace(settings, threads=num_threads or settings.threads)
-        self.__file = model.file
         resources = Resources()
         self._neurun_subgraphs = [
-            Tensors(model.file, index, settings, resources, experimental_preserve_all_tensors)
-            for index in range(len(model.file.subgraphs))
+            Tensors(self.__file, index, resources, experimental_preserve_all_tensors)
+            for index in range(len(self.__file.subgraphs))
         ]
         self.__main = self._neurun_subgraphs[0]
         others |= {
@@ -106,7 +101,7 @@ class Interpreter:
             "custom_op_registerers": getattr(self, "_custom_op_registerers", None),
         }
         if ignored := [name for name, value in others.items() if value]:
-            logger.warning("%s: these options of LiteRT are not honoured: %s", model.origin, ", ".join(ignored))
+            warn(f"{files.origin}: these options of LiteRT are not honoured: {', '.join(ignored)}")
 
     def allocate_tensors(self) -> None:
         _as_litert(self.__main.allocate)
@@ -115,14 +110,14 @@ class Interpreter:
         self.__main.resize(input_index, tensor_size, strict)
 
     def get_input_details(self) -> list[dict[str, Any]]:
-        return [self.__main.details(index) for index in self.__main.subgraph.inputs]
+        return [self.__main.details(index) for index in self.__main.inputs]
 
     def get_output_details(self) -> list[dict[str, Any]]:
-        return [self.__main.details(index) for index in self.__main.subgraph.outputs]
+        return [self.__main.details(index) for index in self.__main.outputs]
 
     def get_tensor_details(self, subgraph_index: int = 0) -> list[dict[str, Any]]:
         tensors = self.__subgraph(subgraph_index)
-        return [tensors.details(tensor.index) for tensor in tensors.subgraph.tensors]
+        return list(map(tensors.details, range(tensors.count)))
 
     def set_tensor(self, tensor_index: int, value: Any) -> None:
         self.__main.write(tensor_index, value)
@@ -165,7 +160,8 @@ class Interpreter:
         return self.__subgraph(subgraph_index).details(tensor_index)
 
     def _get_ops_details(self) -> list[dict[str, Any]]:
-        tensors = self.__main.subgraph.tensors
+        subgraph = self.__file.parsed(0)
+        tensors = subgraph.tensors
         return [
             {
                 "index": index,
@@ -175,7 +171,7 @@ class Interpreter:
                 "operand_types": [tensors[each].dtype.type for each in operator.inputs if each >= 0],
                 "result_types": [tensors[each].dtype.type for each in operator.outputs if each >= 0],
             }
-            for index, operator in enumerate(self.__main.subgraph.operators)
+            for index, operator in enumerate(subgraph.operators)
         ]
 
     def _get_full_signature_list(self) -> dict[str, dict[str, dict[str, int]]]:

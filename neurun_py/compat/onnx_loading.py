@@ -1,46 +1,48 @@
 """From the arguments of an `InferenceSession` to a neurun-py session."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from neurun_py import frontends
+from neurun_py.cache.snapshots import Snapshot
 from neurun_py.compat import installation, native_options
 from neurun_py.compat.environment import PROVIDER
 from neurun_py.compat.errors import also, invalid_argument
-from neurun_py.compat.reloads import Reloads
 from neurun_py.compat.session_options import GraphOptimizationLevel, ModelEdits, entries_by_key
 from neurun_py.config import Config
 from neurun_py.errors import ModelError, UnsupportedError, printable
-from neurun_py.frontends import Model
+from neurun_py.executable.specs import TensorSpec
+from neurun_py.files import FROM_BYTES, ModelFiles, open_model
 from neurun_py.session import Session
-from neurun_py.simd.building import collection_paused
+from neurun_py.session.cached import CachedCatalog
+from neurun_py.session.loaded import LoadedModel
 
 if TYPE_CHECKING:
     import onnx
 
 Source = str | os.PathLike[str] | bytes
 
-_RELOADS = Reloads()
-
 
 def load(source: Source, config: Config, edits: ModelEdits | None) -> Session:
-    def afresh(content: bytes | None = None) -> Session:
-        model = frontends.read_bytes(content, printable(os.fsdecode(source))) if content else _read(source, edits)
-        return Session(model, config._for_model(source, model.origin, model.settings))
-
     try:
-        with collection_paused():
-            if edits or not isinstance(source, str | os.PathLike):
-                return afresh()
-            return _RELOADS.get(os.fspath(source), config, afresh)
+        files = _edited(source, edits) if edits else open_model(source, config.cache)
+        return Session(CachedCatalog(files, files.configured(config)))
     except UnsupportedError as error:
         raise also(error, "NotImplemented", "InvalidGraph", "Fail") from None
     except ModelError as error:
         is_missing = isinstance(source, str | os.PathLike) and not os.path.exists(source)
         kinds = ["NoSuchFile"] if is_missing else ["InvalidProtobuf", "InvalidGraph", "InvalidArgument", "Fail"]
         raise also(error, *kinds) from None
+
+
+def inferred_outputs(loaded: LoadedModel) -> Sequence[TensorSpec]:
+    """The outputs, with what ONNX's shape inference adds."""
+
+    def infer() -> Sequence[TensorSpec]:
+        return loaded.model.inferred_outputs() if hasattr(loaded.model, "inferred_outputs") else loaded.model.outputs
+
+    return loaded.catalog.fact(["inferred outputs"], infer)
 
 
 def edits_of(options: Any, source: Source) -> ModelEdits | None:
@@ -66,9 +68,7 @@ def edits_of(options: Any, source: Source) -> ModelEdits | None:
     return ModelEdits(by_name, by_denotation, arrays)
 
 
-def _read(source: Source, edits: ModelEdits | None) -> Model:
-    if not edits:
-        return frontends.read(source)
+def _edited(source: Source, edits: ModelEdits) -> ModelFiles:
     import onnx
 
     # The file may be incomplete without the edits, so it cannot go through the reader first.
@@ -85,11 +85,11 @@ def _read(source: Source, edits: ModelEdits | None) -> Model:
             tensor.CopyFrom(given)
     path = Path(source) if isinstance(source, str | os.PathLike) else None
     folders = (path.parent, path.resolve().parent) if path else ()
-    return frontends.read_bytes(proto.SerializeToString(), origin, *folders)
+    return ModelFiles(Snapshot(proto.SerializeToString()), origin, *folders)
 
 
 def _origin(source: Source) -> str:
-    return printable(str(Path(source))) if isinstance(source, str | os.PathLike) else frontends.FROM_BYTES
+    return printable(str(Path(source))) if isinstance(source, str | os.PathLike) else FROM_BYTES
 
 
 def _parsed(source: Source) -> "onnx.ModelProto":

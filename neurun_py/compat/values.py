@@ -9,7 +9,7 @@ import numpy as np
 
 from neurun_py.compat.errors import BadArgument, BadCall, also, invalid_argument
 from neurun_py.errors import printable
-from neurun_py.ir import TensorType
+from neurun_py.executable.specs import spelled
 
 _TYPE_NAMES = {"float32": "float", "float64": "double"}
 
@@ -206,8 +206,8 @@ class IOBinding:
         self._results = results
 
 
-def _type(array: np.ndarray) -> TensorType:
-    return TensorType(array.shape, array.dtype)
+def _type(array: np.ndarray) -> str:
+    return spelled(array.shape, array.dtype)
 
 
 def _check_device(device_type: str) -> None:

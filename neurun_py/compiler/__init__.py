@@ -1,7 +1,7 @@
-"""From an imported graph to the LIR: verify, pin, optimise, lower, insert permutes, optimise, verify."""
+"""From an imported graph to an executable. This module gives the LIR: verify, pin, optimise, lower, insert permutes,
+optimise, verify. `plan` orders its steps and lays out the arena, and `linking` turns that into data.
+"""
 
-import logging
-import weakref
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -22,10 +22,6 @@ from neurun_py.passes.pipeline import AFTER_LOWERING, BEFORE_LOWERING, PASS_NAME
 # Switches under `passes:` that reach the backends through their `Options`.
 BACKEND_SWITCHES = ("fuse_steps", "winograd", "sparse_kernels")
 
-_logger = logging.getLogger("neurun_py.lowering")
-# A session compiles once for each input shape, but should give each warning once.
-_warned: weakref.WeakKeyDictionary[BackendSet, set[str]] = weakref.WeakKeyDictionary()
-
 
 @dataclass(frozen=True)
 class Permutes:
@@ -43,6 +39,7 @@ class Permutes:
 @dataclass(frozen=True)
 class Lowered:
     graph: Graph
+    warnings: list[str]  # for the session to give
     notes: list[str]
     permutes_before: Permutes  # right after insertion
     permutes_after: Permutes
@@ -78,16 +75,16 @@ def _compile(
     imported = dict.fromkeys([*graph.folded, *(source for node in graph.nodes for source in node.sources)])
     pins = apply_pins(graph, config)
     support = Support(config, backends, graph.origin)
+    unsettled_warnings: list[str] = []
 
     def optimise(passes: Sequence[Pass], lowered: bool) -> None:
         enabled = [each for each in passes if config.enabled(each.name)]
         if unsettled := ", ".join(run_passes(graph, enabled, support, lowered, observe)):
             warning = f"the passes did not settle in {MOST_ROUNDS} rounds; still changing the graph: {unsettled}"
-            _warn_once(backends, [f"{warning}. {graph.origin} runs correctly, but perhaps more slowly"])
+            unsettled_warnings.append(f"{warning}. It runs correctly, but perhaps more slowly")
 
     optimise(BEFORE_LOWERING, lowered=False)
     warnings = lower(graph, support, costs or CostModel())
-    _warn_once(backends, warnings)
     if observe:
         counts = Counter(node.placement.backend for node in graph.nodes if node.placement)
         observe("lower", graph, ", ".join(f"{count} on {backend}" for backend, count in counts.items()))
@@ -102,7 +99,8 @@ def _compile(
 
     remaining = {source for node in graph.nodes for source in node.sources}
     graph.folded = [source for source in imported if source not in remaining]
-    return Lowered(graph, [*warnings, *notes_on_folded(graph, pins)], before, Permutes.of(graph))
+    notes = [*(f"{graph.origin}: {warning}" for warning in warnings), *notes_on_folded(graph, pins)]
+    return Lowered(graph, [*unsettled_warnings, *warnings], notes, before, Permutes.of(graph))
 
 
 def check_config(config: Config, backends: BackendSet) -> None:
@@ -123,11 +121,3 @@ def check_config(config: Config, backends: BackendSet) -> None:
 def _unknown(config: Config, key: str, kind: str, name: str, known: Sequence[str]) -> ConfigError:
     hint = suggestion(name, known) or f"; choose from {', '.join(known)}"
     return ConfigError(f"{config.origin}: {key}: unknown {kind} {shown(name)}{hint}")
-
-
-def _warn_once(backends: BackendSet, warnings: Sequence[str]) -> None:
-    given = _warned.setdefault(backends, set())
-    for warning in warnings:
-        if warning not in given:
-            given.add(warning)
-            _logger.warning("%s", warning)

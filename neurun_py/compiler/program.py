@@ -1,67 +1,66 @@
 """A graph, made ready to run."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import replace
+from functools import cached_property
+from typing import Any
 
 import numpy as np
 
 from neurun_py.backends import Options, WeightStore
 from neurun_py.backends.registry import BackendSet
+from neurun_py.building import collection_paused
 from neurun_py.compiler import BACKEND_SWITCHES, Lowered, compile_graph
+from neurun_py.compiler.linking import link
+from neurun_py.compiler.plan import Plan, make_plan
 from neurun_py.config import Config, ConfigLike
 from neurun_py.errors import ConfigError
+from neurun_py.executable.ranges import Feed
+from neurun_py.executable.records import Executable
 from neurun_py.ir import Graph
 from neurun_py.ir.symbolic import Sizes, substituted
 from neurun_py.runtime.cores import default_threads
 from neurun_py.runtime.executor import Executor
-from neurun_py.runtime.outside import Caches
-from neurun_py.runtime.plan import Plan, make_plan
 from neurun_py.simd.bfloat import HAS_BFLOAT16
-from neurun_py.simd.building import collection_paused
 
 
 class Program:
+    """The compiler's view of an executable. Sessions run the executable; tools that hold a graph may run this."""
+
     def __init__(self, lowered: Lowered, plan: Plan, backends: BackendSet) -> None:
         self.lowered = lowered
         self.plan = plan
         self.backends = backends
-        self._executor: Executor | None = None
 
-    @property
+    @cached_property
+    def executable(self) -> Executable:
+        with collection_paused():
+            return link(self.plan)
+
+    @cached_property
     def executor(self) -> Executor:
-        """Made on first use, so that looking at a plan compiles no kernel."""
-        if self._executor is None:
-            with collection_paused():
-                self._executor = self._executor or Executor(self.plan)
-        return self._executor
-
-    @property
-    def held_bytes(self) -> int:
-        return self._executor.held_bytes if self._executor else 0
-
-    def release_arenas(self) -> None:
-        if self._executor:
-            self._executor.release_arenas()
-
-    def release_spare_outputs(self) -> None:
-        if self._executor:
-            self._executor.release_spare_outputs()
+        return Executor(self.executable, self.plan.graph.origin, self.plan.threads)
 
     def at(self, sizes: Sizes | None) -> "Program":
         """The program as it stands for one set of shapes, with plain numbers throughout. It runs on those alone."""
         return self if sizes is None else _ProgramAt(self, sizes)
 
-    def run(
-        self, feed: Mapping[str, np.ndarray], sizes: Sizes | None = None, caches: Caches | None = None
-    ) -> dict[str, np.ndarray]:
+    def run(self, feed: Feed, sizes: Sizes | None = None) -> dict[str, np.ndarray]:
         """Run on inputs that are known to be right. `Session.run` is the door that checks them."""
-        return self.executor.run([feed[name] for name in self.plan.graph.inputs], sizes, caches)
+        arrays = {name: np.asarray(feed[name]) for name in self.plan.graph.inputs}
+        results = None if sizes else self.executor.repeat(arrays)
+        return self.executor.run(arrays, self._in_order(sizes)) if results is None else results
 
-    def profile(
-        self, feed: Mapping[str, np.ndarray], repeats: int, sizes: Sizes | None = None, waits: bool = True
-    ) -> list[float]:
+    def profile(self, feed: Feed, repeats: int, sizes: Sizes | None = None, waits: bool = True) -> list[float]:
         """The seconds that each of the plan's steps takes. Without `waits`, the seconds for which it holds the host."""
-        return self.executor.profile([feed[name] for name in self.plan.graph.inputs], repeats, sizes, waits)
+        return self.executor.profile(feed, self._in_order(sizes), repeats, waits)
+
+    def _in_order(self, sizes: Sizes | None) -> list[Any]:
+        if not self.plan.range:
+            return []
+        if not (sizes and self.plan.range.holds(sizes)):  # kernels check no bounds
+            raise ValueError(f"{self.plan.graph.origin}: the plan does not serve these shapes")
+        return [sizes[place] for place in self.plan.range.trace.inputs]
 
 
 class _ProgramAt(Program):
@@ -71,18 +70,10 @@ class _ProgramAt(Program):
         super().__init__(substituted(replace(program.lowered, graph=plan.graph), value_of), plan, program.backends)
         self._open, self._sizes = program, sizes
 
-    @property
-    def executor(self) -> Executor:
-        return self._open.executor
+    def run(self, feed: Feed, sizes: Sizes | None = None) -> dict[str, np.ndarray]:
+        return self._open.run(feed, self._sizes)
 
-    def run(
-        self, feed: Mapping[str, np.ndarray], sizes: Sizes | None = None, caches: Caches | None = None
-    ) -> dict[str, np.ndarray]:
-        return self._open.run(feed, self._sizes, caches)
-
-    def profile(
-        self, feed: Mapping[str, np.ndarray], repeats: int, sizes: Sizes | None = None, waits: bool = True
-    ) -> list[float]:
+    def profile(self, feed: Feed, repeats: int, sizes: Sizes | None = None, waits: bool = True) -> list[float]:
         return self._open.profile(feed, repeats, self._sizes, waits)
 
 

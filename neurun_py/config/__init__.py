@@ -1,16 +1,13 @@
 """What a user says about placement, passes and threads: from YAML, a dict, or neurun's settings."""
 
 import hashlib
-import logging
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, Self, TypeAlias
 
-from neurun_py.config import onert, schema
-from neurun_py.errors import ConfigError, printable
-
-logger = logging.getLogger("neurun_py")
+from neurun_py.config import schema
+from neurun_py.errors import ConfigError, printable, warn
 
 ConfigLike: TypeAlias = "str | os.PathLike[str] | Mapping[str, Any] | Config | None"
 
@@ -31,6 +28,7 @@ class Config:
     threads: int | None = None
     precision: Literal["f32", "bf16"] = "f32"
     tuned_for: str | None = None
+    cache: bool = True
     origin: str = field(default="config", compare=False)  # names the file in errors
     # The settings that it was made from, where it was: they merge with a package's one by one.
     _settings: Mapping[str, str] | None = field(default=None, compare=False, repr=False)
@@ -63,21 +61,23 @@ class Config:
     @classmethod
     def from_env(cls, environment: Mapping[str, str] | None = None) -> Self:
         """A config from neurun's variables: BACKENDS, OP_BACKEND_ALLOPS, OP_BACKEND_<Op> and OP_BACKEND_MAP."""
+        from neurun_py.config import onert
+
         variables = os.environ if environment is None else environment
         return cls._from_settings({k: v for k, v in variables.items() if onert.is_setting(k)}, "the environment")
 
     @classmethod
     def _from_settings(cls, settings: Mapping[str, str], origin: str) -> Self:
+        from neurun_py.config import onert  # it imports the operations
+
         keys, honoured = onert.translate(settings, origin)
         return cls(**keys, origin=origin, _settings=honoured)
 
     def enabled(self, pass_name: str) -> bool:
         return self.passes.get(pass_name, self.optimize)
 
-    def _for_model(self, source: str | os.PathLike[str] | bytes, origin: str, settings: Mapping[str, str]) -> "Config":
-        """This config as it applies to one model: over the `settings` that came packaged with the model."""
-        if self.tuned_for and self.tuned_for != model_digest(source):
-            logger.warning(f"{self.origin} was tuned for another model than {origin}; run `neurun tune` again")
+    def _over_packaged(self, settings: Mapping[str, str], origin: str) -> "Config":
+        """This config over the `settings` that came packaged with a model."""
         if not settings:
             return self
         packaged = Config._from_settings(settings, f"{origin} (its settings)")
@@ -87,18 +87,15 @@ class Config:
             return replace(merged, threads=self.threads or merged.threads, _settings=None)
         if self.backends or self.placement or self.ops or self.nodes:
             if packaged.backends or packaged.ops or packaged.nodes:
-                logger.warning(f"{self.origin} places the operations, so the placement in {origin} is not used")
+                warn(f"{self.origin} places the operations, so the placement in {origin} is not used")
             return replace(self, threads=self.threads or packaged.threads)
         placed = {key: getattr(packaged, key) for key in ("backends", "ops", "nodes")}
         return replace(self, **placed, threads=self.threads or packaged.threads, origin=both)
 
 
-def model_digest(source: str | os.PathLike[str] | bytes) -> str:
+def model_digest(source: str | os.PathLike[str]) -> str:
     """What `tuned_for` holds: a hash of the model's bytes, or of all the files of a package's folder."""
     digest = hashlib.sha256()
-    if not isinstance(source, str | os.PathLike):
-        digest.update(source)
-        return f"sha256:{digest.hexdigest()[:32]}"
     paths = sorted(os.path.join(folder, name) for folder, _, names in os.walk(source) for name in names)
     models = [path for path in paths if path.lower().endswith((".tflite", ".circle", ".onnx", ".tosa"))]
     for path in models if os.path.isdir(source) else [os.fspath(source)]:

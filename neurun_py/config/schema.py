@@ -5,7 +5,6 @@ import operator
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-from neurun_py.config.operation_names import operations_named, spellings
 from neurun_py.errors import ConfigError, printable
 from neurun_py.executable import limits
 
@@ -120,15 +119,18 @@ def _entries(value: Any, check_key: Callable[[Any], Any], check_value: Callable[
     return checked
 
 
-def _operation(key: Any) -> str:
-    if not isinstance(key, str) or not operations_named(key):
-        raise Invalid(f"unknown operation type{suggestion(key, spellings())}")
-    return key
-
-
 def _ops(value: Any) -> dict[str, str]:
     """Pins by IR name. One on a single operation wins over one on its family."""
-    given = _entries(value, _operation, _name)
+    if value == {}:
+        return {}
+    from neurun_py.config.operation_names import operations_named, spellings  # it imports every operation
+
+    def operation(key: Any) -> str:
+        if not isinstance(key, str) or not operations_named(key):
+            raise Invalid(f"unknown operation type{suggestion(key, spellings())}")
+        return key
+
+    given = _entries(value, operation, _name)
     pins: dict[str, str] = {}
     keys: dict[tuple[str, ...], str] = {}
     for key in sorted(given, key=lambda key: -len(operations_named(key))):
@@ -201,6 +203,7 @@ KEYS: dict[str, Callable[[Any], Any]] = {
     "threads": _threads,
     "precision": _choice("f32", "bf16"),
     "tuned_for": _name,
+    "cache": _switch,
 }
 
 

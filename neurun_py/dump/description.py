@@ -1,22 +1,10 @@
-"""A plan as plain data: what `Session.describe` returns and `neurun dump --format json` prints."""
+"""A step as plain data, for `Session.describe` and `neurun bench --json`."""
 
 from typing import Any
 
-from neurun_py.compiler.program import Program
+from neurun_py.compiler.plan import PlannedStep
 from neurun_py.dump import facts
 from neurun_py.ir import ops
-from neurun_py.runtime.plan import PlannedStep
-
-VERSION = 1
-
-
-def describe(program: Program) -> dict[str, Any]:
-    return {
-        "version": VERSION,
-        "arena_bytes": program.plan.arena_bytes,
-        "permuted_bytes": facts.permuted_bytes(program),
-        "steps": [describe_step(step) for step in program.plan.steps],
-    }
 
 
 def describe_step(step: PlannedStep) -> dict[str, Any]:

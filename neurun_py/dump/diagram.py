@@ -2,11 +2,11 @@
 
 from dataclasses import dataclass, field
 
+from neurun_py.compiler.plan import PlannedStep
 from neurun_py.compiler.program import Program
 from neurun_py.dump import facts
 from neurun_py.errors import printable
 from neurun_py.ir import Operand
-from neurun_py.runtime.plan import PlannedStep
 
 END_COLOUR = "#ffffff"
 

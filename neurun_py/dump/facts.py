@@ -4,11 +4,11 @@ import math
 from collections.abc import Sequence
 
 from neurun_py.backends.registry import blamed_on
+from neurun_py.compiler.plan import PlannedStep
 from neurun_py.compiler.program import Program
 from neurun_py.config.backend_names import BUILT_IN
 from neurun_py.ir import Node, Source, ops
 from neurun_py.lowering.costs import CostModel
-from neurun_py.runtime.plan import PlannedStep
 
 PERMUTE_TITLES = {
     ops.PermuteType.NHWC_TO_NCHW: "Permute(NHWC to NCHW)",

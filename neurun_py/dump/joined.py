@@ -3,10 +3,10 @@
 from collections.abc import Hashable, Mapping
 from dataclasses import replace
 
+from neurun_py.compiler.offsets import Allocation
+from neurun_py.compiler.plan import PlannedStep
 from neurun_py.compiler.program import Program
 from neurun_py.ir import Graph
-from neurun_py.runtime.offsets import Allocation
-from neurun_py.runtime.plan import PlannedStep
 
 
 def joined(stages: Mapping[str, Program]) -> Program:

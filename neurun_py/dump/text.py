@@ -4,12 +4,12 @@ import dataclasses
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
+from neurun_py.compiler.plan import Plan, PlannedStep
 from neurun_py.compiler.program import Program
 from neurun_py.dump import facts
 from neurun_py.errors import printable
 from neurun_py.ir import HOST, Graph, Node, Operand, Rescale, Source, TensorType, ops
 from neurun_py.ir.symbolic import Sizes
-from neurun_py.runtime.plan import Plan, PlannedStep
 
 LONGEST_TUPLE = 16
 

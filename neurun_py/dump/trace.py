@@ -3,11 +3,12 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from neurun_py.compiler.plan import PlannedStep
 from neurun_py.compiler.program import Program
 from neurun_py.dump import facts
-from neurun_py.dump.description import VERSION, describe_step
+from neurun_py.dump.description import describe_step
+from neurun_py.executable.records import JSON_VERSION
 from neurun_py.ir import HOST
-from neurun_py.runtime.plan import PlannedStep
 
 
 def trace(program: Program, seconds: Sequence[float], on_host: Sequence[float] | None = None) -> dict[str, Any]:
@@ -34,7 +35,7 @@ def trace(program: Program, seconds: Sequence[float], on_host: Sequence[float] |
         }
         for step, (start, time) in zip(steps, _spans(steps, seconds, on_host or seconds), strict=True)
     ]
-    return {"traceEvents": events, "otherData": {"version": VERSION, "model": program.plan.graph.origin}}
+    return {"traceEvents": events, "otherData": {"version": JSON_VERSION, "model": program.plan.graph.origin}}
 
 
 def _spans(

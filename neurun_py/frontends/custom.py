@@ -5,6 +5,7 @@ import sys
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
+from neurun_py.config import operators
 from neurun_py.errors import ConfigError, printable
 from neurun_py.ir.ops import CustomDefinition
 
@@ -12,8 +13,6 @@ if TYPE_CHECKING:
     from importlib.metadata import EntryPoint
 
 ENTRY_POINT_GROUP = "neurun_py.operators"
-
-_REGISTERED: dict[str, CustomDefinition] = {}
 
 
 def register_operator(name: str, shape_rule: Callable[..., Any], function: Callable[..., Any]) -> None:
@@ -26,13 +25,19 @@ def register_operator(name: str, shape_rule: Callable[..., Any], function: Calla
         raise ConfigError(f"register_operator: the name must be text, not {name!r}")
     if not (callable(shape_rule) and callable(function)):
         raise ConfigError(f"register_operator: {printable(name)}: the shape rule and the function must be callable")
-    _REGISTERED[name] = CustomDefinition(shape_rule, function)
+    operators.REGISTERED[name] = CustomDefinition(shape_rule, function)
 
 
 def find_definition(name: str, is_built_in: bool) -> CustomDefinition | None:
     """A call overrides a built-in operator. An entry point does not, so most models never scan the packages."""
-    if name in _REGISTERED or is_built_in:
-        return _REGISTERED.get(name)
+    definition = _definition(name, is_built_in)
+    operators.uses += definition is not None
+    return definition
+
+
+def _definition(name: str, is_built_in: bool) -> CustomDefinition | None:
+    if name in operators.REGISTERED or is_built_in:
+        return operators.REGISTERED.get(name)
     points = _entry_points(tuple(sys.path)).get(name)
     if not points:
         return None

@@ -3,7 +3,6 @@
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
 
 import numpy as np
 
@@ -58,8 +57,6 @@ class Model(ABC):
     any_rank: frozenset[str] = frozenset()  # inputs for which the file declares no shape at all
     variables: tuple[str, ...] = ()  # what the file keeps from run to run; a plain graph starts them afresh
     carried: tuple[str, ...] = ()  # those of them that a run gives back beside its outputs; see `with_state`
-    settings: Mapping[str, str] = {}  # from an nnpackage's config file
-    source: tuple[bytes, str, Path | None, Path | None]  # the arguments of the `read_bytes` that gave it
 
     @property
     def sources(self) -> Sequence[Source] | None:

@@ -48,21 +48,16 @@ class Constant:
 
         key = _digest(recipe.encode(), *[source.key for source in sources])
         if nbytes <= SMALL_BYTES:
-            return _small.get(key) or _small.setdefault(key, Constant.of(_own(value())))
+            return _small.get(key) or _small.setdefault(key, Constant.of(value()))
         depth = 1 + sum(source._depth for source in sources)
         if depth <= LONGEST_LAZY_CHAIN:
             return Constant(key, value, depth)
-        kept = _own(value())
+        kept = value()
         return Constant(key, lambda: kept)
 
     def array(self) -> np.ndarray:
         """The value: possibly strided and read-only, and never to be written to."""
         return self._compute()
-
-
-def _own(array: np.ndarray) -> np.ndarray:
-    """A view of a file's bytes is copied, since a mapped file may change."""
-    return array if array.flags.writeable or 0 in array.strides else array.copy()
 
 
 def _digest(*parts: bytes) -> bytes:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from neurun_py.executable.specs import Quantization, Shape
+from neurun_py.executable.specs import Quantization, Shape, spelled
 from neurun_py.ir.layout import Permutation, permute
 
 BOOL = np.dtype(np.bool_)
@@ -62,4 +62,4 @@ class TensorType:
         return None
 
     def __str__(self) -> str:
-        return f"{self.dtype}[{','.join(map(str, self.shape))}]"
+        return spelled(self.shape, self.dtype)

@@ -6,6 +6,7 @@ import numpy as np
 
 from neurun_py.errors import ModelError, printable
 from neurun_py.executable import limits
+from neurun_py.executable.specs import shape_problem
 from neurun_py.ir.graph import Graph, Node, Operand
 from neurun_py.ir.ops.base import InvalidOperation, require
 from neurun_py.ir.ops.shape import Permute
@@ -48,13 +49,8 @@ def verify(graph: Graph) -> None:
 
 def type_problem(tensor: TensorType) -> str | None:
     """Why no tensor can have this type, if none can."""
-    shape = tensor.shape
-    if len(shape) > limits.RANK:
-        return f"rank {len(shape)} is above the limit of {limits.RANK}"
-    if any(extent < 0 for extent in shape):
-        return f"its shape {list(shape)} has a negative dimension"
-    if math.prod(filter(None, shape)) * tensor.dtype.itemsize > limits.TENSOR_BYTES:
-        return f"{tensor} is larger than the limit of {limits.TENSOR_BYTES} bytes"
+    if problem := shape_problem(tensor.shape, tensor.dtype):
+        return problem
     return _quantization_problem(tensor) if tensor.quantization else None
 
 

@@ -23,6 +23,7 @@ from neurun_py.simd import (
     trigonometry,
     where,
 )
+from neurun_py.simd.vector import float_remainder
 
 
 class Function(NamedTuple):
@@ -63,7 +64,7 @@ def quotient(a: Vector, b: Vector) -> Vector:
 
 
 def _remainder(a: Vector, b: Vector) -> Vector:
-    return a % b if a.dtype.kind == "f" else where(b == 0, 0, a - quotient(a, b) * b)
+    return float_remainder(a, b) if a.dtype.kind == "f" else where(b == 0, 0, a - quotient(a, b) * b)
 
 
 def _rounds_up(remainder: Vector, divisor: Vector) -> Vector:

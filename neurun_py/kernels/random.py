@@ -1,8 +1,6 @@
 """Random numbers. Each lane runs the generator of `semantics.random` from a place of its own, in strides."""
 
 import math
-import os
-import secrets
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,6 +10,7 @@ from neurun_py.contract import CompiledStep, Options, buffer
 from neurun_py.ir import Node, ops
 from neurun_py.ir.tensor import FLOAT32, FLOAT64, INT64
 from neurun_py.kernels.rule import CYCLE, STEP_SECONDS, Context, Rule
+from neurun_py.runtime.tickets import TICKETS
 from neurun_py.semantics.random import MODULUS, MULTIPLIER, NO_FINITE_LOGIT, philox_rounds
 from neurun_py.simd import (
     LANES,
@@ -43,17 +42,6 @@ from neurun_py.simd import (
 from neurun_py.simd.control import acquire, raise_to
 
 _COUNTERS = LANES // 2  # of 64 bits, in a vector
-# Counts the draws without a seed in this process, from a random start.
-_TICKETS = aligned(np.zeros(1, INT64))
-
-
-def _renew_tickets() -> None:
-    _TICKETS[0] = secrets.randbits(62)
-
-
-_renew_tickets()
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_renew_tickets)
 
 
 @unrolled
@@ -198,7 +186,7 @@ def _build_draw(nodes: Sequence[Node], context: Context) -> CompiledStep:
     )
     kernel = kind(
         state=context.weights.address(node.inputs[0]),
-        tickets=_TICKETS,
+        tickets=TICKETS,
         y=buffer(node.outputs[0]),
         next_state=buffer(node.outputs[1]),
         count=node.outputs[0].type.size,

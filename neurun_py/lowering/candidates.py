@@ -50,7 +50,7 @@ def find_candidates(graph: Graph, support: Support, all_that_fit: bool) -> tuple
         raise ConfigError(
             f"{graph.origin}: {_listing(broken_pins)}; change the pin in {support.config.origin} or set fallback: true"
         )
-    return found, [f"{graph.origin}: {_listing(group)}" for group in (broken_pins, slow) if group]
+    return found, [_listing(group) for group in (broken_pins, slow) if group]
 
 
 def _unpinned(

@@ -17,5 +17,5 @@ def lower(graph: Graph, support: Support, costs: CostModel) -> list[str]:
             backend = found.backends[0]
             node.placement = Placement(backend, support.layout(backend, node), found.reason, found.refusals)
     elif not place_optimally(graph, candidates, support, costs):
-        warnings.append(f"{graph.origin}: `placement: auto` ran out of time; its plan is the best that it had found")
+        warnings.append("`placement: auto` ran out of time; its plan is the best that it had found")
     return warnings

@@ -2,8 +2,9 @@
 
 import numpy as np
 
+from neurun_py.cache.snapshots import release_pages
 from neurun_py.ir import Node, Operand, ops
-from neurun_py.ir.mapped import pieces, release_pages
+from neurun_py.ir.pieces import pieces
 from neurun_py.ir.tensor import FLOAT32
 from neurun_py.passes.engine import rule
 from neurun_py.passes.rewriter import Rewriter

@@ -1,1 +1,1 @@
-"""From a lowered graph to results: the schedule, the memory plan, the linear executor and its threads."""
+"""From executables to results. It imports only numpy, `errors` and `executable`, and knows nothing of graphs."""

@@ -1,36 +1,34 @@
 """An arena for tests (NEURUN_GUARD_ARENA=1): a stray access faults, and a stray write into the slack is reported."""
 
-import ctypes
 import mmap
+from collections.abc import Iterable
 
 import numpy as np
 
-from neurun_py.ir.arithmetic import round_up
-from neurun_py.runtime.arena import Arena
-from neurun_py.simd.kernel import SLACK
+from neurun_py.executable.arrays import address_of
+from neurun_py.executable.calling import ALIGNMENT, SLACK
+from neurun_py.runtime.code import protect
 
 # As float32 this is a NaN, so a kernel that lets unwritten bytes into its results is found out too.
 POISON = 0xFF
+_NO_ACCESS = 0
 
 
 class Guard:
-    def __init__(self, arena: Arena) -> None:
+    def __init__(self, nbytes: int, blocks: Iterable[tuple[str, int, int]]) -> None:
+        """Each block is a name, an offset and a size."""
         page = mmap.PAGESIZE
-        self.memory = np.frombuffer(mmap.mmap(-1, arena.nbytes, flags=mmap.MAP_PRIVATE), np.uint8)
+        self.memory = np.frombuffer(mmap.mmap(-1, nbytes, flags=mmap.MAP_PRIVATE), np.uint8)
         self._margins = []
-        for block in arena.blocks:
-            start, stop = (
-                (block.offset - SLACK) // page * page,
-                round_up(block.offset + block.padded_bytes + SLACK, page),
-            )
+        for name, offset, size in blocks:
+            last = offset + size + -size % ALIGNMENT + SLACK
+            start, stop = (offset - SLACK) // page * page, last + -last % page
             self.memory[start:stop] = POISON
-            self._margins += [(block, start, block.offset), (block, block.offset + block.nbytes, stop)]
+            self._margins += [(name, start, offset), (name, offset + size, stop)]
             for fence in (start - page, stop):
-                address = ctypes.c_void_p(self.memory.ctypes.data + fence)
-                if ctypes.CDLL(None, use_errno=True).mprotect(address, ctypes.c_size_t(page), 0):
-                    raise OSError(ctypes.get_errno(), "the arena cannot be guarded")
+                protect(address_of(self.memory) + fence, page, _NO_ACCESS)
 
     def check(self) -> None:
-        for block, start, stop in self._margins:
+        for name, start, stop in self._margins:
             if (self.memory[start:stop] != POISON).any():
-                raise AssertionError(f"a kernel wrote outside {block.operand or 'scratch'} of step {block.first}")
+                raise AssertionError(f"a kernel wrote outside {name}")

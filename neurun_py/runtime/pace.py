@@ -4,13 +4,10 @@ Threads that share no cache, or no longer have a core each, can make such a plan
 they get changes whenever they sleep, so no estimate can know. Runs that follow each other closely show it.
 """
 
+import ctypes
 import math
 from collections.abc import Callable
 from time import perf_counter
-
-import numpy as np
-
-from neurun_py.simd import aligned
 
 LONGEST_SECONDS = 5e-3  # a longer run has work enough between its exchanges, and would be costly to try alone
 PAUSE_SECONDS = 1e-3  # after about so long, the helpers sleep
@@ -20,8 +17,9 @@ _FADING = 0.999  # of the time alone, with each shared run, so that it is measur
 
 
 class Pace:
-    def __init__(self, clock: Callable[[], float] = perf_counter) -> None:
-        self.word = aligned(np.ones(1, np.int64))  # `shares`, for the compiled loop
+    def __init__(self, threads: int, clock: Callable[[], float] = perf_counter) -> None:
+        self.word = ctypes.c_int64(threads)  # how many may share this run, for the compiled loop
+        self._threads = threads
         self.shares = True
         self._clock = clock
         self._started = self._ended = self._alone = self._shared = 0.0
@@ -62,4 +60,4 @@ class Pace:
     def _change(self, shares: bool) -> None:
         self._runs = 0
         if shares != self.shares:
-            self.word[0] = self.shares = shares
+            self.word.value, self.shares = self._threads if shares else 1, shares

@@ -1,44 +1,40 @@
 """The process's one pool of helper threads."""
 
 import contextlib
-import ctypes
-import functools
-import logging
 import os
 import threading
 from collections.abc import Callable
 
 import numpy as np
 
-from neurun_py.runtime.linking import callable_of
-from neurun_py.runtime.loop import POOL_WORDS, Help
-from neurun_py.simd import aligned
-
-logger = logging.getLogger("neurun_py")
-
-
-@functools.cache
-def yield_core_address() -> int:
-    library, name = ("kernel32", "SwitchToThread") if os.name == "nt" else (None, "sched_yield")
-    function = getattr(ctypes.CDLL(library), name)
-    return ctypes.cast(function, ctypes.c_void_p).value or 0
+from neurun_py.errors import warn
+from neurun_py.executable.arrays import address_of, aligned
+from neurun_py.executable.calling import POOL_WORDS, HelpParameters
+from neurun_py.runtime.code import LoadedCode, kept_for_ever
+from neurun_py.runtime.routines import routine, yield_core_address
 
 
 class ThreadPool:
     """Helpers spin in compiled code while runs keep coming, and otherwise sleep on a lock."""
 
     def __init__(self) -> None:
-        self.words = aligned(np.zeros(POOL_WORDS, np.int64))
+        self._words = kept_for_ever(aligned(np.zeros(POOL_WORDS, np.int64)))
+        self.address = address_of(self._words)
+        self._help_code: tuple[LoadedCode, int] | None = None
         self._reset()
         if hasattr(os, "register_at_fork"):
             os.register_at_fork(after_in_child=self._reset)
 
     def _reset(self) -> None:
-        self.words[:] = 0
+        self._words[:] = 0
         self._alarms: list[threading.Lock] = []
         self._asleep: set[int] = set()
         self._starting = threading.Lock()
         self._wakes = 0
+
+    def offer_code(self, code: LoadedCode, offset: int) -> None:
+        """Each executable for several threads brings the helpers' loop. The first to come serves them all."""
+        self._help_code = self._help_code or (code, offset)
 
     def wake(self, threads: int) -> None:
         """Have `threads - 1` helpers on their way. Nobody waits for them, so call it right before the kernels."""
@@ -52,9 +48,11 @@ class ThreadPool:
                     self._alarms[number - 1].release()
 
     def _start(self, threads: int) -> None:
+        assert self._help_code
+        parameters = HelpParameters(self.address, yield_core_address())
         with self._starting:
             for number in range(len(self._alarms) + 1, threads):
-                serve = callable_of(Help(pool=self.words, yield_core=yield_core_address()), number)
+                serve = kept_for_ever(routine(*self._help_code, parameters, number))
                 alarm = threading.Lock()
                 alarm.acquire()
                 self._alarms.append(alarm)
@@ -62,7 +60,7 @@ class ThreadPool:
                 try:
                     threading.Thread(target=self._help, args=(number, serve, alarm), name=name, daemon=True).start()
                 except RuntimeError as error:
-                    logger.warning("%s could not be started (%s); the other threads do its share", name, error)
+                    warn(f"{name} could not be started ({error}); the other threads do its share")
 
     def _help(self, number: int, serve: Callable[[], int], alarm: threading.Lock) -> None:
         while True:

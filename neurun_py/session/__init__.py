@@ -3,22 +3,23 @@
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from neurun_py import frontends
+from neurun_py.cache.snapshots import Snapshot
 from neurun_py.config import Config, ConfigLike
 from neurun_py.errors import UnsupportedError
-from neurun_py.frontends import Model
-from neurun_py.ir import Shape, TensorSpec
-from neurun_py.ir.symbolic import Sizes
-from neurun_py.runtime.executor import Executor
-from neurun_py.session import chain, report
+from neurun_py.executable.specs import TensorSpec
+from neurun_py.files import ModelFiles, open_model
+from neurun_py.runtime import chain
+from neurun_py.session import report
+from neurun_py.session.cached import CachedCatalog
+from neurun_py.session.catalog import Catalog
 from neurun_py.session.loaded import LoadedModel
-from neurun_py.session.stream import Stream
-from neurun_py.session.variables import VariablePlans
-from neurun_py.simd.building import BUILDING, collection_paused
+
+if TYPE_CHECKING:
+    from neurun_py.session.stream import Stream
 
 PICKLE_VERSION = 1
 
@@ -38,10 +39,11 @@ def load(
     `outputs` names the tensors to return instead of the model's own; what they do not need is dropped.
     """
     settings = Config.of(config)
-    with collection_paused():
-        parsed = frontends.read(model)
-        settings = settings._for_model(model, parsed.origin, parsed.settings)
-        return Session(parsed, settings if threads is None else replace(settings, threads=threads), shapes, outputs)
+    files = open_model(model, settings.cache)
+    settings = files.configured(settings)
+    return Session(
+        CachedCatalog(files, settings if threads is None else replace(settings, threads=threads)), shapes, outputs
+    )
 
 
 class Session:
@@ -53,73 +55,61 @@ class Session:
     labels: tuple[str, ...]  # from a label file packed into the model
 
     def __init__(
-        self,
-        model: Model,
-        config: Config,
-        shapes: Mapping[str, Sequence[int]] | None = None,
-        outputs: Sequence[str] | None = None,
+        self, catalog: Catalog, shapes: Mapping[str, Sequence[int]] | None = None, outputs: Sequence[str] | None = None
     ) -> None:
-        self._loaded = loaded = LoadedModel(model, config, shapes, outputs)
-        self._whole_model = model
+        self._loaded = loaded = LoadedModel(catalog, shapes, outputs)
+        self._plans = loaded.plans
         self.inputs, self.outputs = loaded.inputs, loaded.outputs
-        self.metadata, self.labels = dict(model.metadata), model.labels
-        variables = loaded.model.variables
-        self._variable_plans = (
-            VariablePlans(loaded.model.with_state, loaded.plans, loaded.inputs) if variables else None
-        )
-        # The latest inputs' shapes and types, which need no second check; and the executor, if those alone decide it.
-        self._shortcut: tuple[Executor | None, Sizes | None, list[tuple[str, Shape, np.dtype]]] | None = None
+        self.metadata, self.labels = dict(loaded.interface.metadata), loaded.interface.labels
 
     def run(self, inputs: Mapping[str, Any] | Any) -> dict[str, np.ndarray]:
         """Run on a dict of arrays by input name, or on one array. The results are new arrays, in the model's order."""
-        if shortcut := self._shortcut:
-            executor, sizes, expected = shortcut
-            given = inputs if type(inputs) is dict else {expected[0][0]: inputs}
-            arrays = []
-            for name, shape, dtype in expected:
-                array = given.get(name)
-                if type(array) is not np.ndarray or array.shape != shape or array.dtype != dtype:
-                    break
-                arrays.append(array)
-            else:
-                if len(given) == len(expected):
-                    return executor.run(arrays, sizes) if executor else chain.run(self._loaded.plans, given)
-        if (variant := self._loaded.taking(inputs)) is not self._loaded:
-            return chain.run(variant.plans, variant.checked(inputs))
-        plans = self._loaded.plans
-        self._shortcut = None
-        results = chain.run(plans, self._loaded.checked(inputs))
-        if (latest := plans.latest) and latest.types:
-            is_all = latest.plan.stage.is_whole and not latest.values
-            self._shortcut = latest.plan.program.executor if is_all else None, latest.sizes, latest.types
-        return results
+        latest = self._plans.latest
+        # Inputs like the latest need no second check.
+        if latest is None or (results := latest.plan.repeat(inputs)) is None:
+            return self._loaded.run(inputs)
+        if latest.plan.is_whole:
+            return results
+        return chain.finish(
+            self._plans, latest.plan, inputs if type(inputs) is dict else {self.inputs[0].name: inputs}, results
+        )
 
-    def stream(self, feedback: Mapping[str, str] | None = None) -> Stream:
+    def stream(self, feedback: Mapping[str, str] | None = None) -> "Stream":
         """The model with a state that carries over from run to run: its variables and key-value caches.
 
         `feedback` maps further outputs to the inputs that they become in the next run.
         """
-        return Stream(self._loaded, self._variable_plans, feedback)
+        from neurun_py.session.feedback import pairs_of
+        from neurun_py.session.stream import Stream
+
+        return Stream(self._loaded, pairs_of(self._loaded, feedback))
 
     def lir(self, verbose: bool = False) -> str:
         """The plan as text: that of the latest shapes, where there are open dimensions."""
-        return report.lir(self._loaded.sections(), verbose)
+        return report.lir(self._loaded.sections(), self._loaded.catalog.explained if verbose else None)
 
     def describe(self) -> dict[str, Any]:
         """The plan as data: what `neurun dump --format json` prints."""
         return report.describe(self._loaded.sections())
 
     def __repr__(self) -> str:
-        return f"<neurun_py.Session of {self._loaded.model.origin}>"
+        return f"<neurun_py.Session of {self._loaded.origin}>"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        loaded = self._loaded
-        return _unpickle, (PICKLE_VERSION, self._whole_model.source, loaded.config, loaded.shapes, loaded.selected)
+        loaded, catalog = self._loaded, self._loaded.catalog
+        assert isinstance(catalog, CachedCatalog)
+        files = catalog.files
+        source = bytes(files.main.content()), files.origin, files.folder, files.resolved
+        return _unpickle, (PICKLE_VERSION, source, catalog.config, loaded.shapes, loaded.variant.outputs)
 
 
 def inside(session: Session) -> LoadedModel:
     """For the command, the adapters and the benchmarks. It is not part of the public surface."""
     return session._loaded
+
+
+def config_of(session: Session) -> Config:
+    return inside(session).catalog.compiler.config
 
 
 def _unpickle(version: int, *fields: Any) -> Session:
@@ -128,7 +118,7 @@ def _unpickle(version: int, *fields: Any) -> Session:
     return _restore(*fields)
 
 
-def _restore(source: tuple[Any, ...], *arguments: Any) -> Session:
+def _restore(source: tuple[Any, ...], config: Config, *arguments: Any) -> Session:
     """Pickles from before there was a version name this function."""
-    with BUILDING:
-        return Session(frontends.read_bytes(*source), *arguments)
+    content, *place = source
+    return Session(CachedCatalog(ModelFiles(Snapshot(content), *place), config), *arguments)

@@ -9,6 +9,7 @@ import numpy as np
 
 from neurun_py.errors import ConfigError, printable
 from neurun_py.executable.specs import TensorSpec
+from neurun_py.session.loaded import LoadedModel
 
 # How the names of a decoder's state begin, as an input and as an output.
 PREFIXES = {
@@ -19,8 +20,6 @@ PREFIXES = {
 }
 TOKENS = {"input_ids": 2, "inputs_embeds": 3}  # with their ranks
 DERIVED = MASK, POSITIONS, HAS_PAST = "attention_mask", "position_ids", "use_cache_branch"
-
-Signature = Any  # it has `inputs` and `outputs`, and a `model` with the declared `inputs` and an `origin`
 
 
 @dataclass(frozen=True)
@@ -49,8 +48,8 @@ class Pair:
         return np.full(shape, zero, self.input.dtype)  # type: ignore[arg-type]
 
 
-def pairs_of(loaded: Signature, feedback: Mapping[str, str] | None) -> list[Pair]:
-    where = f"{loaded.model.origin}: feedback"
+def pairs_of(loaded: LoadedModel, feedback: Mapping[str, str] | None) -> list[Pair]:
+    where = f"{loaded.origin}: feedback"
     feedback = {} if feedback is None else feedback
     if not isinstance(feedback, Mapping) or not all(
         isinstance(name, str) for pair in feedback.items() for name in pair
@@ -66,11 +65,11 @@ def pairs_of(loaded: Signature, feedback: Mapping[str, str] | None) -> list[Pair
         if target in pairs:
             raise ConfigError(f'{where}: two outputs are fed to "{printable(target)}"')
         pairs[target] = Pair(outputs[source], inputs[target], False)
-    for spec in loaded.model.inputs:
+    for spec in loaded.interface.inputs:
         for past, present in PREFIXES.items():
             if spec.name.startswith(past) and (source := present + spec.name.removeprefix(past)) in outputs:
                 pairs.setdefault(spec.name, Pair(outputs[source], spec, source not in feedback))
-    declared = {spec.name: spec.shape for spec in loaded.model.inputs}
+    declared = {spec.name: spec.shape for spec in loaded.interface.inputs}
     for pair in pairs.values():
         if problem := _misfit(pair, declared[pair.input.name]):
             source, target = printable(pair.output.name), printable(pair.input.name)
@@ -100,15 +99,15 @@ def shape_of(value: Any) -> tuple[int, ...]:
         return ()
 
 
-def first_values(loaded: Signature, pairs: list[Pair], given: Mapping[str, Any]) -> dict[str, np.ndarray]:
-    shapes = [(spec.shape, shape_of(given[spec.name])) for spec in loaded.model.inputs if spec.name in given]
+def first_values(loaded: LoadedModel, pairs: list[Pair], given: Mapping[str, Any]) -> dict[str, np.ndarray]:
+    shapes = [(spec.shape, shape_of(given[spec.name])) for spec in loaded.interface.inputs if spec.name in given]
     extents = {name: size for pair in shapes for name, size in zip(*pair, strict=False) if isinstance(name, str)}
     batch = next((shape[0] for _, shape in shapes if shape), 1)
     return {pair.input.name: pair.first_value(extents, batch) for pair in pairs}
 
 
 def decoder_inputs(
-    loaded: Signature,
+    loaded: LoadedModel,
     pairs: list[Pair],
     given: Mapping[str, Any],
     state: Mapping[str, Any],
@@ -158,8 +157,8 @@ def decoder_inputs(
         values[MASK] = whole if is_buffer else whole[:, count - rows :]
     if POSITIONS in wanted:
         values[POSITIONS] = np.maximum(whole.cumsum(1)[:, count:] - 1, 0)
-        if len(shape := wanted[POSITIONS].shape) == 3:  # time, height and width, which are alike for text
-            values[POSITIONS] = np.stack([values[POSITIONS]] * (shape[0] if isinstance(shape[0], int) else 3))
+        if len(declared := wanted[POSITIONS].shape) == 3:  # time, height and width, which are alike for text
+            values[POSITIONS] = np.stack([values[POSITIONS]] * (declared[0] if isinstance(declared[0], int) else 3))
     if HAS_PAST in wanted:
         values[HAS_PAST] = np.array([count > 0])
     return {name: value.astype(wanted[name].dtype) for name, value in values.items()}, whole

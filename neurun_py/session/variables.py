@@ -1,40 +1,38 @@
-"""What a stream and the `Interpreter` share: the plans of a model whose variables carry over from run to run."""
+"""The plans of a model whose variables carry over from run to run: for a stream, and for the adapters."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from neurun_py.frontends import Model
-from neurun_py.ir import TensorSpec
-from neurun_py.runtime.resident import Resident
-from neurun_py.session.plans import PlanCache
+from neurun_py.executable.interface import Variant
+from neurun_py.executable.ranges import Feed
+from neurun_py.executable.specs import TensorSpec
+from neurun_py.runtime.plans import Plans
+from neurun_py.session.catalog import Catalog
 
 State = dict[str, np.ndarray]
 # Runs with the same shapes, after which an arena of the caller's own is likely to repay the time to bind it.
-RUNS_BEFORE_RESIDENT = 3
+RUNS_BEFORE_OWN_BINDING = 3
 
 
-def resident_for(plans: PlanCache, feed: State) -> Resident | None:
-    """None unless the feed's shapes alone decide a plan for the whole model."""
-    chosen = plans.choose(feed)
-    if chosen.values or not chosen.plan.stage.is_whole:
-        return None
-    return Resident.of(chosen.plan.program.executor, chosen.sizes)
+class Variables:
+    """A variable that has no value yet is no input, so there are plans for each set that has values."""
 
+    def __init__(self, catalog: Catalog, variant: Variant, inputs: Sequence[TensorSpec]) -> None:
+        """For `inputs`, see `Catalog.plans`."""
+        self._catalog, self._variant, self._inputs = catalog, variant, inputs
+        self._plans: dict[tuple[tuple[str, str], ...], Plans] = {}
 
-class VariablePlans:
-    """A variable that has no value yet is no input, so there is a cache of plans for each set that has values."""
+    def initial(self, feed: Feed) -> State:
+        """Those that have a value before a first run on this feed."""
+        catalog, variant = self._catalog, self._variant
+        interface, shapes = catalog.interface(variant), {name: array.shape for name, array in feed.items()}
+        is_resized = interface.resizable and any(shapes[spec.name] != spec.shape for spec in interface.inputs)
+        name = "initial state", variant, is_resized
+        return dict(catalog.fact(name, lambda: catalog.compiler.model(variant).initial_state(shapes)))
 
-    def __init__(self, with_state: Callable[[State], Model], like: PlanCache, inputs: Sequence[TensorSpec]) -> None:
-        """The plans share their backends and packed weights with those of `like`. For `inputs`, see `PlanCache`."""
-        self._with_state, self._like = with_state, like
-        self._inputs = {spec.name: spec for spec in inputs}
-        self._caches: dict[tuple[tuple[str, np.dtype], ...], PlanCache] = {}
-
-    def holding(self, variables: Mapping[str, np.ndarray]) -> PlanCache:
-        key = tuple(sorted((name, value.dtype) for name, value in variables.items()))
-        if key not in self._caches:
-            model, like = self._with_state(dict(variables)), self._like
-            inputs = [self._inputs.get(spec.name, spec) for spec in model.inputs]
-            self._caches.setdefault(key, PlanCache(model, like.config, like.backends, like.weights, inputs))
-        return self._caches[key]
+    def holding(self, variables: Mapping[str, np.ndarray]) -> Plans:
+        state = tuple(sorted([(name, value.dtype.str) for name, value in variables.items()]))
+        if state not in self._plans:
+            self._plans.setdefault(state, self._catalog.plans(self._variant._replace(state=state), self._inputs))
+        return self._plans[state]

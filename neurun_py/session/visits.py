@@ -1,13 +1,15 @@
-"""What ran for one feed, stage by stage: for `neurun bench`, `compare` and `tune`."""
+"""What ran for one feed, stage by stage: in the compiler's view: for `neurun bench`, `compare` and `tune`."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from neurun_py.compiler.program import Program
 from neurun_py.dump.joined import joined
+from neurun_py.executable.ranges import Feed
 from neurun_py.ir import Graph
-from neurun_py.session import chain
-from neurun_py.session.plans import Chosen, Feed, PlanCache, StagePlan
+from neurun_py.runtime import chain
+from neurun_py.runtime.plans import Chosen, Plan, Plans
+from neurun_py.session.report import title
 
 
 @dataclass
@@ -20,25 +22,33 @@ class Visit:
     count: int = 1
 
 
-def visits(cache: PlanCache, feed: Feed, last_too: bool = False) -> list[Visit]:
+def program_of(chosen: Chosen) -> Program:
+    return chosen.plan.compiled.get().at(chosen.sizes)
+
+
+def as_one_program(sections: Sequence[chain.Section]) -> Program:
+    return joined({title(each): program_of(each.chosen) for each in sections if each.chosen})
+
+
+def visits(plans: Plans, feed: Feed, last_too: bool = False) -> list[Visit]:
     """Run the model. Each plan comes with its first feed and, with `last_too`, once more with its last."""
-    first: dict[StagePlan, Visit] = {}
-    last: dict[StagePlan, tuple[PlanCache, Chosen, Feed]] = {}
+    first: dict[Plan, Visit] = {}
+    last: dict[Plan, tuple[Chosen, Feed]] = {}
 
-    def visit(stages: PlanCache, chosen: Chosen, own: Feed) -> Visit:
-        return Visit(chosen.plan.program.at(chosen.sizes), stages.importer(own), own)
+    def visit(chosen: Chosen, own: Feed) -> Visit:
+        return Visit(program_of(chosen), chosen.plan.compiled.get().compiler.importer(own), own)
 
-    def watch(stages: PlanCache, chosen: Chosen, own: Feed) -> None:
+    def watch(chosen: Chosen, own: Feed) -> None:
         if chosen.plan in first:
             first[chosen.plan].count += 1
-            last[chosen.plan] = stages, chosen, own
-        elif chosen.plan.stage.graph.outputs:
-            first[chosen.plan] = visit(stages, chosen, own)
+            last[chosen.plan] = chosen, own
+        elif chosen.plan.executable.outputs:
+            first[chosen.plan] = visit(chosen, own)
 
-    chosen = cache.choose(feed)
-    if chosen.plan.stage.is_whole:
-        return [visit(cache, chosen, feed)]
-    chain.run(cache, dict(feed), watch)
+    chosen = plans.choose(feed)
+    if chosen.plan.is_whole:
+        return [visit(chosen, feed)]
+    chain.run(plans, dict(feed), watch)
     return [*first.values(), *(visit(*each) for each in last.values() if last_too)]
 
 

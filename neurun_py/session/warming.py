@@ -3,15 +3,16 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
-from neurun_py.errors import ConfigError
+from neurun_py.compiler.symbols import sizes_at
+from neurun_py.errors import ConfigError, UnfitInputError
+from neurun_py.executable.ranges import Feed, fixed_sizes
 from neurun_py.ir.symbolic import ShapeRange
-from neurun_py.session import chain
-from neurun_py.session.classes import fixed_sizes, sizes_at
-from neurun_py.session.plans import Feed, PlanCache, UnfitInputError, placeholder
+from neurun_py.runtime import chain
+from neurun_py.runtime.plans import Plans, placeholder
 
 MOST_SHAPES = 1 << 28
 # What a later stage may be given for a size that comes from the data: one of each class, and the smallest.
@@ -36,7 +37,7 @@ def at_end(ranges: Ranges, end: str) -> dict[str, tuple[int, ...]]:
     }
 
 
-def compile_ranges(cache: PlanCache, ranges: Ranges, others: Feed) -> dict[str, tuple[int, ...]]:
+def compile_ranges(plans: Plans, ranges: Ranges, others: Feed) -> dict[str, tuple[int, ...]]:
     """Compile a plan for the first shape that has none, strike out all that it serves, and so on.
 
     `others` has the inputs without a range. Shapes that the model does not fit are passed over, unless all are such.
@@ -54,35 +55,35 @@ def compile_ranges(cache: PlanCache, ranges: Ranges, others: Feed) -> dict[str, 
         shapes = {name: tuple(sizes[n] if isinstance(n, Sweep) else n for n in shape) for name, shape in ranges.items()}
         feed = {
             name: others[name] if name in others else placeholder(shapes[name], spec.dtype)
-            for name, spec in cache.specs.items()
+            for name, spec in plans.specs.items()
         }
         try:
-            served = _compile(cache, feed)
+            served = _compile(plans, feed)
             fitting.append(shapes)
         except UnfitInputError as error:
-            served = error.shapes
+            served = cast(ShapeRange, error.shapes)
             errors.append(error)
-        waiting &= ~_served(cache, served, feed, ranges, grid)
+        waiting &= ~_served(plans, served, feed, ranges, grid)
         waiting[place] = False
     if not fitting:
         raise errors[0]
     return fitting[0]
 
 
-def _compile(cache: PlanCache, feed: Feed) -> ShapeRange:
-    first = cache.choose(feed).plan
-    for count in _COUNTS[: 1 if first.stage.is_whole else None]:
-        for section in chain.sections(cache, dict(feed), count):
+def _compile(plans: Plans, feed: Feed) -> ShapeRange:
+    first = plans.choose(feed).plan
+    for count in _COUNTS[: 1 if first.is_whole else None]:
+        for section in chain.sections(plans, dict(feed), count):
             if section.chosen:
-                section.chosen.plan.program.executor  # noqa: B018 (making it compiles the kernels)
-    return first.range
+                section.chosen.plan.executable.code.get()
+    return first.compiled.get().range
 
 
-def _served(cache: PlanCache, shapes: ShapeRange, feed: Feed, ranges: Ranges, grid: Mapping[Any, Any]) -> np.ndarray:
+def _served(plans: Plans, shapes: ShapeRange, feed: Feed, ranges: Ranges, grid: Mapping[Any, Any]) -> np.ndarray:
     """Which shapes of the grid have this feed's signature, and lie in the range."""
     sizes, alike = dict(sizes_at(shapes.trace.inputs, feed)), np.True_
     for name, extents in ranges.items():
-        spec, shape = cache.specs[name], feed[name].shape
+        spec, shape = plans.specs[name], feed[name].shape
         for axis, (extent, fixed) in enumerate(zip(extents, fixed_sizes(spec, shape), strict=True)):
             if isinstance(extent, Sweep):
                 declared = spec.shape[axis] if len(spec.shape) == len(shape) else None

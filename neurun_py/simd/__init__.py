@@ -1,14 +1,14 @@
 """Kernels in Python over a vector type: their declaration, instruction sets, compilation and cache."""
 
+from neurun_py.executable.arrays import aligned
+from neurun_py.executable.calling import SLACK
 from neurun_py.ir.arithmetic import ceil_div, round_up
 from neurun_py.simd.control import call
 from neurun_py.simd.kernel import (
-    SLACK,
     Buffer,
     Fixed,
     Kernel,
     Subkernel,
-    aligned,
     computed_table,
     parameters,
     routine,

@@ -1,4 +1,4 @@
-"""From a kernel's Python to object code. Imported only when the cache lacks a kernel.
+"""From a kernel's Python to machine code. Imported only when the cache lacks a kernel.
 
 numba types and lowers the loops. Its own optimiser and JIT are passed by, so that LLVM runs once for each kernel.
 """
@@ -16,14 +16,21 @@ from numba.core.compiler_lock import global_compiler_lock
 from numba.core.imputils import lower_builtin
 from numba.core.registry import cpu_target
 
-from neurun_py.simd import numba_types
+from neurun_py.simd import jit, numba_types
 from neurun_py.simd.block import Form
-from neurun_py.simd.jit import target_machine
 from neurun_py.simd.pipeline import Pipeline, RememberingTypes
 from neurun_py.simd.values import FLOAT, RAW_POINTER, WORD, Pointer
 from neurun_py.simd.vector import BUILTINS
 
 _TYPES = RememberingTypes(cpu_target.typing_context)
+
+
+def _for_target(module: ir.Module) -> str:
+    module.triple, module.data_layout = jit.TRIPLE, str(jit.target_machine().target_data)
+    for function in module.functions:
+        if not function.is_declaration:
+            set.update(function.attributes, jit.ATTRIBUTES)  # llvmlite's own method knows only some
+    return str(module)
 
 
 class _Collector(JITCodeLibrary):
@@ -34,7 +41,7 @@ class _Collector(JITCodeLibrary):
         self.texts: dict[str, None] = {}
 
     def add_ir_module(self, module: ir.Module) -> None:
-        self.texts[str(module)] = None
+        self.texts[_for_target(module)] = None
 
     def add_linking_library(self, library: Any) -> None:
         self.texts.update(library.texts if isinstance(library, _Collector) else {library.get_llvm_str(): None})
@@ -104,7 +111,7 @@ def optimized_module(form: Form, symbol: str) -> binding.ModuleRef:
         names = run.__code__.co_varnames[1 : run.__code__.co_argcount]
         kinds = [pointer if run.__annotations__.get(name) is Pointer else types.int64 for name in names]
         lowered = _lower.__wrapped__(run, (numba_types.TracedType("block", form), *kinds))
-        module = binding.parse_assembly(str(_entry_module(form, symbol, lowered)))
+        module = binding.parse_assembly(_for_target(_entry_module(form, symbol, lowered)))
         for text in lowered.library.texts:
             module.link_in(binding.parse_assembly(text))
         for item in (*module.functions, *module.global_variables):
@@ -115,10 +122,10 @@ def optimized_module(form: Form, symbol: str) -> binding.ModuleRef:
         tuning = binding.create_pipeline_tuning_options(speed_level=2)
         tuning.loop_vectorization = tuning.slp_vectorization = tuning.loop_unrolling = False
         tuning.loop_interleaving = False
-        passes = binding.create_pass_builder(target_machine(), tuning)
+        passes = binding.create_pass_builder(jit.target_machine(), tuning)
         passes.getModulePassManager().run(module, passes)
         return module
 
 
-def object_code(form: Form, symbol: str) -> bytes:
-    return bytes(target_machine().emit_object(optimized_module(form, symbol)))
+def machine_code(form: Form) -> bytes:
+    return jit.flat_code(optimized_module(form, "kernel"))

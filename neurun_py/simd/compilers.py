@@ -6,12 +6,13 @@ in the cache before each. So one that fails, lags or has other code under the sa
 
 import contextlib
 import importlib
+import io
 import marshal
 import os
 import pickle
 import subprocess
 import sys
-import tempfile
+import threading
 import types
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -25,13 +26,16 @@ MOST_PROCESSES = 4  # each takes about 150 MB
 
 # At a low priority, so that on a busy machine they take nothing from their parent.
 _PROGRAM = """
-import gc, os, pickle, sys
+import gc, os, pickle, sys, threading
 gc.disable()
 if hasattr(os, "nice"):
     os.nice(10)
-from neurun_py.simd.cache import addresses
-for form in pickle.load(sys.stdin.buffer):
-    addresses([form])
+forms = sys.stdin.buffer.read(int(sys.stdin.buffer.readline()))
+# The pipe closes when the parent dies, however it does.
+threading.Thread(target=lambda: (os.read(0, 1), os._exit(0)), daemon=True).start()
+from neurun_py.simd.cache import machine_code
+for form in pickle.loads(forms):
+    machine_code([form])
 """
 
 
@@ -42,7 +46,7 @@ def compiling_elsewhere(forms: Sequence[Form], cores: int) -> Iterator[None]:
     if getattr(sys, "frozen", False) or not Path(sys.executable or "").name.lower().startswith("python"):
         count = 0
     with contextlib.ExitStack() as stack:
-        with contextlib.suppress(OSError, pickle.PicklingError, AttributeError):
+        with contextlib.suppress(OSError, RuntimeError, pickle.PicklingError, AttributeError):
             for number in range(count):
                 process = stack.enter_context(_started(forms[::-1][number::count]))
                 stack.callback(process.kill)
@@ -50,17 +54,25 @@ def compiling_elsewhere(forms: Sequence[Form], cores: int) -> Iterator[None]:
 
 
 def _started(forms: Sequence[Form]) -> subprocess.Popen[bytes]:
-    with tempfile.TemporaryFile() as orders:
-        _FormPickler(orders).dump(forms)
-        orders.seek(0)
-        return subprocess.Popen(
-            [sys.executable, "-P", "-c", _PROGRAM],
-            stdin=orders,
-            stdout=subprocess.DEVNULL,
-            stderr=subprocess.DEVNULL,
-            env={**os.environ, "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
-            creationflags=getattr(subprocess, "CREATE_NO_WINDOW", 0),
-        )
+    orders = io.BytesIO()
+    _FormPickler(orders).dump(forms)
+    process = subprocess.Popen(
+        [sys.executable, "-P", "-c", _PROGRAM],
+        bufsize=0,
+        stdin=subprocess.PIPE,
+        stdout=subprocess.DEVNULL,
+        stderr=subprocess.DEVNULL,
+        env={**os.environ, "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
+        creationflags=getattr(subprocess, "CREATE_NO_WINDOW", 0),
+    )
+    # A write that exceeds the pipe's room waits until the process has started.
+    threading.Thread(target=_send, args=(process.stdin, orders.getvalue()), daemon=True).start()
+    return process
+
+
+def _send(pipe: Any, orders: bytes) -> None:
+    with contextlib.suppress(OSError, ValueError):
+        pipe.write(b"%d\n%s" % (len(orders), orders))
 
 
 class _FormPickler(pickle.Pickler):

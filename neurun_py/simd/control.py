@@ -31,10 +31,10 @@ def raise_to(word: Pointer, value: Any) -> Traced:
 @unrolled
 def pause() -> None:
     """Tell the processor that this is a spin loop."""
-    if TARGET.triple.startswith("x86"):
-        call_intrinsic("llvm.x86.sse2.pause", ir.VoidType())
-    elif TARGET.triple.startswith(("aarch64", "arm64")):
+    if TARGET.is_arm:
         call_intrinsic("llvm.aarch64.isb", ir.VoidType(), ir.IntType(32)(15))
+    else:
+        call_intrinsic("llvm.x86.sse2.pause", ir.VoidType())
 
 
 @unrolled
@@ -67,4 +67,9 @@ def call(subkernel: Any, *arguments: Any) -> None:
 
 @unrolled
 def call_procedure(function: Any) -> None:
-    builder().call(builder().inttoptr(function.llvm, ir.FunctionType(ir.VoidType(), []).as_pointer()), [])
+    """Call a function of the system's that takes nothing.
+
+    Of ten arguments, four lie on the stack, which is the room that a callee on Windows expects there.
+    """
+    signature = ir.FunctionType(ir.VoidType(), [WORD] * 10)
+    builder().call(builder().inttoptr(function.llvm, signature.as_pointer()), [WORD(0)] * 10)

@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 
 # Known by name alone: their versions are part of the cache's key, or they put nothing into a kernel.
-_OUTSIDE = ("numpy.", "llvmlite.", "numba.", "neurun_py.ir.", "neurun_py.executable.specs.", "neurun_py.errors.")
+_OUTSIDE = ("numpy.", "llvmlite.", "numba.", "neurun_py.ir.", "neurun_py.executable.", "neurun_py.errors.")
 _PLAIN = (int, float, str, bytes, type(None), np.generic, np.dtype, enum.Enum, range, slice, type(Ellipsis))
 
 

@@ -14,8 +14,8 @@ from neurun_py.simd.target import LANES, TARGET
 from neurun_py.simd.values import Pointer, Traced, Vector, as_value, call_intrinsic, llvm_type, type_suffix
 from neurun_py.simd.vector import convert, gather, join, load, maximum, minimum, reinterpret, shuffle, take, where
 
-_X86 = TARGET.triple.startswith("x86")
-_ARM = TARGET.triple.startswith(("aarch64", "arm64"))
+_X86 = not TARGET.is_arm
+_ARM = TARGET.is_arm
 # The 32-bit lanes of the widest register that integer instructions take.
 _NATIVE = min(LANES, 16 if TARGET.has("avx512bw") else 8 if TARGET.has("avx2") else 4)
 _VNNI = TARGET.has("avx512vnni", "avx512vl") or (TARGET.has("avxvnni") and _NATIVE < 16)

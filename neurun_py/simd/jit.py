@@ -1,67 +1,83 @@
-"""LLVM's machine for the target, and the engine that makes object code callable."""
+"""From LLVM's module to code that runs at any address, on any system, and refers to nothing outside itself."""
 
-import ctypes
 import functools
-import itertools
-import mmap
-from pathlib import Path
+import io
+import struct
 
+from elftools.elf.constants import SH_FLAGS
+from elftools.elf.elffile import ELFFile
+from elftools.elf.relocation import RelocationSection
+from elftools.elf.sections import SymbolTableSection
 from llvmlite import binding
 
+from neurun_py.executable.calling import ALIGNMENT
 from neurun_py.simd.target import TARGET
 
+TRIPLE = f"{'aarch64' if TARGET.is_arm else 'x86_64'}-unknown-linux-gnu"
+# For each function. Without the C library's names, LLVM turns no loop into a call. Windows has no red zone, and wants
+# the pages of a large frame touched in turn.
+ATTRIBUTES = (f'"tune-cpu"="{TARGET.tuning}"', '"no-builtins"', '"probe-stack"="inline-asm"', "noredzone", "nounwind")
 
-def _new_machine() -> binding.TargetMachine:
-    binding.initialize_native_target()
-    binding.initialize_native_asmprinter()
-    target = binding.Target.from_triple(TARGET.triple)
-    features = TARGET.feature_string
-    if TARGET.has("avx512f"):
-        features += ",-prefer-256-bit"
-    relocation = "static" if target.name.startswith("x86") else "default"
-    return target.create_target_machine(TARGET.cpu, features, opt=2, reloc=relocation, codemodel="jitdefault", jit=True)
-
-
-target_machine = functools.cache(_new_machine)
+# Kinds of relocation, by their numbers in ELF.
+_DISTANCES = (2, 4, 261)  # R_X86_64_PC32, R_X86_64_PLT32, R_AARCH64_PREL32
+_PAGE = 275  # R_AARCH64_ADR_PREL_PG_HI21
+# R_AARCH64_{ADD,LDST8..LDST128}_ABS_LO12_NC take the low 12 bits of an address, less those that it is aligned to.
+_ALIGNED_BITS = {277: 0, 278: 0, 284: 1, 285: 2, 286: 3, 299: 4}
+_ADRP_BIT = 1 << 31
 
 
 @functools.cache
-def _engine() -> binding.ExecutionEngine:
-    engine = binding.create_mcjit_compiler(binding.parse_assembly(""), _new_machine())
-    # Never freed: at exit a worker thread may still be spinning in this code.
-    ctypes.pythonapi.Py_IncRef(ctypes.py_object(engine))
-    engine.close = lambda: None
-    return engine
+def target_machine() -> binding.TargetMachine:
+    binding.initialize_all_targets()
+    binding.initialize_all_asmprinters()
+    binding.initialize_native_asmparser()
+    features = [f"+{name}" for name in sorted(TARGET.features)]
+    if TARGET.is_arm:
+        features += ["+neon", "+reserve-x18"]  # macOS and Windows keep that register for themselves
+    elif TARGET.has("avx2"):
+        features += ["+bmi2", "+prfchw", "-prefer-256-bit"]
+    cpu = "generic" if TARGET.is_arm else "x86-64"
+    target = binding.Target.from_triple(TRIPLE)
+    return target.create_target_machine(cpu, ",".join(features), opt=2, reloc="pic", codemodel="small")
 
 
-def link(code: bytes, symbol: str) -> int:
-    """Load object code, and return the address of a function in it."""
-    engine = _engine()
-    engine.add_object_file(binding.ObjectFileRef.from_data(code))
-    return int(engine.get_function_address(symbol))
+def flat_code(module: binding.ModuleRef) -> bytes:
+    """The module's code and constants, with its one external function at the start."""
+    file = ELFFile(io.BytesIO(target_machine().emit_object(module)))
+    code, starts = bytearray(), {}
+    sections = list(file.iter_sections())
+    for number, section in sorted(enumerate(sections), key=lambda item: item[1].name != ".text"):
+        if section["sh_flags"] & SH_FLAGS.SHF_ALLOC and section.name != ".eh_frame":
+            assert section["sh_addralign"] <= ALIGNMENT and not section["sh_flags"] & SH_FLAGS.SHF_WRITE
+            code += bytes(-len(code) % max(section["sh_addralign"], 1))
+            starts[number] = len(code)
+            code += section.data()
+    symbols = [symbol for each in sections if isinstance(each, SymbolTableSection) for symbol in each.iter_symbols()]
+    assert all(symbol["st_value"] == 0 for symbol in symbols if symbol["st_info"]["bind"] == "STB_GLOBAL")
+    for section in sections:
+        if isinstance(section, RelocationSection) and section["sh_info"] in starts:
+            for entry in section.iter_relocations():
+                symbol = symbols[entry["r_info_sym"]]
+                if symbol["st_shndx"] not in starts:
+                    raise TypeError(f"a kernel may not call {symbol.name}: its code must stand alone")
+                address = starts[symbol["st_shndx"]] + symbol["st_value"] + entry["r_addend"]
+                place = starts[section["sh_info"]] + entry["r_offset"]
+                _resolve(code, entry["r_info_type"], place, address)
+    return bytes(code)
 
 
-def release_pages() -> None:
-    """Unmap the pages of LLVM's library. Linux maps some 70 MB of its file around the little that linking runs."""
-    for start, stop in _as_in_the_file():
-        ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(stop - start), mmap.MADV_DONTNEED)
-
-
-@functools.cache
-def _as_in_the_file() -> list[tuple[int, ...]]:
-    """The read-only parts of the library that the loader has not written to, so their pages come back unchanged."""
-    try:
-        maps = Path("/proc/self/smaps").read_bytes()
-    except OSError:
-        return []
-    found = []
-    for before, after in itertools.pairwise(maps.split(b"/libllvmlite.so\n")):
-        span, access, *_ = before.rpartition(b"\n")[2].split()
-        counts = after.partition(b"VmFlags")[0].split()
-        is_unwritten = all(key in counts and counts[counts.index(key) + 1] == b"0" for key in (b"Anonymous:", b"Swap:"))
-        if access in (b"r--p", b"r-xp") and is_unwritten:
-            found.append(tuple(int(address, 16) for address in span.split(b"-")))
-    return found
-
-
-release_pages()
+def _resolve(code: bytearray, kind: int, place: int, address: int) -> None:
+    """Both `place` and `address` count from the start of the code."""
+    (word,) = struct.unpack_from("<I", code, place)
+    if kind in _DISTANCES:
+        word = (address - place) % (1 << 32)
+    elif kind == _PAGE:
+        # `adrp` finds a page, but the code need not start on one. `adr` reaches the same place from anywhere.
+        distance = address // 4096 * 4096 - place
+        assert abs(distance) < 1 << 20
+        word = word & ~_ADRP_BIT | (distance & 3) << 29 | (distance >> 2 & 0x7FFFF) << 5
+    elif kind in _ALIGNED_BITS:
+        word |= address % 4096 >> _ALIGNED_BITS[kind] << 10
+    else:
+        raise TypeError(f"a kernel's code has a relocation of the kind {kind}")
+    struct.pack_into("<I", code, place, word)

@@ -1,22 +1,18 @@
 """How a kernel is declared: a class whose fields are its parameters and whose `run` numba compiles."""
 
-import math
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass, field
-from types import SimpleNamespace
 from typing import Any, TypeVar, dataclass_transform
 
 import numpy as np
 
+from neurun_py.executable.arrays import aligned
 from neurun_py.ir.arithmetic import round_up
 from neurun_py.ir.records import with_shared_methods
 from neurun_py.ir.symbolic import from_function, is_open, settled
 
 CACHE_LINE = 64  # bytes
 LINE_FLOATS = CACHE_LINE // 4
-ALIGNMENT = CACHE_LINE
-# A kernel may read this many bytes before or after any buffer, if it discards those lanes. It may write none.
-SLACK = 64
 
 _Class = TypeVar("_Class")
 
@@ -57,28 +53,6 @@ def whole_lines(floats: int) -> int:
 def odd_lines(floats: int) -> int:
     """Rounded up to an odd number of cache lines: a pitch at which consecutive rows fall into different cache sets."""
     return round_up(floats + LINE_FLOATS, 2 * LINE_FLOATS) - LINE_FLOATS
-
-
-def aligned_empty(shape: Sequence[int], dtype: Any, allocate: Callable[[int], np.ndarray] | None = None) -> np.ndarray:
-    """An array that starts on a cache line, with `SLACK` on both sides. `allocate` gives so many bytes."""
-    nbytes = math.prod(shape) * np.dtype(dtype).itemsize + ALIGNMENT + 2 * SLACK
-    space = allocate(nbytes) if allocate else np.zeros(nbytes, np.uint8)
-    address = round_up(space.__array_interface__["data"][0] + SLACK, ALIGNMENT)
-    interface = {"version": 3, "shape": tuple(shape), "typestr": np.dtype(dtype).str, "data": (address, False)}
-    # With an owner that is no array, views of the array keep the array itself alive, and with it a weak reference.
-    return np.asarray(SimpleNamespace(__array_interface__=interface, space=space))
-
-
-def is_from_aligned(array: np.ndarray) -> bool:
-    return type(array.base) is SimpleNamespace
-
-
-def aligned(values: np.ndarray, allocate: Callable[[int], np.ndarray] | None = None) -> np.ndarray:
-    """A contiguous copy, as from `aligned_empty`."""
-    values = np.asarray(values)
-    copy = aligned_empty(values.shape, values.dtype, allocate)
-    copy[...] = values
-    return copy
 
 
 class Words(tuple[int, ...]):

@@ -77,7 +77,7 @@ class Traced:
     __sub__, __rsub__ = _arithmetic("fsub", "sub"), _arithmetic("fsub", "sub", swap=True)
     __truediv__, __rtruediv__ = _arithmetic("fdiv", ""), _arithmetic("fdiv", "", swap=True)
     __floordiv__, __rfloordiv__ = _arithmetic("", "sdiv", "udiv"), _arithmetic("", "sdiv", "udiv", swap=True)
-    __mod__, __rmod__ = _arithmetic("frem", "srem", "urem"), _arithmetic("frem", "srem", "urem", swap=True)
+    __mod__, __rmod__ = _arithmetic("", "srem", "urem"), _arithmetic("", "srem", "urem", swap=True)
     __lshift__, __rlshift__ = _arithmetic("", "shl"), _arithmetic("", "shl", swap=True)
     __rshift__, __rrshift__ = _arithmetic("", "ashr", "lshr"), _arithmetic("", "ashr", "lshr", swap=True)
     __lt__, __le__, __gt__, __ge__ = _comparison("<"), _comparison("<="), _comparison(">"), _comparison(">=")

@@ -49,7 +49,7 @@ def store_past_cache(pointer: Address, value: Vector) -> None:
 @unrolled
 def drain_stores() -> None:
     """A kernel that has stored past the cache ends with this, or another thread might not see the values yet."""
-    if TARGET.triple.startswith("x86"):
+    if not TARGET.is_arm:
         call_intrinsic("llvm.x86.sse.sfence", ir.VoidType())
 
 
@@ -252,10 +252,53 @@ fma = _float_function("fmuladd")  # a * b + c, rounded once where the machine ca
 sqrt = _float_function("sqrt")
 absolute = _float_function("fabs")
 copysign = _float_function("copysign")
-floor = _float_function("floor")
-ceil = _float_function("ceil")
-truncate = _float_function("trunc")
-round_even = _float_function("rint")
+
+
+def _rounding(name: str, from_nearest: Callable[[Vector, Vector], Vector]) -> Callable[..., Vector]:
+    """`from_nearest(x, its nearest integer)` serves without SSE4.1, where LLVM would call the C library."""
+
+    def by_addition(value: Any) -> Vector:
+        x = as_value(value)
+        least_whole = 2.0 ** np.finfo(x.dtype).nmant
+        nearest = where(absolute(x) < least_whole, copysign(absolute(x) + least_whole - least_whole, x), x)
+        return copysign(from_nearest(x, nearest), x)
+
+    return _float_function(name) if TARGET.is_arm or TARGET.has("sse4.1") else unrolled(by_addition)
+
+
+floor = _rounding("floor", lambda x, nearest: where(nearest > x, nearest - 1, nearest))
+ceil = _rounding("ceil", lambda x, nearest: where(nearest < x, nearest + 1, nearest))
+truncate = _rounding("trunc", lambda x, n: where(absolute(n) > absolute(x), absolute(n) - 1, n))
+round_even = _rounding("rint", lambda x, nearest: nearest)
+
+
+def repeated(value: Vector, goes_on: Callable[[Vector], Any], step: Callable[[Vector], Vector]) -> Vector:
+    """A run-time loop in an unrolled function: each lane takes `step` for as long as `goes_on` holds for it."""
+    place = local(value.lanes or 1, value.dtype)
+    store(place, value)
+    test, body, done = (builder().append_basic_block() for _ in range(3))
+    builder().branch(test)
+    builder().position_at_end(test)
+    current = place.read(value.lanes)
+    active = goes_on(current)
+    builder().cbranch((any_lane(active) if value.lanes else active).llvm, body, done)
+    builder().position_at_end(body)
+    store(place, where(active, step(current), current))
+    builder().branch(test)
+    builder().position_at_end(done)
+    return current
+
+
+def float_remainder(a: Vector, b: Vector) -> Vector:
+    """C's `fmod`, exactly. Each pass takes away the largest multiple of the divisor by a power of two."""
+    a, b = unify(a, b)
+    is_defined = (absolute(a) < np.inf) & (absolute(b) > 0)
+    dividend, divisor = where(is_defined, absolute(a), 0), where(is_defined, absolute(b), 1)
+
+    def reduced(rest: Vector) -> Vector:
+        return rest - repeated(divisor, lambda multiple: multiple + multiple <= rest, lambda multiple: multiple * 2)
+
+    return where(is_defined, copysign(repeated(dividend, lambda rest: rest >= divisor, reduced), a), np.nan)
 
 
 def fold_lanes(value: Vector, combine: Callable[[Any, Any], Any]) -> Any:

@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from neurun_py.ir.mapped import pieces
+from neurun_py.executable.arrays import aligned_empty
+from neurun_py.ir.pieces import pieces
 from neurun_py.simd.integer import PAIRS, QUADS, byte_pair_products, dot
-from neurun_py.simd.kernel import aligned_empty
 from neurun_py.simd.target import TARGET
 from neurun_py.simd.values import Vector
 from neurun_py.simd.vector import as_summed, convert, reinterpret, splat
@@ -15,7 +15,7 @@ from neurun_py.simd.vector import as_summed, convert, reinterpret, splat
 # numpy has no bfloat16, so its bits are held as this.
 BFLOAT16 = np.dtype(np.uint16)
 # Without an instruction for it, LLVM would call a library to widen a float16.
-_WIDENS_FLOAT16 = TARGET.has("f16c") or TARGET.triple.startswith(("aarch64", "arm64"))
+_WIDENS_FLOAT16 = TARGET.has("f16c") or TARGET.is_arm
 _GLANCE = 256  # values
 
 

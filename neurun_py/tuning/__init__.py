@@ -11,6 +11,7 @@ import numpy as np
 from neurun_py.backends import WeightStore
 from neurun_py.backends.registry import BackendSet, blamed_on
 from neurun_py.compiler import compile_graph
+from neurun_py.compiler.plan import PlannedStep
 from neurun_py.compiler.program import Program, build_program, options_of
 from neurun_py.config import Config
 from neurun_py.dump import facts
@@ -18,7 +19,6 @@ from neurun_py.ir import Graph, Node
 from neurun_py.lowering.costs import CostModel, GreedyCosts
 from neurun_py.lowering.support import DEFAULT_BACKENDS
 from neurun_py.passes.values import only_reorders
-from neurun_py.runtime.plan import PlannedStep
 from neurun_py.tuning import options, timing
 from neurun_py.tuning.measured import MeasuredCosts
 

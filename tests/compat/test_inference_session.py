@@ -9,8 +9,7 @@ import pytest
 from onnx import TensorProto, helper
 
 from neurun_py import InputError, NeurunError, compat
-from neurun_py.compat import reloads
-from neurun_py.session import inside
+from neurun_py.session import config_of
 from support.compare import assert_close
 from support.onnx_builder import REFERENCE, OnnxBuilder
 from support.shared import shared_path
@@ -103,7 +102,7 @@ def test_threads_and_optimisation_are_honoured_in_silence(path, runtime, caplog)
     options = runtime.SessionOptions()
     options.intra_op_num_threads, options.inter_op_num_threads, options.log_severity_level = 3, 1, 4
     options.graph_optimization_level = runtime.GraphOptimizationLevel.ORT_DISABLE_ALL
-    config = inside(compat.InferenceSession(path, options, config=REFERENCE).session).config
+    config = config_of(compat.InferenceSession(path, options, config=REFERENCE).session)
     assert (config.threads, config.optimize, list(config.backends)) == (3, False, ["reference"])
     assert not caplog.records
 
@@ -168,37 +167,24 @@ def test_a_scalar_may_come_as_a_list_of_one():
         assert_close(*(runtime.InferenceSession(model).run(None, feed) for runtime in (compat, ort)))
 
 
-@pytest.mark.parametrize("external", [False, True])
-def test_a_file_that_is_loaded_again_and_again_is_kept_until_it_changes(tmp_path, external, monkeypatch):
-    def write(gain):
-        b = OnnxBuilder()
-        (tmp_path / "weights").unlink(missing_ok=True)
-        model = b.model(b.Mul(b.input((1,), "x"), [gain]))
-        onnx.save(model, path, save_as_external_data=external, location="weights", size_threshold=0)
-
-    path = tmp_path / "gain.onnx"
-    monkeypatch.setattr("neurun_py.ir.mapped.LEAST_MAPPED_BYTES", 1)
-    write(2.0)
-    first, second, third = (compat.InferenceSession(path, config=REFERENCE).session for _ in range(3))
-    assert first is not second and (second is third) != external
-    write(3.0)
-    changed = compat.InferenceSession(path, config=REFERENCE)
-    assert changed.run(None, {"x": [1]}) == [3]
-    assert compat.InferenceSession(path, config=REFERENCE | {"threads": 1}).session is not changed.session
+def test_a_seeded_sampler_goes_on_from_run_to_run():
+    b = OnnxBuilder()
+    model = b.model(b.Multinomial(b.input(np.zeros((1, 10), np.float32), "x"), seed=1.0)).SerializeToString()
+    ours, theirs = (runtime.InferenceSession(model) for runtime in (compat, ort))
+    drawn = [[session.run(None, b.feed)[0].item() for _ in range(30)] for session in (ours, theirs)]
+    assert drawn[0] == drawn[1] and len(set(drawn[0])) > 5
+    assert pickle.loads(pickle.dumps(ours)).run(None, b.feed)[0].item() == drawn[0][0]
 
 
-def test_a_model_is_not_kept_for_other_pins_or_when_it_is_large(tmp_path, monkeypatch):
-    def load(**config):
-        return compat.InferenceSession(path, config=config).session
-
-    b, path = OnnxBuilder(), tmp_path / "model.onnx"
-    onnx.save(b.model(b.Relu(b.input((1,), "x"))), path)
-    pins = {"*": "reference", "**": "cpu"}
-    _, kept, again = (load(nodes=pins) for _ in range(3))
-    assert kept is again is not load(nodes=dict(reversed(pins.items())))
-    monkeypatch.setattr(reloads, "MOST_FILE_BYTES", path.stat().st_size - 1)
-    _, second, third = (load(**REFERENCE) for _ in range(3))
-    assert second is not third
+def test_a_seeded_model_takes_an_overridden_initializer():
+    b = OnnxBuilder()
+    y = b.Add(b.RandomUniformLike(b.input((3,), "x"), seed=2.0), b.input((3,), "offset"))
+    model = b.model(y)
+    model.graph.initializer.append(onnx.numpy_helper.from_array(np.ones(3, np.float32), "offset"))
+    ours, theirs = (runtime.InferenceSession(model.SerializeToString()) for runtime in (compat, ort))
+    for extra in ({}, {"offset": np.full(3, 100, np.float32)}) * 4:
+        feed = {"x": b.feed["x"], **extra}
+        assert_close(ours.run(None, feed), theirs.run(None, feed))
 
 
 def test_a_session_pickles_and_one_of_the_first_release_opens():

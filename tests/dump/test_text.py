@@ -5,8 +5,9 @@ import numpy as np
 import neurun_py
 from neurun_py.compiler.program import build_program
 from neurun_py.dump import text
-from neurun_py.dump.description import describe
+from neurun_py.dump.report import report_of
 from neurun_py.ir import ops
+from neurun_py.session.report import describe_stage
 from support.commands import DIGITS, MIXED, neurun, refusal
 from support.ir_graphs import Net, stand_ins
 from support.onnx_builder import OnnxBuilder
@@ -37,7 +38,7 @@ def test_the_lir_has_neuruns_form():
 
 
 def test_the_description_counts_the_bytes_that_permutes_write():
-    description = describe(small_program())
+    description = describe_stage(report_of(small_program()), ())
     first, convolution = description["steps"][:2]
     assert first == {"op": "Permute", "type": "NHWC_TO_NCHW", "from": "cpu", "to": "acl_like", "bytes": 240}
     expected = {"op": "Conv2D", "node": 0, "name": "n0", "backend": "acl_like", "layout": "NCHW", "fused": []}

@@ -15,6 +15,7 @@ from neurun_py import (
     UnsupportedError,
     register_operator,
 )
+from neurun_py.config import operators
 from neurun_py.frontends import custom
 from neurun_py.ir import TensorType
 from neurun_py.session import inside
@@ -30,7 +31,7 @@ X = np.random.default_rng(0).uniform(-1, 1, (1, 5, 6, 4)).astype(np.float32)
 
 @pytest.fixture(autouse=True)
 def _nothing_registered(monkeypatch):
-    monkeypatch.setattr(custom, "_REGISTERED", {})
+    monkeypatch.setattr(operators, "REGISTERED", {})
 
 
 def same(attributes, x):

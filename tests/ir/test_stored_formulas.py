@@ -6,18 +6,18 @@ import math
 import numpy as np
 import pytest
 
+from neurun_py.compiler.symbols import Symbols
 from neurun_py.executable.formulas import FLOAT, INT, OPERATIONS, Formulas, run_on_arrays, spelled
 from neurun_py.frontends.elements import element, has_formula
 from neurun_py.ir import Constant, Node, Operand, TensorSpec, TensorType, ops
 from neurun_py.ir.symbolic import Dim, Real, ShapeRange, Tape, Trace, equal, formula
 from neurun_py.kernels.formulas import Evaluate
 from neurun_py.kernels.quantized.lines import _share_of_scale
-from neurun_py.runtime.linking import callable_of
 from neurun_py.semantics.quantized.rescaling import for_wide_totals, rescale_of
 from neurun_py.semantics.registry import evaluate
 from neurun_py.semantics.resampling import resize_taps
-from neurun_py.session.classes import Symbols
 from neurun_py.simd import aligned
+from support.lone_kernel import callable_of
 from support.shared import seeds
 
 INTS = [0, 1, -1, 2, -7, 12, 3 << 30, -(1 << 32), 3037000500, 1 << 62, -(1 << 62), (1 << 63) - 1, -(1 << 63)]

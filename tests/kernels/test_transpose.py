@@ -68,4 +68,4 @@ def test_a_large_input_is_read_where_it_lies_and_never_beyond(shape):
         assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(fence.ctypes.data), ctypes.c_size_t(page), 0) == 0
     for given in (x, np.asfortranarray(x), x.astype(np.float64)):
         assert_equal(session.run(given), session.run(b.feed))
-    assert bool(inside(session).current().executor.linked.outside.borrowed) == (shape[2] != 5)
+    assert bool(inside(session).plans.latest.plan.executable.outside) == (shape[2] != 5)

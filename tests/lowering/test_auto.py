@@ -176,12 +176,12 @@ def test_the_reason_gives_each_estimate():
     assert graph.nodes[2].placement.reason.endswith("(alone, 20 us on cpu, 21 us on acl_like)")
 
 
-def test_past_its_budget_the_search_says_so_and_still_places_every_node(monkeypatch, caplog):
+def test_past_its_budget_the_search_says_so_and_still_places_every_node(monkeypatch):
     monkeypatch.setattr(auto, "solve", functools.partial(solver.solve, budget=100))
     net = Net()
     x = net.input(1, 2, 2, 2)
     graph = net.done(net(ops.Concat(axis=3), *[net.conv(x) for _ in range(12)]))
     costs = Table(random_table(net.rng, 13, LAYOUTS))
-    compile_graph(graph, Config(backends=list(LAYOUTS), placement="auto"), stand_ins(), costs=costs)
-    assert "ran out of time" in caplog.text
+    lowered = compile_graph(graph, Config(backends=list(LAYOUTS), placement="auto"), stand_ins(), costs=costs)
+    assert "ran out of time" in lowered.warnings[0]
     assert all(node.placement for node in graph.nodes if not isinstance(node.op, ops.Permute))

@@ -64,12 +64,10 @@ def test_a_config_that_cannot_be_honoured_is_refused(config, message):
         compile_checked(chain(), picky("Abs"), **config)
 
 
-def test_fallback_warns_once_and_places_the_node_elsewhere(caplog):
-    backends = picky("Abs")
-    for graph in (chain(), chain()):
-        compile_checked(graph, backends, ops={"Abs": "acl_like"}, fallback=True)
-        assert set(placed(graph)) == {"cpu"}
-    assert ["it has no Abs" in message for message in caplog.messages] == [True]
+def test_fallback_warns_and_places_the_node_elsewhere():
+    lowered = compile_checked(graph := chain(), picky("Abs"), ops={"Abs": "acl_like"}, fallback=True)
+    assert set(placed(graph)) == {"cpu"}
+    assert ["it has no Abs" in message for message in lowered.warnings] == [True]
 
 
 def test_one_error_lists_all_that_is_unsupported():
@@ -86,9 +84,9 @@ def test_one_error_lists_all_that_is_unsupported():
         ({"allowed": ["reference"]}, False),
     ],
 )
-def test_a_last_resort_is_a_warning_unless_it_was_asked_for(config, warns, caplog):
-    compile_checked(chain(), picky("Abs"), **config)
-    assert ["node 3" in message and "reference" in message for message in caplog.messages] == [True] * warns
+def test_a_last_resort_is_a_warning_unless_it_was_asked_for(config, warns):
+    lowered = compile_checked(chain(), picky("Abs"), **config)
+    assert ["node 3" in message and "reference" in message for message in lowered.warnings] == [True] * warns
 
 
 @pytest.mark.parametrize("member", [{"refusal": lambda *_: 1 / 0}, {"cost": lambda *_: float("nan")}])

@@ -31,7 +31,7 @@ def test_each_exporters_attention_is_one_step_and_needs_two_plans(style):
     assert found.count("CachedAttention") == decoder.layers and not {"Softmax", "BatchMatMul", "Expand"} & set(found)
     assert found.count("RMSNorm") == 7 and found.count("Rotary") == (0 if style in ("merged_heads", "standard") else 4)
     list(decoder.steps(session.run, prompt(7), [1] * 30))
-    assert [plan.why_exact for plan in inside(session).plans.plans] == ["", ""]
+    assert [plan.executable.why_exact for plan in inside(session).plans.plans] == ["", ""]
 
 
 @pytest.mark.parametrize("config", [None, REFERENCE])

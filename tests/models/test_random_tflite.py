@@ -34,4 +34,4 @@ def test_open_dimensions_give_the_same_answer_from_a_range_plan(dtype, seed):
     case = random_graph(dtype, seed)
     session = neurun_py.load(with_open_inputs(case.model), {"backends": ["reference"]})
     assert_close(session.run(case.feed), case.expected, label=case.summary)
-    assert not inside(session).plans.latest.plan.why_exact
+    assert not inside(session).plans.latest.plan.executable.why_exact

@@ -55,18 +55,20 @@ def test_the_error_names_the_faulty_pass(monkeypatch, stage, later, faulty):
     assert not isinstance(caught.value, ModelError)
 
 
-def test_sound_passes_are_not_replayed_and_do_not_warn(caplog):
-    compiler.compile_graph(build(), Config(), stand_ins(), rebuild=lambda: pytest.fail("the graph was built again"))
-    assert not caplog.messages
+def test_sound_passes_are_not_replayed_and_do_not_warn():
+    lowered = compiler.compile_graph(
+        build(), Config(), stand_ins(), rebuild=lambda: pytest.fail("the graph was built again")
+    )
+    assert not lowered.warnings
 
 
-def test_passes_that_never_settle_are_named_in_a_warning(monkeypatch, caplog):
+def test_passes_that_never_settle_are_named_in_a_warning(monkeypatch):
     def touch(worklist, rewriter):
         node, _ = worklist.popitem()
         rewriter.set_inputs(node, node.inputs)
         return 1
 
     monkeypatch.setattr(compiler, "BEFORE_LOWERING", (Pass("restless", (ops.Neg,), "{}", touch), bystander))
-    compile_checked(build())
-    (warning,) = caplog.messages
+    lowered = compile_checked(build())
+    (warning,) = lowered.warnings
     assert "did not settle in 8 rounds; still changing the graph: restless." in warning

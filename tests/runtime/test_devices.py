@@ -16,8 +16,8 @@ from neurun_py import BackendError, ConfigError, tuning
 from neurun_py.backends import largest_groups
 from neurun_py.compiler.program import build_program
 from neurun_py.ir import ops
-from neurun_py.runtime import executor
-from neurun_py.session import inside, plans
+from neurun_py.runtime import executor, plans
+from neurun_py.session import inside
 from neurun_py.tuning import timing
 from support.commands import DIGITS, install_plug_in, neurun, refusal
 from support.compare import assert_close, random_pins
@@ -75,7 +75,7 @@ def test_plans_share_their_uploads_and_teardown_comes_last(events, monkeypatch):
     for rows in (2, 3, 4):
         session.run(np.ones((rows, 4), np.float32))
         gc.collect()
-    weights = len(inside(session).plans.backends["sleepy"].memory.live)
+    weights = len(inside(session).catalog.compiler.backends["sleepy"].memory.live)
     assert weights and events.count("copy in") == weights + 3
     assert not any(event.startswith("teardown") for event in events)
     del session
@@ -90,7 +90,7 @@ def test_a_device_may_change_layouts_itself(events, transposes):
     session = neurun_py.load(DIGITS, config | {"optimize": False, "nodes": {1: "acl_like", **config["nodes"]}})
     assert_close(session.run(IMAGE), run_litert(DIGITS, IMAGE))
     assert events.count("transpose") == 2 * transposes
-    assert len(inside(session).plans.backends["sleepy"].memory.live) == 2  # the weights and the bias
+    assert len(inside(session).catalog.compiler.backends["sleepy"].memory.live) == 2  # the weights and the bias
 
 
 @pytest.fixture
@@ -176,7 +176,7 @@ def test_two_devices_that_feed_each_other_do_not_wait_for_each_other():
 
 def test_options_from_yaml_take_the_types_of_their_defaults(events, tmp_path):
     (tmp_path / "c.yaml").write_text("backends: [sleepy]\noptions: {sleepy: {seconds: 1e-4, whole: on, fails_on: 7}}")
-    own = inside(neurun_py.load(DIGITS, tmp_path / "c.yaml")).plans.backends["sleepy"].options.own
+    own = inside(neurun_py.load(DIGITS, tmp_path / "c.yaml")).catalog.compiler.backends["sleepy"].options.own
     assert own == {"seconds": 1e-4, "whole": True, "fails_on": "7", "transposes": False, "units": 1}
 
 

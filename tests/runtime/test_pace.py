@@ -12,7 +12,7 @@ from support.onnx_builder import OnnxBuilder
 class Runs:
     def __init__(self):
         self.now = 1.0
-        self.pace = Pace(lambda: self.now)
+        self.pace = Pace(2, lambda: self.now)
 
     def share_alone(self, count, shared, alone, pause=0.0):
         """Of so many runs, which take the given seconds."""
@@ -20,7 +20,7 @@ class Runs:
         for _ in range(count):
             self.now += pause
             choices.append(self.pace.start())
-            assert self.pace.word[0] == choices[-1]
+            assert self.pace.word.value == 1 + choices[-1]
             self.now += shared if choices[-1] else alone
             self.pace.stop()
         return 1 - np.mean(choices)
@@ -51,7 +51,7 @@ def test_a_run_alone_gives_the_same_bits():
     b = OnnxBuilder()
     y = b.Conv(b.Relu(b.input((1, 32, 40, 40))), b.noise(64, 32, 3, 3))
     session = b.check(y, config={"threads": 2}, tolerance=1e-4)
-    shared, pace = session.run(b.feed), inside(session).current().executor._idle[0].pace
+    shared, pace = session.run(b.feed), inside(session).plans.latest.plan._idle[0][1].pace
     pace._clock = lambda: pace._ended
     pace._change(False)
     assert_equal(session.run(b.feed), shared)

@@ -30,7 +30,7 @@ def layered_program(count):
 @pytest.mark.parametrize("count", [2, 3, 8])
 def test_results_do_not_depend_on_the_thread_count(count):
     alone, shared = layered_program(1), layered_program(count)
-    assert shared.executor.threads > 1
+    assert shared.executable.threads > 1
     for seed in range(100):
         feed = feed_for(alone.plan.graph, seed)
         assert_equal(shared.run(feed), alone.run(feed))
@@ -55,7 +55,8 @@ def test_a_helper_that_is_woken_on_its_way_to_sleep_serves_again(monkeypatch):
         if len(turns) == 1:
             pool.wake(2)
 
-    monkeypatch.setattr(threads, "callable_of", lambda *_: serve)
+    monkeypatch.setattr(threads, "routine", lambda *_: serve)
+    pool.offer_code(None, 0)
     pool.wake(2)
     deadline = time.monotonic() + 60
     while not pool._asleep:
@@ -69,7 +70,7 @@ def test_a_helper_that_cannot_start_is_a_warning(monkeypatch, caplog):
         raise RuntimeError("can't start new thread")
 
     pool = threads.ThreadPool()
-    for module in ("executor", "workspace"):
+    for module in ("binding", "loader", "workspace"):
         monkeypatch.setattr(f"neurun_py.runtime.{module}.POOL", pool)
     monkeypatch.setattr(threading.Thread, "start", refuse)
     alone, shared = layered_program(1), layered_program(2)

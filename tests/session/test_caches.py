@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import neurun_py
-from neurun_py.runtime import executor
+from neurun_py.runtime.binding import Binding
 from neurun_py.session import inside
 from support.compare import assert_close, assert_equal
 from support.decoders import MS, Decoder
@@ -68,7 +68,7 @@ def test_a_stream_leaves_its_cache_where_it_is(decoder):
 
 
 def test_a_stream_keeps_its_state_through_errors_and_interrupts(decoder, monkeypatch):
-    stream, run = decoder.session.stream(), executor.Executor.run
+    stream, run = decoder.session.stream(), Binding.run
 
     def interrupted(*arguments):
         run(*arguments)
@@ -79,7 +79,7 @@ def test_a_stream_keeps_its_state_through_errors_and_interrupts(decoder, monkeyp
             with pytest.raises(neurun_py.InputError):
                 stream.run(np.array(wrong))
         with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-            patch.setattr(executor.Executor, "run", interrupted)
+            patch.setattr(Binding, "run", interrupted)
             stream.run([[7]])
         assert_equal(stream.run(feed["input_ids"])["logits"], results["logits"])
 

@@ -35,4 +35,4 @@ def test_random_onnx_graphs_in_the_guarded_arena(seed, placement, monkeypatch):
         given = feed(*shape)
         expected = run_onnxruntime(b.model(*outputs), given) if shape[0] else reference.run(given)
         assert_equal(session.run(given), expected)
-    assert [plan.why_exact for plan in plans if plan.why_exact] == []
+    assert [plan.executable.why_exact for plan in plans if plan.executable.why_exact] == []

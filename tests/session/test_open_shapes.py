@@ -108,7 +108,7 @@ def test_memory_stays_flat_over_five_thousand_shapes():
 
 
 def test_older_plans_give_up_their_arenas(monkeypatch):
-    monkeypatch.setattr("neurun_py.session.plans.MOST_ARENA_BYTES", 1000)
+    monkeypatch.setattr("neurun_py.runtime.plans.MOST_ARENA_BYTES", 1000)
     b, y, feed = encoder()
     session, feeds = b.load(y, config=None), [feed(2, 9), feed(1, 9), feed(2, 7)]
     for given in feeds:

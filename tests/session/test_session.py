@@ -15,7 +15,8 @@ import neurun_py
 from neurun_py import ConfigError, InputError
 from neurun_py.backends import WeightStore
 from neurun_py.ir import Graph
-from neurun_py.session import inside, plans
+from neurun_py.runtime import plans
+from neurun_py.session import inside
 from support.commands import DIGITS
 from support.compare import assert_close, assert_equal
 from support.onnx_builder import OnnxBuilder
@@ -128,13 +129,13 @@ def test_plans_are_bounded_and_share_their_weights(monkeypatch):
     loaded = neurun_py.load(DENSE)
     cache = inside(loaded).plans
     first = weakref.ref(cache.choose({"x": np.ones((6, 64), np.float32)}).plan)
-    packed = set(map(id, cache.weights._arrays.values()))
+    packed = set(map(id, inside(loaded).catalog.compiler.weights._arrays.values()))
     for rows in (1, 100, 200):
         loaded.run(np.ones((rows, 64)))
     gc.collect()
     assert first() is None
     assert len(cache.plans) == 2
-    assert packed and set(map(id, cache.weights._arrays.values())) == packed
+    assert packed and set(map(id, inside(loaded).catalog.compiler.weights._arrays.values())) == packed
 
 
 def test_a_view_keeps_a_packed_array_in_the_store():

@@ -11,6 +11,7 @@ from support.compare import assert_close, assert_equal
 from support.onnx_builder import OnnxBuilder
 from support.peers import invoke, litert_interpreter, run_onnxruntime
 from support.shared import shared_path
+from support.stored_models import summing
 from support.tflite_builder import Scale, TfliteBuilder
 from support.tflite_layers import assign, lstm_inputs, resource, running_sum
 
@@ -21,11 +22,6 @@ WARMTH = pytest.mark.parametrize("earlier", [1, 8])
 
 def noise(*shape, seed=0):
     return np.random.default_rng(seed).uniform(-1, 1, shape).astype(np.float32)
-
-
-def summing():
-    b = TfliteBuilder()
-    return b.finish(running_sum(b)[1])
 
 
 def follow_litert(model, feeds, **options):
@@ -134,14 +130,14 @@ def test_an_interrupt_that_arrives_during_the_compiled_call_leaves_the_state(mon
     stream, x = neurun_py.load(summing(), threads=1).stream(), np.ones(3, np.float32)
     for _ in range(8):
         stream.run(x)
-    moment, advance = stream._now, stream._now.advance
+    binding, loop = stream._now.binding, stream._now.binding._loop
 
     def interrupted():
-        moment.advance = advance
-        assert advance() == 0
+        binding._loop = loop
+        assert loop() == 0
         raise KeyboardInterrupt
 
-    moment.advance = interrupted
+    binding._loop = interrupted
     with pytest.raises(KeyboardInterrupt):
         stream.run(x * 100)
     assert_equal(stream.run(x)["y"], START + 9)

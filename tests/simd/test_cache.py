@@ -18,7 +18,7 @@ PROGRAM = """
 import logging, sys
 import numpy as np
 from helper import changed
-from neurun_py.runtime.linking import callable_of
+from support.lone_kernel import callable_of
 from neurun_py.simd import Kernel, Pointer, aligned, parameters
 
 @parameters
@@ -89,4 +89,4 @@ def test_an_edit_in_another_module_and_another_processor_get_code_of_their_own(s
 def test_a_cache_that_cannot_be_written_is_a_warning(start, tmp_path):
     value, _, log = outcome(start(NEURUN_CACHE_DIR=str(tmp_path / "program.py" / "cache")))
     assert value == 14
-    assert "kernels cannot be cached here" in log
+    assert "cannot be cached here" in log

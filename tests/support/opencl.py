@@ -5,8 +5,8 @@ import pytest
 
 from neurun_py.backends.opencl import driver
 from neurun_py.backends.opencl.memory import Pool
+from neurun_py.compiler.callbacks import last_uses
 from neurun_py.ir import HOST
-from neurun_py.runtime.handles import last_uses
 from neurun_py.session import inside
 
 ALONE = {"backends": ["opencl"]}
@@ -20,7 +20,7 @@ def require_device():
 
 
 def pool_of(session):
-    return inside(session).plans.backends["opencl"].memory
+    return inside(session).catalog.compiler.backends["opencl"].memory
 
 
 def needed_bytes(plan):

@@ -22,7 +22,7 @@ def permutes_as_copies():
         source = Region(context.weights.address(x), 0, [dense_strides(x.shape)[axis] for axis in permutation])
         return CompiledStep([copy_kernel(source, Region(buffer(y), 0, dense_strides(y.shape)), y.shape, context)])
 
-    return mock.patch("neurun_py.runtime.permute.transpose_step", strided_copy)
+    return mock.patch("neurun_py.compiler.permute.transpose_step", strided_copy)
 
 
 class QuantizedNet(Net):

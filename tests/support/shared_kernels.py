@@ -6,6 +6,7 @@ from unittest import mock
 import numpy as np
 
 from neurun_py.compiler.program import build_program
+from neurun_py.runtime.executor import Executor
 from support.compare import assert_close, assert_equal
 from support.ir_graphs import Net, feed_for, interpret
 
@@ -27,8 +28,8 @@ def check_graph(graph, feed=None, tolerance=1e-5, backend="cpu"):
     program = guarded_program(graph, backend)
     results = program.run(feed)
     assert_close(results, expected, tolerance)
-    alone = type(program.executor)(type(program.plan)(**{**vars(program.plan), "threads": 1}))
-    assert_equal(alone.run([feed[name] for name in program.plan.graph.inputs]), results)
+    alone = Executor(program.executable, "graph", threads=1)
+    assert_equal(alone.run({name: np.asarray(feed[name]) for name in program.plan.graph.inputs}, []), results)
     return program.plan.steps
 
 

@@ -3,8 +3,7 @@
 import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 from google.protobuf.message import DecodeError
@@ -19,7 +18,7 @@ from neurun_py.frontends.onnx.ordering import ordered, pruned
 from neurun_py.frontends.onnx.refusals import lacking_form, why_unknown
 from neurun_py.frontends.onnx.tensors import (
     DTYPES,
-    Folders,
+    DataFiles,
     read_sparse_tensor,
     read_tensor,
     require_known_fields,
@@ -59,13 +58,13 @@ class _Context:
     depth: int = 0
 
 
-def parse(data: bytes, origin: str, folders: tuple[Path, ...]) -> ModelFile:
+def parse(data: bytes, origin: str, data_files: DataFiles) -> ModelFile:
     try:
         model, weights = parse_without_weights(data)
         require(model.graph.output, "it has no graph, or the graph has no outputs")
         require(model.opset_import, "it names no opset")
         require_known_fields(model, *model.functions)
-        parser = _Parser(folders, model.functions, len(model.graph.node))
+        parser = _Parser(data_files, model.functions, len(model.graph.node))
         graph = parser.graph(model.graph, _Context(_opsets(model.opset_import)), weights)
     except DecodeError:
         raise ModelError(f"{origin}: it is not an ONNX model, or it is damaged or cut short") from None
@@ -92,11 +91,15 @@ def parse(data: bytes, origin: str, folders: tuple[Path, ...]) -> ModelFile:
     return ModelFile(origin, data, graph, types, metadata, header, tuple(n for n in listed if n in graph.tensors))
 
 
+def _no_data_file(location: str) -> NoReturn:
+    raise ValueError("the definition of an operator has no external data")
+
+
 def schema_body(node: FileNode, function: SchemaFunction, inputs: tuple[TensorType | None, ...]) -> FileGraph:
     """The graph that ONNX's own definition of the node gives for these inputs."""
     if (body := function.bodies.get(inputs)) is None:
         definition, arguments = schemas.function_body(pb.NodeProto.FromString(function.node), node.opset, inputs)
-        body = _Parser((), (), 0).function(
+        body = _Parser(_no_data_file, (), 0).function(
             definition, _Context({"": node.opset}, arguments, node.sources), node.outputs
         )
         function.bodies.clear()
@@ -129,8 +132,8 @@ def _names(names: Sequence[str]) -> tuple[str, ...]:
 
 
 class _Parser:
-    def __init__(self, folders: tuple[Path, ...], functions: Sequence[pb.FunctionProto], main_nodes: int) -> None:
-        self._folders = Folders(folders)
+    def __init__(self, data_files: DataFiles, functions: Sequence[pb.FunctionProto], main_nodes: int) -> None:
+        self._data_files = data_files
         self._functions = {(_domain(proto.domain), proto.name, proto.overload): proto for proto in functions}
         self._inner_indices = itertools.count(main_nodes)  # the nodes of subgraphs are numbered after the others
         self._count = 0
@@ -140,11 +143,11 @@ class _Parser:
         require(all(info.name for info in (*proto.input, *proto.output)), "an input or output has no name")
         require(len({info.name for info in proto.input}) == len(proto.input), "two inputs have the same name")
         tensors = {
-            text(tensor.name): read_tensor(tensor, self._folders, weights.get(position))
+            text(tensor.name): read_tensor(tensor, self._data_files, weights.get(position))
             for position, tensor in enumerate(proto.initializer)
         }
         tensors |= {
-            text(part.values.name): read_sparse_tensor(part, self._folders) for part in proto.sparse_initializer
+            text(part.values.name): read_sparse_tensor(part, self._data_files) for part in proto.sparse_initializer
         }
         inputs = tuple(name for info in proto.input if (name := text(info.name)) not in tensors)
         graph = self._body(proto.node, context, tensors, inputs, tuple(text(info.name) for info in proto.output))
@@ -230,9 +233,9 @@ class _Parser:
 
     def _attribute(self, proto: pb.AttributeProto, context: _Context) -> Any:
         if proto.type == pb.AttributeProto.TENSOR:
-            return read_tensor(proto.t, self._folders)
+            return read_tensor(proto.t, self._data_files)
         if proto.type == pb.AttributeProto.SPARSE_TENSOR:
-            return read_sparse_tensor(proto.sparse_tensor, self._folders)
+            return read_sparse_tensor(proto.sparse_tensor, self._data_files)
         if proto.type == pb.AttributeProto.GRAPH:
             return self.graph(proto.g, replace(context, depth=context.depth + 1), {})
         return schemas.plain_value(proto)

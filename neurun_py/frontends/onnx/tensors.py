@@ -2,19 +2,18 @@
 
 import functools
 import math
-from pathlib import Path
+from collections.abc import Callable
 
 import numpy as np
 from google.protobuf.message import Message
 from google.protobuf.unknown_fields import UnknownFieldSet
 
+from neurun_py.cache.snapshots import Snapshot
 from neurun_py.errors import printable
 from neurun_py.frontends.onnx.file import FileTensor
 from neurun_py.frontends.onnx.messages import pb
 from neurun_py.frontends.unsupported import Unsupported, advice_on
 from neurun_py.ir import Constant, TensorType
-from neurun_py.ir.constant import SMALL_BYTES
-from neurun_py.ir.mapped import constant_of, mapped
 from neurun_py.ir.ops import InvalidOperation, require
 from neurun_py.ir.tensor import FLOAT16, FLOAT32, INT8, INT32, UINT8
 from neurun_py.ir.verifier import type_problem
@@ -41,21 +40,8 @@ BFLOAT16 = pb.TensorProto.BFLOAT16
 WIDENED: dict[int, np.dtype] = {**NIBBLES, pb.TensorProto.BFLOAT16: FLOAT32}
 
 
-class Folders:
-    """Where a model's external data may lie. Its locations are relative to the first."""
-
-    def __init__(self, paths: tuple[Path, ...]) -> None:
-        self.paths = paths
-        self._found: dict[str, Path] = {}
-
-    def find(self, location: str) -> Path:
-        if location not in self._found:
-            path = (self.paths[0] / location).resolve()
-            is_inside = any(path.is_relative_to(folder.resolve()) for folder in self.paths)
-            require(is_inside, f'its data file "{location}" lies outside the model\'s folder')
-            require(path.is_file(), f'its data file "{location}" is missing')
-            self._found[location] = path
-        return self._found[location]
+# It gives the file at a location of external data, or raises an OSError or a ValueError that says what is wrong.
+DataFiles = Callable[[str], Snapshot]
 
 
 def text(value: str | bytes) -> str:
@@ -88,7 +74,7 @@ def tensor_of(array: np.ndarray) -> FileTensor:
     return FileTensor(TensorType(array.shape, array.dtype), Constant.of(array), ELEMENTS[array.dtype])
 
 
-def read_tensor(proto: pb.TensorProto, folders: Folders, raw: memoryview | None = None) -> FileTensor:
+def read_tensor(proto: pb.TensorProto, data_files: DataFiles, raw: memoryview | None = None) -> FileTensor:
     """`raw` is the raw data, where the message was parsed without it."""
     require_known_fields(proto)
     if proto.HasField("segment"):
@@ -99,12 +85,12 @@ def read_tensor(proto: pb.TensorProto, folders: Folders, raw: memoryview | None 
         return FileTensor(TensorType((0,), FLOAT32), Constant.of(np.zeros(0, FLOAT32)), element)
     try:
         _require_possible(tensor := TensorType(shape, dtype))
-        data = _read_data(proto, folders, raw)
+        data = _read_data(proto, data_files, raw)
     except (InvalidOperation, ValueError, OSError, RuntimeError) as error:
         raise InvalidOperation(f'tensor "{printable(text(proto.name))}": {printable(str(error))}') from None
     if element in DTYPES and dtype.kind != "b":
-        return FileTensor(tensor, constant_of(np.frombuffer(data, dtype).reshape(shape), data), element)
-    stored, widen = constant_of(np.frombuffer(data, UINT8), data), functools.partial(_widened, element, tensor)
+        return FileTensor(tensor, Constant.of(np.frombuffer(data, dtype).reshape(shape)), element)
+    stored, widen = Constant.of(np.frombuffer(data, UINT8)), functools.partial(_widened, element, tensor)
     return FileTensor(tensor, Constant.derive(f"element {element} {tensor}", widen, [stored], tensor.nbytes), element)
 
 
@@ -117,8 +103,8 @@ def _widened(element: int, tensor: TensorType, data: np.ndarray) -> np.ndarray:
     return data.astype(tensor.dtype).reshape(tensor.shape)
 
 
-def read_sparse_tensor(proto: pb.SparseTensorProto, folders: Folders) -> FileTensor:
-    values, indices = (read_tensor(part, folders) for part in (proto.values, proto.indices))
+def read_sparse_tensor(proto: pb.SparseTensorProto, data_files: DataFiles) -> FileTensor:
+    values, indices = (read_tensor(part, data_files) for part in (proto.values, proto.indices))
     shape, places = tuple(proto.dims), indices.constant.array()
     _require_possible(values.type.with_shape(shape))
     dense = np.zeros(shape, values.type.dtype)
@@ -134,12 +120,12 @@ def _require_possible(tensor: TensorType) -> None:
         raise InvalidOperation(problem)
 
 
-def _read_data(proto: pb.TensorProto, folders: Folders, raw: memoryview | bytes | None) -> memoryview | bytes:
+def _read_data(proto: pb.TensorProto, data_files: DataFiles, raw: memoryview | bytes | None) -> memoryview | bytes:
     shape, element = tuple(proto.dims), proto.data_type
     dtype = FLOAT16 if element == pb.TensorProto.BFLOAT16 else DTYPES.get(element) or NIBBLES[element]
     nbytes = (math.prod(shape) + 1) // 2 if element in NIBBLES else math.prod(shape) * dtype.itemsize
     if proto.data_location == pb.TensorProto.EXTERNAL:
-        raw = _read_external(proto, folders, nbytes)
+        raw = _read_external(proto, data_files, nbytes)
     elif raw is None and proto.HasField("raw_data"):
         raw = proto.raw_data
     if raw is None:
@@ -157,17 +143,11 @@ def _listed_values(proto: pb.TensorProto, dtype: np.dtype) -> np.ndarray:
     return np.array(proto.int64_data if dtype.kind == "i" else proto.float_data or proto.double_data, dtype)
 
 
-def _read_external(proto: pb.TensorProto, folders: Folders, nbytes: int) -> memoryview | bytes:
+def _read_external(proto: pb.TensorProto, data_files: DataFiles, nbytes: int) -> memoryview | bytes:
     entries = {text(entry.key): text(entry.value) for entry in proto.external_data}
     location = entries.get("location", "")
-    if not folders.paths:
-        raise InvalidOperation(f'its data is in the file "{location}", so the model must be loaded from its path')
-    path = folders.find(location)
+    content = data_files(location).content()
     offset, length = int(entries.get("offset", 0)), int(entries.get("length", nbytes))
     require(length == nbytes, f"it has {length} bytes of data, but its shape needs {nbytes}")
-    require(0 <= offset <= path.stat().st_size - nbytes, f'its data file "{location}" is too short')
-    with path.open("rb") as file:
-        if nbytes > SMALL_BYTES and (mapping := mapped(file, path)):
-            return memoryview(mapping)[offset : offset + nbytes]
-        file.seek(offset)
-        return file.read(nbytes)
+    require(0 <= offset <= len(content) - nbytes, f'its data file "{location}" is too short')
+    return memoryview(content)[offset : offset + nbytes]

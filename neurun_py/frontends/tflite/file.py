@@ -6,12 +6,12 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
+from circle_schema import circle
 from flatbuffers.table import Table
 
 from neurun_py.errors import ModelError, UnsupportedError, printable
 from neurun_py.executable import limits
 from neurun_py.frontends.flatbuffer import Flatbuffer
-from neurun_py.frontends.tflite.readers import circle
 from neurun_py.frontends.tflite.schema import NEWEST_FORMAT, newest_version, unknown_field
 from neurun_py.frontends.tflite.sparse import Level, Sparsity
 from neurun_py.frontends.tflite.tensor import Blocks, FileTensor, type_name
@@ -100,7 +100,7 @@ class File(Flatbuffer):
         if not isinstance(vector, np.ndarray):
             return np.empty(0, np.int32)
         self.spend(vector.size)
-        return vector.copy()  # a mapped file may change
+        return vector
 
     def _numbers(self, vector: np.ndarray | int) -> tuple[Any, ...]:
         return tuple(self._array(vector).tolist())

@@ -122,6 +122,15 @@ class TfliteModel(Model):
     def with_state(self, state: Mapping[str, np.ndarray]) -> "TfliteModel":
         return TfliteModel(self.file, self._subgraph_index, self._selected, state)
 
+    def as_interpreted(
+        self, subgraph: int, selected: Sequence[str] | None, state: Mapping[str, np.ndarray] | None
+    ) -> "TfliteModel":
+        """A subgraph that writes its variables whatever is `selected`."""
+        indices = {tensor.name: tensor.index for tensor in self.file.subgraphs[subgraph].tensors}
+        return TfliteModel(
+            self.file, subgraph, None if selected is None else [indices[x] for x in selected], state, whole=True
+        )
+
     def check_support(self) -> None:
         self._missing.raise_any()
 

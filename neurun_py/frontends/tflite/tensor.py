@@ -7,14 +7,13 @@ from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
+from circle_schema import circle
 
 from neurun_py.errors import ModelError, printable
-from neurun_py.frontends.tflite.readers import circle
 from neurun_py.frontends.tflite.sparse import Sparsity
 from neurun_py.frontends.unsupported import advice_on
 from neurun_py.ir import Constant, Quantization, Shape, TensorSpec, TensorType
 from neurun_py.ir.arithmetic import ceil_div
-from neurun_py.ir.mapped import constant_of
 from neurun_py.ir.ops import InvalidOperation, require
 from neurun_py.ir.tensor import UINT8
 from neurun_py.ir.verifier import type_problem
@@ -56,7 +55,7 @@ class FileTensor:
     shape_signature: Shape
     type_name: str
     stated_quantization: Quantization | None
-    stored: np.ndarray  # a view of the file's bytes, which `constant_of` guards
+    stored: np.ndarray  # a view of the file's bytes
     file: bytes
     sparsity: Sparsity | None
     is_variable: bool
@@ -134,7 +133,7 @@ class FileTensor:
     def part(self, shape: Shape, dtype: np.dtype) -> Constant:
         """The first of its stored bytes, as such an array."""
         array = self.stored[: math.prod(shape) * dtype.itemsize].view(dtype).reshape(shape)
-        return constant_of(array, self.file)
+        return Constant.of(array)
 
     def _check(self, tensor: TensorType) -> TensorType:
         if problem := type_problem(tensor):

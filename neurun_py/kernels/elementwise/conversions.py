@@ -21,7 +21,7 @@ from neurun_py.simd import (
     where,
 )
 
-_CONVERTS_HALVES = TARGET.has("f16c") or TARGET.triple.startswith(("aarch64", "arm64"))
+_CONVERTS_HALVES = TARGET.has("f16c") or TARGET.is_arm
 _EXTRA_BITS = 13  # of a float32's mantissa over a float16's
 _BIAS_GAP = 127 - 15
 

@@ -11,8 +11,9 @@ from typing import Any
 import numpy as np
 
 from neurun_py.contract import CompiledStep, Options, buffer
+from neurun_py.executable.arrays import aligned_empty
 from neurun_py.ir import Node, ops
-from neurun_py.ir.mapped import pieces
+from neurun_py.ir.pieces import pieces
 from neurun_py.ir.symbolic import is_open
 from neurun_py.ir.tensor import FLOAT32, INT8
 from neurun_py.kernels import budgets
@@ -65,7 +66,6 @@ from neurun_py.simd import (
     where,
     zeros,
 )
-from neurun_py.simd.kernel import aligned_empty
 from neurun_py.simd.lookup import gather_close
 from neurun_py.simd.widening import MOST_STEPS, SIGNED_LEVELS, WIDEST_LEVELS, LevelProducts, narrowest, widened
 

@@ -15,8 +15,9 @@ from typing import Any
 import numpy as np
 
 from neurun_py.contract import CompiledStep, buffer
+from neurun_py.executable.arrays import aligned_empty
 from neurun_py.ir import Node, Operand, ops
-from neurun_py.ir.mapped import pieces
+from neurun_py.ir.pieces import pieces
 from neurun_py.ir.symbolic import is_open
 from neurun_py.ir.tensor import FLOAT32, INT8, INT32, UINT8
 from neurun_py.kernels import budgets
@@ -56,7 +57,6 @@ from neurun_py.simd import (
     zeros,
 )
 from neurun_py.simd.integer import PAIRS, QUADS, byte_pair_products, dot
-from neurun_py.simd.kernel import aligned_empty
 from neurun_py.simd.vector import as_summed
 
 VECTORS = 4 if QUADS and REGISTERS == 32 else 2  # of a panel

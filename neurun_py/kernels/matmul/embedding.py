@@ -1,26 +1,17 @@
-"""Rows of a large table of floats. It is stored in 16 bits where that is exact, or is a product's packed weights.
-
-A huge table that no product shares stays in its mapped file, since a run reads only a few of its rows.
-"""
+"""Rows of a large table of floats. It is stored in 16 bits where that is exact, or is a product's packed weights."""
 
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from neurun_py.contract import CompiledStep, Step, buffer
-from neurun_py.errors import InputError
+from neurun_py.contract import CompiledStep, buffer
 from neurun_py.ir import Node, ops
-from neurun_py.ir.mapped import MappedConstant, release_pages
 from neurun_py.ir.tensor import FLOAT32
 from neurun_py.kernels.matmul.fully_connected import LEAST_NARROWED, packed_weights
 from neurun_py.kernels.rule import BYTES_PER_SECOND, STEP_SECONDS, Context, Rule
-from neurun_py.semantics.indexing import gather
 from neurun_py.simd import LANES, Kernel, Pointer, convert, load, parameters, share, static, store_partial, unrolled
 from neurun_py.simd.widening import narrowest, widened
-
-LEAST_LEFT_IN_FILE = 64 << 20  # bytes
-_ROWS_BETWEEN_RELEASES = 8  # of the pages that were mapped to read them, up to 2 MiB for each
 
 
 @parameters
@@ -69,35 +60,12 @@ def _seconds(node: Node) -> float:
     return STEP_SECONDS + 2 * node.output.type.nbytes / BYTES_PER_SECOND
 
 
-def _from_file(node: Node) -> Step:
-    op, table, title = node.op, node.inputs[0].constant, str(node)
-    assert isinstance(op, ops.Gather) and table
-
-    rows_read = 0
-
-    def step(indices: np.ndarray) -> list[np.ndarray]:
-        nonlocal rows_read
-        try:
-            return [gather(op, table.array(), indices)]
-        except InputError as error:
-            raise InputError(f"{title}: {error}") from None
-        finally:
-            if (rows_read := rows_read + indices.size) >= _ROWS_BETWEEN_RELEASES:
-                rows_read = 0
-                release_pages()
-
-    return step
-
-
-def _build(nodes: Sequence[Node], context: Context) -> Any:
+def _build(nodes: Sequence[Node], context: Context) -> CompiledStep:
     (node,) = nodes
     assert isinstance(node.op, ops.Gather)
     table, indices = node.inputs
     products = [user for user in table.consumers if isinstance(user.op, ops.FullyConnected) and user.inputs[1] is table]
     panels = packed_weights(products[0], context) if products else None
-    is_huge = isinstance(table.constant, MappedConstant) and table.type.nbytes >= LEAST_LEFT_IN_FILE
-    if panels is None and is_huge and table.data.flags.aligned and not indices.constant:
-        return _from_file(node)
     kernel = LookUp(
         table=context.weights.packed("narrowest", narrowest, table) if panels is None else panels,
         indices=context.weights.address(indices),

@@ -5,7 +5,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from neurun_py.ir.mapped import pieces
+from neurun_py.executable.arrays import aligned_empty
+from neurun_py.ir.pieces import pieces
 from neurun_py.simd import (
     LANES,
     REGISTERS,
@@ -20,7 +21,7 @@ from neurun_py.simd import (
     take,
     unrolled,
 )
-from neurun_py.simd.kernel import CACHE_LINE, aligned_empty
+from neurun_py.simd.kernel import CACHE_LINE
 from neurun_py.simd.widening import widened
 
 Tile = Sequence[Sequence[Vector]]

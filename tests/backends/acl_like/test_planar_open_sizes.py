@@ -86,8 +86,8 @@ def check_sweep(layer, method, shapes, declared, plans=1):
         assert_close(results, run_onnxruntime(b.model(y), feed), label=str(shape))
         assert_equal(alone.run(feed), results)
     made = inside(session).plans.plans
-    assert [plan.why_exact for plan in made] == [""] * (plans or len(made))
-    assert not plans or any(method in step.method for step in made[0].program.plan.steps)
+    assert [plan.executable.why_exact for plan in made] == [""] * (plans or len(made))
+    assert not plans or any(method in step.method for step in made[0].compiled.get().program.plan.steps)
 
 
 @pytest.mark.parametrize("name", IMAGE_LAYERS)

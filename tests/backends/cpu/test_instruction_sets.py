@@ -19,7 +19,7 @@ ON_X86 = pytest.mark.skipif(platform.machine() not in ("x86_64", "AMD64"), reaso
         {"NEURUN_TILES": "avx512"},
         {"NEURUN_TILES": "avx2"},
         {"NEURUN_TILES": "neon"},
-        pytest.param({"NUMBA_CPU_NAME": "x86-64", "NUMBA_CPU_FEATURES": ""}, marks=ON_X86),
+        pytest.param({"NEURUN_TARGET": "x86-64"}, marks=ON_X86),
     ],
     ids=["avx512", "avx2", "neon", "sse2"],
 )
@@ -43,11 +43,9 @@ print(jit.target_machine().emit_assembly(codegen.optimized_module(product.form, 
 """
 
 
-@ON_X86
 @pytest.mark.parametrize(("precision", "instruction"), [("f32", "vfmadd"), ("bf16", "vdpbf16ps")])
 def test_avx512_code_uses_whole_registers_and_masked_stores(precision, instruction):
-    features = "+avx,+avx2,+fma,+avx512f,+avx512bw,+avx512dq,+avx512vl,+avx512bf16"
-    variables = {"NUMBA_CPU_NAME": "cooperlake", "NUMBA_CPU_FEATURES": features, "NEURUN_TILES": ""}
+    variables = {"NEURUN_TARGET": "cooperlake", "NEURUN_TILES": ""}
     environment = {**os.environ, **variables, "PYTHONPATH": os.pathsep.join(sys.path)}
     assembly = subprocess.check_output([sys.executable, "-c", ASSEMBLE, precision], env=environment, text=True)
     multiply_adds = [line for line in assembly.splitlines() if instruction in line]

@@ -55,7 +55,7 @@ def checked(name, config):
     session = neurun_py.load(path, config, outputs=list(expected))
     for _ in range(2):  # the second run finds used buffers
         assert_close(session.run(feed), expected)
-    return session, inside(session).plans.plans[-1].program.plan
+    return session, inside(session).plans.plans[-1].compiled.get().program.plan
 
 
 def test_alone_with_copies_only_at_its_ends(name):

@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 
 import neurun_py
-from neurun_py.session import chain, inside
+from neurun_py.runtime import chain
+from neurun_py.session import inside
 from support.compare import assert_close
 from support.peers import invoke, litert_interpreter, random_feed
 from support.shared import seeds

@@ -56,8 +56,8 @@ def check(b, outputs, feeds, config):
 def range_plans(session):
     """The number of plans of the first stage beside that for the declared shapes, of which none may be exact."""
     plans = inside(session).plans.plans
-    assert [plan.why_exact for plan in plans] == [""] * len(plans)
-    return sum(plan.program.plan.range is not None for plan in plans)
+    assert [plan.executable.why_exact for plan in plans] == [""] * len(plans)
+    return sum(plan.compiled.get().program.plan.range is not None for plan in plans)
 
 
 @BACKENDS

@@ -95,7 +95,7 @@ def as_float16(values):
 
 
 def stored_bytes(session):
-    return sum(array.nbytes for array in inside(session).plans.weights._arrays.values())
+    return sum(array.nbytes for array in inside(session).catalog.compiler.weights._arrays.values())
 
 
 @pytest.mark.parametrize("rounded", [as_bfloat16, as_float16])

@@ -29,7 +29,7 @@ def test_the_widths_leave_streams_over():
 
 @pytest.mark.skipif(not TARGET.has("avx2", "fma", "f16c"), reason="it needs AVX2")
 def test_as_on_a_xeon(request):
-    xeon = {"NEURUN_TILES": "avx512", "NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx,+avx2,+fma,+f16c"}
+    xeon = {"NEURUN_TILES": "avx512", "NEURUN_TARGET": "x86-64-v3"}
     chosen = "one_row or streams_over or 4-32-None-1] or int8-320"
     files = [request.path.with_name(f"test_{name}.py") for name in ("streams", "narrow_weights", "dynamic_layers")]
     command = [sys.executable, "-m", "pytest", "-q", "-p", "no:xdist", *files, "-k", chosen]

@@ -1,7 +1,6 @@
 """The same bits on every instruction set that this machine has, and with the tiles and dot products of others."""
 
 import os
-import platform
 import subprocess
 import sys
 from pathlib import Path
@@ -9,25 +8,16 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from neurun_py.executable.targets import TARGETS, can_run
 from neurun_py.ir import ops
+from neurun_py.runtime.processor import host
 from neurun_py.simd import LANES, TARGET, Kernel, Pointer, integer, load, parameters, reinterpret, store, unrolled
 from support.compare import FAST_BACKENDS
 from support.quantized_graphs import QuantizedNet
 from support.shared import TEST_SCALE
 
-ON_X86 = platform.machine() in ("x86_64", "AMD64")
-SSE4 = ("ssse3", "sse4.1")
-AVX2 = (*SSE4, "avx", "avx2", "fma")
-AVX512 = (*AVX2, "avx512f", "avx512bw", "avx512dq", "avx512vl")
-LEVELS = {
-    "sse2": (),
-    "sse4": SSE4,
-    "avx2": AVX2,
-    "avx-vnni": (*AVX2, "avxvnni"),
-    "avx512": AVX512,
-    "avx512-vnni": (*AVX512, "avx512vnni", "avx512vbmi"),
-}
-PRESENT = [name for name, features in LEVELS.items() if ON_X86 and TARGET.has(*features)]
+LEVELS = ("x86-64", "x86-64-v2", "x86-64-v3", "alderlake", "x86-64-v4", "icelake-server")
+PRESENT = [name for name in LEVELS if can_run(host(), TARGETS[name].needs)]
 
 
 def check_sample(backends):
@@ -51,10 +41,6 @@ def run_with(variables, code):
     return done.stdout
 
 
-def limited_to(level, cpu="x86-64"):
-    return {"NUMBA_CPU_NAME": cpu, "NUMBA_CPU_FEATURES": ",".join(f"+{name}" for name in LEVELS[level])}
-
-
 def dot_product_used(variables, backends):
     """Check the sample in another process. A larger scale of tests tries both backends everywhere."""
     code = f"""
@@ -68,8 +54,8 @@ print(QUADS and QUADS.activation)
 
 @pytest.mark.parametrize("level", PRESENT[:-1])
 def test_lesser_instruction_sets(level):
-    backends = FAST_BACKENDS if level == "sse2" else ["cpu"]
-    assert dot_product_used(limited_to(level), backends) == ("uint8" if "vnni" in level else "None")
+    backends = FAST_BACKENDS if level == "x86-64" else ["cpu"]
+    assert dot_product_used({"NEURUN_TARGET": level}, backends) == ("uint8" if level == "alderlake" else "None")
 
 
 @pytest.mark.parametrize(
@@ -98,10 +84,6 @@ class EveryInstruction(Kernel):
 
 
 ASSEMBLE = """
-from llvmlite import binding
-if {triple!r}:
-    binding.get_process_triple = lambda: {triple!r}
-    binding.initialize_all_targets(), binding.initialize_all_asmprinters()
 from test_instruction_sets import EveryInstruction
 from neurun_py.simd import block, codegen, jit, scratch
 
@@ -111,21 +93,16 @@ print(jit.target_machine().emit_assembly(codegen.optimized_module(form, "kernel"
 
 
 @pytest.mark.parametrize(
-    ("triple", "variables", "wanted"),
+    ("target", "wanted"),
     [
-        ("", limited_to("avx512"), [("vpmaddwd", "zmm"), ("vpshufb", "zmm")]),
-        ("", limited_to("avx512-vnni", "znver4"), [("vpdpbusd", "zmm"), ("vpdpwssd", "zmm"), ("vperm", "2b", "zmm")]),
-        ("", limited_to("avx-vnni"), [("{vex}", "vpdpbusd", "ymm"), ("{vex}", "vpdpwssd", "ymm")]),
-        (
-            "aarch64-unknown-linux-gnu",
-            {"NUMBA_CPU_NAME": "generic", "NUMBA_CPU_FEATURES": "+neon,+dotprod"},
-            [("sdot", ".16b"), ("tbl", ".16b"), ("sqxtn",), ("smull2",)],
-        ),
+        ("x86-64-v4", [("vpmaddwd", "zmm"), ("vpshufb", "zmm")]),
+        ("znver4", [("vpdpbusd", "zmm"), ("vpdpwssd", "zmm"), ("vperm", "2b", "zmm")]),
+        ("sapphirerapids", [("vpdpbusd", "zmm"), ("vperm", "2b", "zmm")]),
+        ("alderlake", [("{vex}", "vpdpbusd", "ymm")]),  # LLVM splits a lone vpdpwssd there, for its latency
+        ("armv8.2-a", [("sdot", ".16b"), ("tbl", ".16b"), ("sqxtn",), ("smull2",)]),
     ],
-    ids=["avx512", "avx512-vnni", "avx-vnni", "arm-dot-product"],
 )
-@pytest.mark.skipif(not ON_X86, reason="it needs an x86 processor")
-def test_other_machines_get_their_own_instructions(triple, variables, wanted):
-    lines = run_with(variables, ASSEMBLE.format(triple=triple)).splitlines()
+def test_other_machines_get_their_own_instructions(target, wanted):
+    lines = run_with({"NEURUN_TARGET": target}, ASSEMBLE).splitlines()
     for words in wanted:
         assert any(all(word in line for word in words) for line in lines), words

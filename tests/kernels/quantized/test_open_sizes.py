@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 from neurun_py.backends import Options
+from neurun_py.compiler.symbols import Symbols, sizes_at
 from neurun_py.frontends.tflite.scaling import summation_rescale
 from neurun_py.ir import Rounding, TensorSpec, ops
-from neurun_py.session.classes import Symbols, sizes_at
 from neurun_py.simd import LANES
 from support.compare import FAST_BACKENDS, assert_equal
 from support.ir_graphs import feed_for, interpret

@@ -7,9 +7,9 @@ bits, as is usual in ONNX files, few steps do.
 
 import numpy as np
 
+from neurun_py.executable.calling import ALIGNMENT
 from neurun_py.simd import LANES, round_up
 from neurun_py.simd.integer import Dot
-from neurun_py.simd.kernel import ALIGNMENT
 
 _LARGEST_SUM = 127
 

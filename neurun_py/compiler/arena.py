@@ -1,17 +1,18 @@
 """The memory planner: one arena, in which operands whose lifetimes do not meet share their bytes."""
 
 import os
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
+from neurun_py.compiler.offsets import Allocation, Stacking, most_live_bytes, pack, spread
 from neurun_py.contract import CompiledStep, Group, Step, View
+from neurun_py.executable.calling import SLACK
 from neurun_py.ir import HOST, Graph, Operand
 from neurun_py.ir.symbolic import clamped, is_open, typical
-from neurun_py.runtime.offsets import Allocation, Stacking, most_live_bytes, pack, spread
 from neurun_py.simd.block import Form, flatten, walk
-from neurun_py.simd.kernel import SLACK, Buffer, Kernel, Scratch
+from neurun_py.simd.kernel import Buffer, Kernel, Scratch
 
 
 @dataclass(frozen=True)
@@ -42,11 +43,16 @@ class Arena:
     def live_bytes(self) -> int:
         return most_live_bytes(self.blocks) + 2 * SLACK
 
+    def offsets(self, sizes: Sequence[Any], largest: Callable[[Iterable[Any]], Any] = max) -> tuple[list[Any], Any]:
+        """Where blocks of these sizes start, and the arena's size. Any numbers serve that `largest` can compare."""
+        starts, end = spread(sizes) if self.guarded else self.stacking.offsets(sizes, largest)
+        return starts, end + SLACK
+
     def resized(self, sizes: Sequence[int]) -> "Arena":
-        starts, end = self.stacking.offsets(sizes)
+        starts, nbytes = self.offsets(sizes)
         laid_out = zip(self.blocks, sizes, starts, strict=True)
         blocks = [replace(block, nbytes=size, offset=start) for block, size, start in laid_out]
-        return replace(self, nbytes=(spread(blocks) if self.guarded else end) + SLACK, blocks=blocks, sizes=sizes)
+        return replace(self, nbytes=nbytes, blocks=blocks, sizes=sizes)
 
 
 def plan_arena(graph: Graph, steps: Sequence[tuple[Group, Step]]) -> Arena:
@@ -64,7 +70,12 @@ def plan_arena(graph: Graph, steps: Sequence[tuple[Group, Step]]) -> Arena:
     for block in blocks:
         block.nbytes = clamped(typical(block.nbytes), 1) if is_open(block.nbytes) else block.nbytes
     guarded = bool(os.environ.get("NEURUN_GUARD_ARENA"))
-    end = spread(blocks) if guarded else pack(blocks)
+    if guarded:
+        starts, end = spread([block.nbytes for block in blocks])
+        for block, start in zip(blocks, starts, strict=True):
+            block.offset = start
+    else:
+        end = pack(blocks)
     homes: dict[Hashable, tuple[int, int]] = {owner: (number, 0) for number, owner in enumerate(sharing.blocks)}
     for operand in sharing.homes:
         root, offset = sharing.root(operand)

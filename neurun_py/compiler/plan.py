@@ -6,15 +6,15 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 from neurun_py.backends.registry import BackendSet, blamed_on
+from neurun_py.compiler.arena import Arena, plan_arena
+from neurun_py.compiler.offsets import Allocation
+from neurun_py.compiler.permute import permute_step
 from neurun_py.contract import CompiledStep, Group, Memory, Options, Step, WeightStore
 from neurun_py.errors import BackendError, ModelError
 from neurun_py.executable import limits
 from neurun_py.ir import HOST, Graph, Node, Operand, ops
 from neurun_py.ir.fixing import FixedCopy
 from neurun_py.ir.symbolic import ShapeRange, Sizes, is_open, substituted
-from neurun_py.runtime.arena import Arena, plan_arena
-from neurun_py.runtime.offsets import Allocation
-from neurun_py.runtime.permute import permute_step
 
 
 @dataclass(frozen=True)
@@ -94,7 +94,7 @@ def make_plan(graph: Graph, backends: BackendSet, options: Options, weights: Wei
         steps.append(PlannedStep(group, name, step, functools.partial(compiled, name) if is_late else None, device))
     arena = plan_arena(graph, [(step.group, step.step) for step in steps])
     if not graph.trace:
-        check_size(arena.nbytes, graph)
+        _check_size(arena.nbytes, graph)
     return Plan(graph, steps, arena, options.threads, ShapeRange(graph.trace) if graph.trace else None, weights)
 
 
@@ -102,7 +102,7 @@ def _has_open_sizes(node: Node) -> bool:
     return is_open((node.op, *(operand.shape for operand in (*node.inputs, *node.outputs))))
 
 
-def check_size(nbytes: int, graph: Graph) -> None:
+def _check_size(nbytes: int, graph: Graph) -> None:
     if nbytes > limits.ARENA_BYTES:
         raise ModelError(f"{graph.origin}: it needs {nbytes} bytes at once; the limit is {limits.ARENA_BYTES}")
 

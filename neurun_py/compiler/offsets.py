@@ -4,13 +4,13 @@ import bisect
 import heapq
 import itertools
 import mmap
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from neurun_py.executable.calling import ALIGNMENT, SLACK
 from neurun_py.ir import Operand
 from neurun_py.ir.arithmetic import round_up
-from neurun_py.simd.kernel import ALIGNMENT, SLACK
 
 # The search below looks at each pair of blocks that are live at once, in each step. Beyond this many, it is too slow.
 MOST_PAIRS = 1_000_000
@@ -136,22 +136,24 @@ class Stacking:
             life = slice(blocks[number].first + 1, blocks[number].last + 2)
             self._order.append((number, tuple(set(top[life]))))
             top[life] = [number] * len(top[life])
+        self._top = set(top)
 
-    def offsets(self, sizes: Sequence[int]) -> tuple[list[int], int]:
+    def offsets(self, sizes: Sequence[Any], largest: Callable[[Iterable[Any]], Any]) -> tuple[list[Any], Any]:
         """Where each block starts, and where the last one ends."""
         starts, ends = [0] * len(sizes), [SLACK] * (len(sizes) + 1)
-        end_of = ends.__getitem__
         for number, below in self._order:
-            start = starts[number] = ends[below[0]] if len(below) == 1 else max(map(end_of, below))
-            ends[number] = start + (sizes[number] + ALIGNMENT - 1 & -ALIGNMENT)
-        return starts, max(ends)
+            starts[number] = largest(map(ends.__getitem__, below))
+            ends[number] = starts[number] + round_up(sizes[number], ALIGNMENT)
+        return starts, largest(map(ends.__getitem__, self._top))
 
 
-def spread(blocks: list[Allocation]) -> int:
+def spread(sizes: Sequence[Any]) -> tuple[list[Any], Any]:
     """Give each block pages of its own between unused ones, its slack touching those above or below in turn."""
     page = end = mmap.PAGESIZE
-    for number, block in enumerate(blocks):
-        pages = round_up(block.padded_bytes + 2 * SLACK, page)
-        block.offset = end + (SLACK if number % 2 else pages - SLACK - block.padded_bytes)
-        end += pages + page
-    return end - SLACK
+    starts = []
+    for number, size in enumerate(sizes):
+        padded = round_up(size, ALIGNMENT)
+        pages = round_up(padded + 2 * SLACK, page)
+        starts.append(end + (SLACK if number % 2 else pages - SLACK - padded))
+        end = end + pages + page
+    return starts, end - SLACK

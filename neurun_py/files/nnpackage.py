@@ -8,11 +8,11 @@ from abc import ABC, abstractmethod
 from pathlib import Path
 from typing import Any
 
+from neurun_py.cache.snapshots import Snapshot
 from neurun_py.config import textfile
 from neurun_py.errors import ModelError, NeurunError, UnsupportedError, printable
 from neurun_py.executable import limits
-from neurun_py.frontends.formats import read_bytes
-from neurun_py.frontends.model import Model
+from neurun_py.files.model_files import ModelFiles
 
 MANIFEST = "metadata/MANIFEST"
 MAJOR_VERSION = 1
@@ -27,8 +27,8 @@ _LIBERTIES = (rf"{_STRING}|//[^\n]*|/\*.*?(?:\*/|\Z)", rf"{_STRING}|,(?=\s*+[]}}
 class _Files(ABC):
     """A package's files, by their path from its root."""
 
-    def __init__(self, origin: str) -> None:
-        self.origin = origin
+    def __init__(self, origin: str, path: Path) -> None:
+        self.origin, self.path = origin, path
 
     def read(self, name: str, most_bytes: int) -> bytes:
         relative = posixpath.normpath(name.replace("\\", "/"))
@@ -59,7 +59,7 @@ class _Files(ABC):
 
 class _Folder(_Files):
     def __init__(self, origin: str, root: Path) -> None:
-        super().__init__(origin)
+        super().__init__(origin, root)
         self.root = root.resolve()
 
     def _size(self, name: str) -> int:
@@ -79,7 +79,7 @@ class _Zip(_Files):
     """Members are read into memory; nothing is unpacked to disk. The package may lie in one folder of the zip."""
 
     def __init__(self, origin: str, archive: zipfile.ZipFile) -> None:
-        super().__init__(origin)
+        super().__init__(origin, Path(str(archive.filename)))
         self._archive = archive
         members = {posixpath.normpath(info.filename.replace("\\", "/")): info for info in archive.infolist()}
         roots = [name.removesuffix(MANIFEST) for name in members if f"/{name}".endswith(f"/{MANIFEST}")]
@@ -101,19 +101,19 @@ class _Zip(_Files):
             return stream.read(self._members[name].file_size + 1)
 
 
-def read(path: Path) -> Model:
+def read(path: Path, may_cache: bool) -> ModelFiles:
     origin = printable(str(path))
     if path.is_dir():
-        return _model(_Folder(origin, path))
+        return _model(_Folder(origin, path), may_cache)
     try:
         archive = zipfile.ZipFile(path)
     except (zipfile.BadZipFile, OSError, ValueError, NotImplementedError) as error:
         raise ModelError(f"{origin}: it is a damaged zip: {printable(str(error))}") from None
     with archive:
-        return _model(_Zip(origin, archive))
+        return _model(_Zip(origin, archive), may_cache)
 
 
-def _model(files: _Files) -> Model:
+def _model(files: _Files, may_cache: bool) -> ModelFiles:
     where = f"{files.origin}/{MANIFEST}"
     manifest = _manifest(files.text(MANIFEST), where)
     models, types, configs = (_names(manifest, key, where) for key in ("models", "model-types", "configs"))
@@ -131,8 +131,8 @@ def _model(files: _Files) -> Model:
         settings |= textfile.key_values(files.text(config), f"{files.origin}/{printable(config)}", ModelError)
     data = files.read(models[0], limits.MODEL_FILE_BYTES)
     folder = (files.root / models[0].replace("\\", "/")).resolve().parent if isinstance(files, _Folder) else None
-    model = read_bytes(data, f"{files.origin}/{printable(models[0])}", folder)
-    model.settings = settings
+    model = ModelFiles(Snapshot(data), f"{files.origin}/{printable(models[0])}", folder, may_cache=may_cache)
+    model.settings, model.package = settings, files.path
     return model
 
 

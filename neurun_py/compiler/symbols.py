@@ -4,13 +4,14 @@ Sizes fall into a few classes, and each class has a typical size on which choice
 from the shapes alone, and the same input gives the same bits whatever ran before.
 """
 
-import functools
 import math
 from collections.abc import Iterable, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
+from neurun_py.executable.ranges import fixed_sizes
+from neurun_py.executable.records import Place
 from neurun_py.frontends import Binding
 from neurun_py.ir import TensorSpec
 from neurun_py.ir.symbolic import Dim, Real, Sizes, Trace, equal
@@ -22,27 +23,8 @@ _BATCH_CLASSES = ((2, 4), (64, 1024))  # for the first of several axes
 _MOST_NAMESAKES = 4  # the distinct sizes of one name that a further one is compared with
 
 
-class Place(NamedTuple):
-    """Where a feed holds a number: in an input's shape, or among its values."""
-
-    input: str
-    position: int
-    is_value: bool = False
-
-
 def sizes_at(places: Iterable[Any], feed: Mapping[str, np.ndarray]) -> Sizes:
     return {p: feed[p[0]].item(p[1]) if p[2] else feed[p[0]].shape[p[1]] for p in places}  # quicker than by name
-
-
-def fixed_sizes(declared: TensorSpec | None, shape: tuple[int, ...]) -> tuple[int | None, ...]:
-    """The shape with None for each size that is open: any but 0, 1 and the one that is declared."""
-    return _fixed_sizes(declared.shape if declared else (), shape)
-
-
-@functools.lru_cache(maxsize=64)
-def _fixed_sizes(stated: tuple[Any, ...], shape: tuple[int, ...]) -> tuple[int | None, ...]:
-    stated = stated if len(stated) == len(shape) else (None,) * len(shape)
-    return tuple([extent if extent <= 1 or extent == stated[axis] else None for axis, extent in enumerate(shape)])
 
 
 class Symbols:

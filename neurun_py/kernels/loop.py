@@ -10,23 +10,28 @@ from typing import Any
 import numpy as np
 
 from neurun_py.executable import limits
-from neurun_py.simd import Kernel, Pointer, parameters, routine, unrolled
-from neurun_py.simd.block import Form, flatten
+from neurun_py.executable.calling import (
+    COPY_WORDS,
+    FUNCTION,
+    LINE_WORDS,
+    PARAMETERS,
+    PARTS,
+    ROW_WORDS,
+    SIZE,
+    SOURCE,
+    TARGET,
+)
+from neurun_py.simd import Kernel, Pointer, load, parameters, reinterpret, routine, store, unrolled
 from neurun_py.simd.control import acquire, call_procedure, call_step, pause, raise_to, release, words_at
 
-# A row of the table of calls.
-FUNCTION, PARAMETERS, PARTS = range(3)
-ROW_WORDS = 3
-
 # The pool's shared words. Those that different threads write lie two cache lines apart.
-LINE = 16
 BUSY = 0
-TICKET, JOB_FUNCTION, JOB_PARAMETERS, JOB_ARENA = range(LINE, LINE + 4)
-CLAIMED, FINISHED, STATUS = range(2 * LINE, 2 * LINE + 3)  # of part 0; each further part's are a LINE on
-POOL_WORDS = (2 + limits.THREADS) * LINE
+TICKET, JOB_FUNCTION, JOB_PARAMETERS, JOB_ARENA = range(LINE_WORDS, LINE_WORDS + 4)
+CLAIMED, FINISHED, STATUS = range(2 * LINE_WORDS, 2 * LINE_WORDS + 3)  # of part 0; each further part's are a line on
 # A ticket is a serial number times this, plus the count of parts: one word, so that the two are read together.
 TICKET_UNIT = 2 * limits.THREADS
 
+_COPY_WIDTH = 32  # bytes
 SPINS_BEFORE_YIELD = 256
 SPINS_BEFORE_SLEEP = 49152
 
@@ -41,7 +46,7 @@ def _offer(pool: Pointer, row: Pointer, arena: Any, parts: Any) -> Any:
 
 @routine
 def _try_part(pool: Pointer, ticket: int, part: int) -> None:
-    own = pool + part * LINE
+    own = pool + part * LINE_WORDS
     if acquire(own + CLAIMED) < ticket and raise_to(own + CLAIMED, ticket):
         own[STATUS] = call_step(pool[JOB_FUNCTION], pool[JOB_PARAMETERS], pool[JOB_ARENA], part, ticket % TICKET_UNIT)
         release(own + FINISHED, ticket)
@@ -55,51 +60,74 @@ def _spin(spins: int, yield_core: int) -> int:
     return spins + 1
 
 
+@routine
+def _copy_all(table: int, count: int) -> None:
+    """The caller's arrays have no slack, so nothing is read beyond them."""
+    for number in range(count):
+        row = words_at(table) + number * COPY_WORDS
+        source, target = reinterpret(words_at(row[SOURCE]), np.uint8), reinterpret(words_at(row[TARGET]), np.uint8)
+        size = row[SIZE]
+        if size < _COPY_WIDTH:
+            for index in range(size):
+                target[index] = source[index]
+        else:
+            for index in range(0, size - _COPY_WIDTH, _COPY_WIDTH):
+                store(target + index, load(source + index, _COPY_WIDTH))
+            store(target + (size - _COPY_WIDTH), load(source + (size - _COPY_WIDTH), _COPY_WIDTH))
+
+
 @parameters
 class RunCalls(Kernel):
-    """Returns 0, or one more than the number of the call that failed."""
+    """See `RunParameters`."""
 
-    table: int  # the address of the first row
-    count: int
-    arena: int  # the address of the arena
-    pool: Pointer
-    shares_work: Pointer  # one word
-    yield_core: int  # the address of the system's function for that
+    rows: int = 0
+    calls: int = 0
+    arena: int = 0
+    pool: int = 0
+    threads: int = 0
+    yield_core: int = 0
+    copies_before: int = 0
+    count_before: int = 0
+    copies_after: int = 0
+    count_after: int = 0
 
     def run(self, worker: int, workers: int) -> int:
-        pool = self.pool
+        _copy_all(self.copies_before, self.count_before)
+        pool, threads = words_at(self.pool), words_at(self.threads)[0]
         # While another run has the pool, this one works alone.
-        has_pool = self.shares_work[0] != 0 and raise_to(pool + BUSY, 1)
+        has_pool = threads > 1 and raise_to(pool + BUSY, 1)
         failed = 0
-        for number in range(self.count):
-            row = words_at(self.table) + number * ROW_WORDS
-            parts = row[PARTS] if has_pool else 1
+        for number in range(self.calls):
+            row = words_at(self.rows) + number * ROW_WORDS
+            parts = min(row[PARTS], threads) if has_pool else 1
             ticket = _offer(pool, row, self.arena, parts) if parts > 1 else 0
             status = call_step(row[FUNCTION], row[PARAMETERS], self.arena, 0, parts)
             for part in range(1, parts):
                 _try_part(pool, ticket, part)
             for part in range(1, parts):
                 spins = 0
-                while acquire(pool + part * LINE + FINISHED) != ticket:
+                while acquire(pool + part * LINE_WORDS + FINISHED) != ticket:
                     spins = _spin(spins, self.yield_core)
-                status |= pool[part * LINE + STATUS]
+                status |= pool[part * LINE_WORDS + STATUS]
             if status:
                 failed = number + 1
                 break
         if has_pool:
             release(pool + BUSY, 0)
+        if not failed:
+            _copy_all(self.copies_after, self.count_after)
         return failed
 
 
 @parameters
 class Help(Kernel):
-    """Serve as thread number `worker`, and return once no run has come for a while."""
+    """See `HelpParameters`."""
 
-    pool: Pointer
-    yield_core: int
+    pool: int = 0
+    yield_core: int = 0
 
     def run(self, worker: int, workers: int) -> None:
-        pool = self.pool
+        pool = words_at(self.pool)
         served, spins = 0, 0
         while spins < SPINS_BEFORE_SLEEP or acquire(pool + BUSY):
             ticket = acquire(pool + TICKET)
@@ -110,12 +138,3 @@ class Help(Kernel):
             for part in range(worker, parts):
                 _try_part(pool, ticket, part)
             served, spins = ticket, 0
-
-
-def loop_forms() -> list[Form]:
-    pool = np.zeros(0, np.int64)
-    loops = (
-        RunCalls(table=0, count=0, arena=0, pool=pool, shares_work=pool, yield_core=0),
-        Help(pool=pool, yield_core=0),
-    )
-    return [flatten(loop, []) for loop in loops]

@@ -1,0 +1,34 @@
+"""What a session knows of a model without reading it."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from neurun_py.executable.specs import TensorSpec
+
+
+class Variant(NamedTuple):
+    """Which model is made of a file."""
+
+    outputs: tuple[str, ...] | None = None  # tensors to compute instead of its own outputs
+    overridden: tuple[str, ...] = ()  # constants that are inputs instead
+    # With a state, variables are further outputs, and these are inputs too: each a name and the name of its type.
+    state: tuple[tuple[str, str], ...] | None = None
+    subgraph: int | None = None  # of a .tflite, as LiteRT's `Interpreter` runs it
+
+
+class Interface(NamedTuple):
+    """A model, a body or a later stage, from outside. `frontends.Model` explains the fields."""
+
+    inputs: tuple[TensorSpec, ...]
+    outputs: tuple[TensorSpec, ...]
+    carried: tuple[str, ...] = ()
+    # The rest is only for a whole model.
+    accepted: tuple[TensorSpec, ...] = ()
+    unused: tuple[TensorSpec, ...] = ()  # inputs of the file that the chosen outputs do not need
+    overridable: tuple[TensorSpec, ...] = ()
+    any_rank: tuple[str, ...] = ()
+    resizable: bool = False
+    variables: tuple[str, ...] = ()
+    labels: tuple[str, ...] = ()
+    metadata: Mapping[str, str] = {}
+    header: Mapping[str, Any] = {}

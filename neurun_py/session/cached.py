@@ -1,0 +1,106 @@
+"""The catalog of `load`: it looks in the cache, and otherwise asks the compiler, which it imports only then."""
+
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from neurun_py.cache import folder, release, stamps
+from neurun_py.cache.store import Store, Weights
+from neurun_py.config import Config, operators, schema
+from neurun_py.executable.ranges import Feed
+from neurun_py.executable.records import Executable, Lazy, Range
+from neurun_py.files import ModelFiles
+from neurun_py.interrupts import imported
+from neurun_py.runtime import processor
+from neurun_py.runtime.cores import default_threads
+from neurun_py.session.catalog import Catalog
+
+if TYPE_CHECKING:
+    from neurun_py.compiler.stages import CompiledStage, StageCompiler
+    from neurun_py.session.compiling import ModelCompiler
+
+# Plans of any other backend depend on code, or on a device, that no key covers.
+_CACHED_BACKENDS = {"cpu", "acl_like", "reference"}
+_VARIABLES = ("NEURUN_GUARD_ARENA", "NEURUN_TILES")
+_ABOUT = "0.fact"  # in a model's folder: its path, for `neurun cache`, and the locations of its external data
+
+
+class CachedCatalog(Catalog):
+    def __init__(self, files: ModelFiles, config: Config) -> None:
+        super().__init__()
+        self.files, self.config = files, config
+        self.origin, self.threads = files.origin, config.threads or default_threads()
+        self._compiler: ModelCompiler | None = None
+        home = self._home()
+        self._weights = home and Weights(home)
+        self._store = home and self._open_store(home)
+
+    @property
+    def compiler(self) -> "ModelCompiler":
+        if not self._compiler:
+            with imported("neurun_py.building").collection_paused():
+                make = imported("neurun_py.session.compiling").ModelCompiler
+                self._compiler = self._compiler or make(self.files, self.config, self.threads, self._weights)
+        return self._compiler
+
+    def _recall(self, key: str, compute: Callable[[], Any]) -> Any:
+        value = self._store.recall(key) if self._store else None
+        if value is None:
+            value = compute()
+            if self._store and self._may_write():
+                self._store.remember(key, value)
+        return value
+
+    def _find(self, key: str, serves: Callable[[Range], bool]) -> Executable | None:
+        return self._store.find(key, serves) if self._store else None
+
+    def _compile(
+        self, key: str, stage: Lazy["StageCompiler"], feed: Feed, has_values: bool
+    ) -> "tuple[Executable, CompiledStage] | None":
+        made = self.compiler.compile(stage, feed, has_values)
+        if made and self._store and self._may_write() and not (made[0].callbacks or made[1].range.trace.holds_a_value):
+            return self._store.keeping(key, made[0]), made[1]
+        return made
+
+    def _may_write(self) -> bool:
+        return self.files.may_cache and not (self._compiler and self._compiler.has_custom_operators)
+
+    def _home(self) -> Path | None:
+        """The model's folder, unless the cache is not for it."""
+        config, files = self.config, self.files
+        named = {*(config.backends or ()), *config.ops.values(), *config.nodes.values(), *config.options}
+        if not (config.cache and named <= _CACHED_BACKENDS and (top := folder.root())):
+            return None
+        # Bytes are never stored, but may equal a file that is. Only then are they worth hashing.
+        if not (files.may_cache or folder.has_model_of(files.main.nbytes)):
+            return None
+        return top / folder.MODELS / files.main.name if release.digest() else None
+
+    def _open_store(self, home: Path) -> Store:
+        config, files = self.config, self.files
+        data = [(location, files.data_files[location].name) for location in self._data_locations(home)]
+        keys = {key: getattr(config, key) for key in schema.KEYS} | {"threads": self.threads, "tuned_for": None}
+        variables = [os.environ.get(name) or "" for name in _VARIABLES]
+        compiler = release.digest(), processor.target().name, variables, sorted(operators.REGISTERED)
+        assert self._weights
+        return Store(home, stamps.digest(compiler, keys, data), self._weights)
+
+    def _data_locations(self, home: Path) -> list[str]:
+        """They are opened now, since the user may overwrite them before the compiler needs them."""
+        if about := folder.read(home / _ABOUT):
+            try:
+                return [location for location in about[1] if self.files.data_file(location)]
+            except (OSError, ValueError):
+                pass  # the reader has the better words for it
+        self.compiler  # noqa: B018 (reading the model opens its data)
+        locations = sorted(self.files.data_files)
+        if self._may_write():
+            folder.write(home / _ABOUT, (self.origin, locations))
+        return locations
+
+
+def origin_of(home: Path) -> str | None:
+    """The path from which the model of this folder was first loaded."""
+    about = folder.read(home / _ABOUT)
+    return about and about[0]
