@@ -5,9 +5,9 @@ from typing import ClassVar
 
 from neurun_py.contract import Backend, CompiledStep, Group, Options, WeightStore
 from neurun_py.ir import Graph, Node, ops
-from neurun_py.kernels.elementwise.division import with_check
+from neurun_py.kernels.elementwise.domains import with_check
 from neurun_py.kernels.rule import Context, Rule
-from neurun_py.semantics.division import faults_of
+from neurun_py.semantics.domains import faults_of
 
 
 class CompiledBackend(Backend):
@@ -36,7 +36,7 @@ class CompiledBackend(Backend):
     def partition(self, graph: Graph, nodes: Sequence[Node]) -> list[list[Node]]:
         if not self.options.fuse_steps:
             return super().partition(graph, nodes)
-        # A division that may fail is a step of its own, so that its inputs can be checked and the error names it.
+        # A node that may have no result is a step of its own, so that its inputs can be checked and the error names it.
         rules = {node: rule for node in nodes if (rule := self._rule(node)) and not faults_of(node)}
         groups = [[node] for node in nodes if node not in rules]
         free = set(rules)

@@ -15,7 +15,7 @@ from neurun_py.ir.graph import is_bytes
 from neurun_py.ir.symbolic import is_open
 from neurun_py.passes.engine import rule
 from neurun_py.passes.rewriter import Rewriter
-from neurun_py.semantics.division import faults_of
+from neurun_py.semantics.domains import faults_of
 
 _MOST_NODES = 24
 _FUNCTIONS = (ops.Unary, ops.Binary, ops.Where, ops.Cast, ops.Dequantize)

@@ -9,7 +9,7 @@ from neurun_py.ir import Constant, Node, Operand, TensorType, ops
 from neurun_py.ir.ops import InvalidOperation
 from neurun_py.ir.symbolic import is_open
 from neurun_py.ir.verifier import type_problem
-from neurun_py.semantics.division import faults_of, has_no_quotient
+from neurun_py.semantics.domains import faults_of, has_fault
 from neurun_py.semantics.registry import evaluate, refusal
 
 
@@ -33,7 +33,7 @@ def fold(op: ops.Op, inputs: Sequence[Operand], results: Sequence[TensorType]) -
     node = Node(op, tuple([Operand(0, "", x) for x in input_types]), tuple([Operand(0, "", x) for x in results]))
     if refusal(node) or is_open(op) or isinstance(op, ops.Random | ops.Custom) or not all(x.constant for x in inputs):
         return None
-    if faults_of(node) and has_no_quotient(node, [operand.data for operand in inputs]):
+    if faults_of(node) and has_fault(node, [operand.data for operand in inputs]):
         return None  # the run that reaches the node raises the error
     sources = [operand.constant for operand in inputs if operand.constant]
     recipe = f"{op} {[(x.shape, x.dtype.str, x.quantization) for x in (*input_types, *results)]}"

@@ -7,7 +7,7 @@ import numpy as np
 
 from neurun_py.ir import Node, ops
 from neurun_py.ir.layout import NCHW_TO_NHWC, NHWC_TO_NCHW, Layout
-from neurun_py.semantics.division import require_quotient
+from neurun_py.semantics.domains import require_result
 
 Definition = Callable[..., Any]
 Objection = Callable[[Node], str | None]
@@ -47,10 +47,10 @@ def refusal(node: Node) -> str | None:
 def evaluate(node: Node, inputs: Sequence[np.ndarray], for_table: bool = False) -> list[np.ndarray]:
     """Compute a node's outputs. They may be views of the inputs.
 
-    A table holds every input, so with `for_table` a division by zero gives some value. Whoever reads it checks first.
+    A table holds every input, so with `for_table` one without a result gives some value. Whoever reads it checks first.
     """
     if not for_table:
-        require_quotient(node, inputs)
+        require_result(node, inputs)
     definition = _lookup(node)
     assert definition, refusal(node)
     planar = isinstance(node.op, ops.Spatial) and node.op.layout is Layout.NCHW

@@ -14,11 +14,11 @@ def scaled(dtype, scale, zero_point):
     return Quantization((float(np.float32(scale)),), (zero_point + 128 * (dtype == np.uint8),))
 
 
-def of(op, *shapes, result=(0.04, -9)):
+def of(op, *shapes, result=(0.04, -9), first=(0.05, 7)):
     """Inputs differ in scale and zero point. With no `result`, all operands share one."""
 
     def case(dtype, net):
-        labels = [(0.05, 7), (0.03, -20)] if result else [(0.05, 7)] * max(len(shapes), 1)
+        labels = [first, (0.03, -20)] if result else [first] * max(len(shapes), 1)
         pairs = zip(shapes or [LARGE], labels, strict=False)
         inputs = [net.input(*shape, dtype=dtype, quantization=scaled(dtype, *label)) for shape, label in pairs]
         return net(op(dtype) if callable(op) else op, *inputs, quantization=result and scaled(dtype, *result))
@@ -90,12 +90,13 @@ def _rescale(scale, rounding=Rounding.DOUBLE):
 
 
 _TERMS = {"left_shift": 20, "input_rescales": (_rescale(0.5), _rescale(0.3)), "rescale": _rescale(2.5 / 2**20)}
-_UNARY = "Relu Relu6 Sigmoid Tanh HardSwish HardSigmoid Gelu Exp Log Rsqrt Abs"
+_UNARY = "Relu Relu6 Sigmoid Tanh HardSwish HardSigmoid Gelu Exp Log Abs"
 _SOFTMAX = (1 / 256, -128)
 _POOL = {"window": (3, 2), "stride": (2, 2), "padding": (1, 1, 0, 1)}
 
 _CASES = {
     **{name: of(ops.OPERATIONS[name]()) for name in _UNARY.split()},
+    "Rsqrt": of(ops.Rsqrt(), first=(0.05, -128)),
     "LeakyRelu": of(ops.LeakyRelu(alpha=0.2)),
     "Relu6 in place": of(ops.Relu6(), result=None),
     "PRelu": of(ops.PRelu(), LARGE, (4,)),

@@ -11,6 +11,7 @@ from neurun_py.backends.opencl.rules import MOST_BYTES, refusal, rule_for
 from neurun_py.backends.opencl.steps import Builder, Step
 from neurun_py.errors import ConfigError
 from neurun_py.ir import Graph, Node, Operand, Permutation, TensorType, ops
+from neurun_py.semantics.domains import faults_of
 
 __all__ = ["OpenclBackend", "elementwise", "images", "lines", "movement", "products"]
 
@@ -125,4 +126,4 @@ class OpenclBackend(Backend):
     def _tail(self, head: Node, free: set[Node]) -> list[Node]:
         rule = rule_for(head)
         fuses = self.options.fuse_steps and not isinstance(rule, str) and rule.has_epilogue
-        return epilogue.following(head, free.__contains__) if fuses else []
+        return epilogue.following(head, lambda node: node in free and not faults_of(node)) if fuses else []

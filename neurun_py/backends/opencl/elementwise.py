@@ -14,7 +14,7 @@ from neurun_py.backends.opencl.rules import builds, not_floats, wrong_type
 from neurun_py.backends.opencl.steps import Buffer, Builder
 from neurun_py.ir import Node, Operand, Shape, ops
 from neurun_py.ir.graph import is_bytes
-from neurun_py.semantics.division import NO_QUOTIENT, faults_of
+from neurun_py.semantics.domains import faults_of
 
 _SHARED: dict[type[ops.Op], str] = {
     kind: kind.name.upper() for kind in (ops.Add, ops.Sub, ops.Mul, ops.Div, ops.Mod, ops.Maximum, ops.Minimum)
@@ -113,8 +113,8 @@ def _map(b: Builder, node: Node, function: str, table: np.ndarray | None = None,
     loops = nest(y.shape, *(broadcast_strides(x.shape, len(y.shape)) for x in inputs))
     if faults := faults_of(node):
         check = {"items": y.type.size, "type": type_name(inputs[1]), "nest": loops}
-        check |= {"zero": faults.zero, "overflows": faults.least is not None}
-        b.launch(MIXED, "check_division", check, [*map(b.read, node.inputs), b.scratch(f"{node}: {NO_QUOTIENT}")])
+        check |= {"zero": faults.zero, "overflows": faults.least is not None, "is_root": faults.is_root}
+        b.launch(MIXED, "check_domain", check, [*map(b.read, inputs[:2]), b.scratch(f"{node}: {faults.problem}")])
     fields |= {f"type_{side}": type_name(x) for side, x in zip("abcy", (*inputs, y), strict=True)}
     fields |= {"items": y.type.size, "function": function, "nest": loops}
     b.launch(MIXED, "map", fields, [*map(b.read, inputs), b.write(y), None if table is None else b.table(table)])

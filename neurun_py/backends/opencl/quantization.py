@@ -83,4 +83,4 @@ def combination(node: Node, first: int = 0) -> Fields:
 
 def byte_table(node: Node) -> np.ndarray:
     """The result for each of the 256 bytes, worked out at load."""
-    return semantics.evaluate(node, [np.arange(256, dtype=np.uint8).view(node.inputs[0].dtype)])[0]
+    return semantics.evaluate(node, [np.arange(256, dtype=np.uint8).view(node.inputs[0].dtype)], for_table=True)[0]

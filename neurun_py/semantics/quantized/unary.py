@@ -26,7 +26,7 @@ from neurun_py.semantics.registry import defines, evaluate, plain_definition
 def table_of(node: Node) -> np.ndarray:
     """A unary node's result for every value of its 8-bit or 16-bit input, from the least on."""
     limits = np.iinfo(node.inputs[0].dtype)
-    return evaluate(node, [np.arange(limits.min, limits.max + 1, dtype=limits.dtype)])[0]
+    return evaluate(node, [np.arange(limits.min, limits.max + 1, dtype=limits.dtype)], for_table=True)[0]
 
 
 def _ratio(node: Node, slope: float = 1.0) -> float:
@@ -61,7 +61,7 @@ def square_root(node: Node, x: np.ndarray) -> np.ndarray:
 
 @defines(ops.Rsqrt, quantized=True, unless=not_narrow)
 def inverse_square_root(node: Node, x: np.ndarray) -> np.ndarray:
-    """Zero saturates. So does a negative input, on which TFLite stops."""
+    """Zero saturates."""
     if x.dtype == INT16:
         return tabulated(node, x)
     x, fraction_bits = centred(node.inputs[0], x), 20

@@ -136,3 +136,10 @@ def test_an_open_image_may_shrink_below_the_window_by_less_than_two_strides():
         assert_close(session.run(feed), run_onnxruntime(b.model(y), feed))
     with pytest.raises(neurun_py.NeurunError, match="does not fit"):
         session.run(b.noise(2, 2, 1))
+
+
+def test_a_mean_of_int64_whose_sum_overflows(config):
+    b = OnnxBuilder(opset=18)
+    large = np.int64([[3, 5, 7], [-3, -5, -7]]) << 60
+    x = b.input(np.concatenate([large, [[3, 4, -9], [-4, -4, -4], [1, 1, 2], [-5, -5, -1]]]))
+    b.check(b.ReduceMean(x, [1], keepdims=0), config=config)

@@ -28,7 +28,8 @@ UNARY = [
 def test_unary_operations(op):
     for seed in seeds(3):
         net = QuantizedNet(seed)
-        net.apply(op, net.tensor(net.pick(1, 31, 2001)))
+        unsigned = {"dtype": np.int8, "zero_point": -128} if op == ops.Rsqrt() else {}
+        net.apply(op, net.tensor(net.pick(1, 31, 2001), **unsigned))
         net.check()
 
 

@@ -54,7 +54,7 @@ HELPER int outcome(long a, long b, int type) {
     return real(a) < real(b) ? BELOW : real(a) == real(b) ? EQUAL : real(a) > real(b) ? ABOVE : UNORDERED;
 }
 
-// `check_division` reports a divisor of zero.
+// `check_domain` reports a divisor of zero.
 HELPER long divided(int function, long a, long b) {
     if (!b) return 0;
     const long quotient = b == -1 ? (long)(0 - (ulong)a) : a / b, rest = (ulong)a - (ulong)quotient * (ulong)b;
@@ -107,16 +107,16 @@ KERNEL map(
 }
 
 typedef struct {
-    int items, type, zero, overflows;
+    int items, type, zero, overflows, is_root;
     Nest nest;
-} Division;
+} Domain;
 
-KERNEL check_division(const Division p, global const uchar *restrict a, global const uchar *restrict b, global int *failed) {
+KERNEL check_domain(const Domain p, global const uchar *restrict a, global const uchar *restrict b, global int *failed) {
     const uint item = get_global_id(0);
     if (item >= p.items) return;
     const int3 at = locate(&p.nest, 0, item);
-    const long least = p.type == INT64 ? LONG_MIN : INT_MIN, divisor = fetch(b, p.type, at.y);
-    if (divisor == p.zero || (p.overflows && divisor == -1 && fetch(a, p.type, at.x) == least)) *failed = 1;
+    const long least = p.type == INT64 ? LONG_MIN : INT_MIN, first = fetch(a, p.type, at.x), second = fetch(b, p.type, at.y);
+    if (p.is_root ? first < p.zero : second == p.zero || (p.overflows && second == -1 && first == least)) *failed = 1;
 }
 
 // The input is [outer, length, inner], and a work-item takes one line.

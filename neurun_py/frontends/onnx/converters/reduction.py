@@ -3,10 +3,12 @@
 import math
 from collections.abc import Callable
 
+import numpy as np
+
 from neurun_py.frontends.onnx.builder import Builder
 from neurun_py.frontends.onnx.converters.registry import converts
 from neurun_py.ir import Operand, ops
-from neurun_py.ir.tensor import BOOL
+from neurun_py.ir.tensor import BOOL, INT64
 
 # What comes before the reduction, the reduction, and what comes after.
 _REDUCTIONS: dict[str, tuple[ops.Op | None, type[ops.Reduction], ops.Op | None]] = {
@@ -35,9 +37,23 @@ def reduce(node: Builder, x: Operand, axes: Operand | None = None) -> Operand:
         reduction = _ON_BOOLS.get(reduction, reduction)
     result = node.floating(x) if after else x
     result = node.emit(before, result) if before else result
-    if reduced := _reduced_axes(node, x, axes):
+    reduced = _reduced_axes(node, x, axes)
+    if reduced and reduction is ops.Mean and x.dtype in (INT64, np.uint64) and x.type.size:
+        return _wide_mean(node, x, reduced)
+    if reduced:
         result = node.emit(reduction(axes=reduced, keep_dims=bool(node["keepdims"])), result)
     return node.cast(node.emit(after, result), x.dtype) if after else result
+
+
+def _wide_mean(node: Builder, x: Operand, axes: tuple[int, ...]) -> Operand:
+    """No type holds a sum of 64-bit integers, such as times in nanoseconds. So each is divided first."""
+    count = node.constant(math.prod(x.shape[axis] for axis in axes), x.dtype)
+    total = ops.ReduceSum(axes=axes, keep_dims=bool(node["keepdims"]))
+    wholes, rests = (node.emit(total, node.emit(op, x, count)) for op in (ops.FloorDiv(), ops.FloorMod()))
+    floor = node.emit(ops.Add(), wholes, node.emit(ops.FloorDiv(), rests, count))
+    is_exact = node.emit(ops.Equal(), node.emit(ops.FloorMod(), rests, count), 0)
+    stays = node.emit(ops.LogicalOr(), is_exact, node.emit(ops.GreaterEqual(), floor, 0))
+    return node.emit(ops.Where(), stays, floor, node.emit(ops.Add(), floor, 1))
 
 
 @converts("ReduceLogSumExp")

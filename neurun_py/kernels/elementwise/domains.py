@@ -1,4 +1,4 @@
-"""The check that runs before an integer division which may have no result."""
+"""The check that runs before an integer operation which may have no result."""
 
 from dataclasses import replace
 from typing import Any
@@ -9,7 +9,7 @@ from neurun_py.ir.tensor import BOOL, UINT8
 from neurun_py.kernels.elementwise.kernel import Stage, elementwise_kernel, input_of
 from neurun_py.kernels.movement.copy import retyped
 from neurun_py.kernels.rule import Context
-from neurun_py.semantics.division import NO_QUOTIENT, Faults
+from neurun_py.semantics.domains import Faults
 from neurun_py.simd import SLACK, Kernel, Pointer, any_lane, convert, iota, load, parameters, scratch, unrolled
 
 
@@ -33,6 +33,8 @@ class FailIfAny(Kernel):
 def with_check(step: CompiledStep, node: Node, faults: Faults, context: Context) -> CompiledStep:
     y, inputs = node.output, [input_of(x, context) for x in node.inputs]
     flags = scratch(y.type.size, BOOL)
-    marking = elementwise_kernel([Stage(Faults.found, faults, (0, 1), BOOL)], inputs, flags, y.shape, context)
+    marking = elementwise_kernel(
+        [Stage(Faults.found, faults, tuple(range(len(inputs))), BOOL)], inputs, flags, y.shape, context
+    )
     failing = FailIfAny(flags=retyped(flags, UINT8), count=y.type.size)
-    return replace(step, kernels=[marking, failing, *step.kernels], failure=NO_QUOTIENT, borrows=())
+    return replace(step, kernels=[marking, failing, *step.kernels], failure=faults.problem, borrows=())

@@ -1,4 +1,4 @@
-"""An integer division without a result is an error that names its node, as it is in ONNX Runtime and LiteRT."""
+"""An integer operation without a result is an error that names its node, as it is in ONNX Runtime and LiteRT."""
 
 import numpy as np
 import pytest
@@ -85,3 +85,21 @@ def test_tflite(kind, scale, constant, backend):
     assert_equal(session.run(good), run_litert(model, good))
     with fails("quotient"):
         session.run(np.int8([7, 9, 3 if scale else 0, 1]))
+
+
+@every_backend
+@pytest.mark.parametrize("kind", ["SQRT", "RSQRT"])
+@pytest.mark.parametrize(("dtype", "zero"), [("int8", -20), ("int16", 0)])
+def test_the_root_of_a_negative_quantised_value(kind, dtype, zero, backend):
+    """The Add before it could take the root's table into its own step."""
+    b, scale = TfliteBuilder(), Scale(0.25, zero)
+    x = b.input((3,), dtype, scale)
+    twice = b.op("ADD", x, x, out=b.tensor((), dtype, scale))
+    model = b.finish(b.op(kind, twice, out=b.tensor((), dtype, Scale(0.05, zero), "root")))
+    session = neurun_py.load(model, config_for(backend))
+    good, bad = (np.array([9, last, 30], dtype) + zero for last in (0, -1))
+    assert_equal(session.run(good), run_litert(model, good))
+    with pytest.raises(RuntimeError):
+        run_litert(model, bad)
+    with pytest.raises(neurun_py.InputError, match=r'"root".*root of a negative'):
+        session.run(bad)
