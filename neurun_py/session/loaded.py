@@ -10,7 +10,7 @@ from neurun_py.errors import ConfigError, InputError, ModelError, UnfitInputErro
 from neurun_py.executable.interface import Variant
 from neurun_py.executable.specs import TensorSpec, shape_problem
 from neurun_py.runtime import chain
-from neurun_py.runtime.plans import placeholder
+from neurun_py.runtime.plans import Chosen, placeholder
 from neurun_py.session.catalog import Catalog
 from neurun_py.session.feed import FeedChecker
 from neurun_py.session.variables import Variables
@@ -82,12 +82,17 @@ class LoadedModel:
         """The stages for the latest inputs, or before any run for likely ones."""
         if self.plans.latest:
             return chain.sections(self.plans, self.plans.latest.example.feed())
-        errors = []
+        errors, found = [], []
         for batch, size in LIKELY_SIZES:
             try:
-                return chain.sections(self.plans, self._likely_feed(batch, size))
+                found = chain.sections(self.plans, self._likely_feed(batch, size))
             except UnfitInputError as error:
                 errors.append(error)
+                continue
+            if not self._dropped_as_empty(found[0].chosen):
+                break
+        if found:
+            return found
         raise InputError(f"{errors[0]}; to see its plan, give `shapes` (--shape), or run it once first")
 
     def program_for(self, feed: Any) -> "Program":
@@ -130,9 +135,17 @@ class LoadedModel:
 
     def _fits_declared_shapes(self) -> bool:
         try:
-            self.plans.choose_by_shapes(self._likely_feed())
+            chosen = self.plans.choose_by_shapes(self._likely_feed())
         except ModelError:
             return False
+        return not self._dropped_as_empty(chosen)
+
+    def _dropped_as_empty(self, chosen: Chosen | None) -> bool:
+        """A window that exceeds its input is no error. But such made-up shapes leave no plan worth showing."""
+        sizes = [y.size for _, y in chain.likely_results(chosen)] if chosen else []
+        if not sizes or any(sizes):
+            return False
+        self.plans.latest = None
         return True
 
 

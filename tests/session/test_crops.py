@@ -114,7 +114,7 @@ def test_one_plan_serves_a_crop_by_bounds_that_are_inputs(placement):
     for start, end in [((5, 9), (50, 70)), ((30, 2), (90, 41)), ((7, 7), (44, 98))]:
         feed = b.feed | {"start": np.int64(start), "end": np.int64(end)}
         assert_close(session.run(feed), run_onnxruntime(b.model(y), feed))
-    assert [plan.why_exact for plan in inside(session).plans.plans] == [""]
+    assert [plan.executable.why_exact for plan in inside(session).plans.plans] == [""]
 
 
 def test_sizes_that_build_on_each_other_are_spelt_by_short_names():
@@ -139,4 +139,4 @@ def test_a_node_that_needs_two_open_sizes_equal_gets_a_range():
     for batch in (2, 5):
         feed = b.feed | {"x": b.noise(batch, 3, 3)}
         assert_close(session.run(feed), run_onnxruntime(b.model(*outputs), feed))
-    assert [plan.why_exact for plan in inside(session).plans.plans] == [""]
+    assert [plan.executable.why_exact for plan in inside(session).plans.plans] == [""]

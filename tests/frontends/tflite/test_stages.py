@@ -124,7 +124,7 @@ def test_the_mel_spectrogram_takes_any_length_in_one_plan():
         interpreter.allocate_tensors()
         assert_close(invoke(interpreter, feed), expected, 1e-4)
     assert range_plans(session) == 1
-    (plans,) = interpreter._neurun_subgraphs[0]._loaded[1]._caches.values()
+    (plans,) = interpreter._neurun_subgraphs[0]._loaded[1]._plans.values()
     assert len(plans.plans) == 2  # that for the first length, and one for all others
     assert "Conv2D" in neurun_py.load(path).lir()
 
