@@ -8,6 +8,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from types import FrameType, ModuleType
 
+from neurun_py.errors import needing_packages
+
 
 @contextmanager
 def signals_deferred() -> Iterator[None]:
@@ -30,5 +32,5 @@ def signals_deferred() -> Iterator[None]:
 
 def imported(name: str) -> ModuleType:
     """A module that is imported on first use. An interrupted import of a package can spoil every later one."""
-    with nullcontext() if name in sys.modules else signals_deferred():
+    with nullcontext() if name in sys.modules else signals_deferred(), needing_packages():
         return importlib.import_module(name)

@@ -14,6 +14,7 @@ import numpy as np
 
 import neurun_py
 from neurun_py.cli import inputs, options
+from neurun_py.session.ranges import completed
 
 DATA = files("neurun_py") / "data"
 # The keys of a YAML config, as a dict: convolutions in NCHW, and the rest in NHWC.
@@ -32,7 +33,11 @@ def main() -> None:
     logging.getLogger("neurun_py.compile").setLevel(logging.INFO)  # a first run compiles kernels, and says so
 
     model = arguments.model or str(DATA / "digits.tflite")
-    session = neurun_py.load(model, config=arguments.config or MIXED, shapes=options.shapes_for(model, arguments.shape))
+    config = arguments.config or MIXED
+    session = neurun_py.load(model, config)
+    if arguments.shape:  # one without a name is for the open inputs of its rank
+        shapes = completed(arguments.shape, session.inputs, model)
+        session = neurun_py.load(model, config, shapes=shapes)
     if not arguments.model and not arguments.input and arguments.seed is None:
         arguments.input = [str(DATA / "seven.png")]
     feed = inputs.Inputs(arguments, session.inputs).only()  # a dict of numpy arrays by input name

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 from neurun_py import __version__
 from neurun_py.cli import console
-from neurun_py.errors import NeurunError
+from neurun_py.errors import NeurunError, needing_packages
 
 # Each is a module of this package, with `declare(parser)` and `execute(arguments) -> exit status`.
 # Only the one that is asked for is imported.
@@ -19,6 +19,8 @@ COMMANDS = {
     "compare": "find the first operation at which two placements part",
     "tune": "measure, and write the fastest placement as a config",
     "warmup": "compile a model into the cache, so that later processes start at once",
+    "compile": "write a model as one file that runs with numpy alone",
+    "export-c": "write a model as an object and a header for C",
     "cache": "show what the cache holds, or clear it",
     "backends": "list the installed backends",
     "check": "run the conformance cases against a backend",
@@ -52,12 +54,13 @@ def _parser(wanted: str | None) -> argparse.ArgumentParser:
 def main(argv: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if argv is None else argv)
     try:
-        parser = _parser(words[0] if words else None)
+        with needing_packages():
+            parser = _parser(words[0] if words else None)
         arguments = parser.parse_args(words)
         if "execute" not in arguments:
             parser.print_help(sys.stderr)
             return ERROR
-        with console.reporting(arguments.quiet):
+        with console.reporting(arguments.quiet), needing_packages():
             status = arguments.execute(arguments)
             sys.stdout.flush()
         return status

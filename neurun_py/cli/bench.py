@@ -2,25 +2,33 @@
 
 import argparse
 import json
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from neurun_py import timing, wording
 from neurun_py.cli import console, files, inputs, options
-from neurun_py.compiler.program import Program
-from neurun_py.dump import facts
-from neurun_py.dump.description import describe_step
-from neurun_py.dump.diagram import shortened
-from neurun_py.dump.trace import trace
-from neurun_py.errors import printable
+from neurun_py.errors import ConfigError, printable
 from neurun_py.executable.records import JSON_VERSION
-from neurun_py.session import inside, visits
-from neurun_py.tuning import timing
+from neurun_py.executable.specs import Shape
+from neurun_py.interrupts import imported
+from neurun_py.session import inside
+from neurun_py.session.report import describe_stage, report_of
+from neurun_py.session.visits import Visit, joined_visits, visits
+
+
+class _Timed(NamedTuple):
+    described: dict[str, Any]  # as in the JSON
+    title: str
+    place: str
+    shape: Shape
+    flops: int
+    seconds: float
 
 
 def declare(parser: argparse.ArgumentParser) -> None:
-    options.declare_model(parser)
+    options.declare_model(parser, compiled=True)
     inputs.declare(parser)
     length = parser.add_mutually_exclusive_group()
     length.add_argument("--seconds", type=options.at_least(0, float), default=1.0, metavar="S", help="default: 1")
@@ -31,66 +39,81 @@ def declare(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(arguments: argparse.Namespace) -> int:
+    if arguments.compiled and arguments.trace:
+        raise ConfigError("--trace needs the model that a compiled file was made from; --profile does not")
     session = options.open_session(arguments)
     feed = inputs.one_feed(arguments, session, arguments.trace)
-    program = inside(session).program_for(feed)
+    loaded = inside(session)
     (times,) = timing.interleaved([lambda: session.run(feed)], arguments.seconds, arguments.runs)
     least, median, ninetieth = np.percentile(times, (0, 50, 90)).tolist()
-    threads = program.plan.threads
+    threads = loaded.catalog.threads
     report: dict[str, Any] = {"version": JSON_VERSION, "runs": len(times), "threads": threads}
     report |= {"median": median, "min": least, "p90": ninetieth}
-    counts = f"{facts.counted(len(times), 'run')}, {facts.counted(threads, 'thread')}"
+    counts = f"{wording.counted(len(times), 'run')}, {wording.counted(threads, 'thread')}"
     lines = [
-        f"{program.plan.graph.origin}: median {facts.duration(median)}, min {facts.duration(least)}, "
-        f"90% within {facts.duration(ninetieth)} ({counts})"
+        f"{loaded.origin}: median {wording.duration(median)}, min {wording.duration(least)}, "
+        f"90% within {wording.duration(ninetieth)} ({counts})"
     ]
     if arguments.profile or arguments.trace:
-        ran = visits.visits(inside(session).plans, feed)
-        program, seconds = visits.profile(ran, lambda each, own: each.profile(own, len(times)))
+        ran = visits(loaded.plans, feed)
+        steps = [step for each in ran for step in _timed(each, len(times))]
         if arguments.trace:
-            on_host = None
-            if any(step.device for step in program.plan.steps):
-                _, on_host = visits.profile(ran, lambda each, own: each.profile(own, len(times), waits=False))
-            files.write_text(arguments.trace, json.dumps(trace(program, seconds, on_host)))
+            files.write_text(arguments.trace, json.dumps(_trace(ran, steps, len(times))))
         if arguments.profile:
-            timed = zip(program.plan.steps, seconds, strict=True)
-            report["steps"] = [describe_step(s) | {"seconds": time, "flops": facts.flops(s)} for s, time in timed]
-            lines[:0] = [_steps(program, seconds), "", _shares(program, seconds), ""]
+            report["steps"] = [step.described | {"seconds": step.seconds, "flops": step.flops} for step in steps]
+            lines[:0] = [_table(steps), "", _shares(steps), ""]
     console.result(json.dumps(report) if arguments.json else "\n".join(lines))
     return 0
 
 
-def _share(part: float, seconds: Sequence[float]) -> str:
-    return f"{part / (sum(seconds) or 1):.1%}"
+def _timed(visit: Visit, repeats: int) -> Iterator[_Timed]:
+    report, sizes = report_of(visit.chosen), visit.chosen.sizes
+    slots, steps = report.formulas.evaluate(sizes), describe_stage(report, sizes)["steps"]
+    assert slots is not None
+    for step, facts, seconds in zip(steps, report.facts, visit.profile(repeats), strict=True):
+        shape = tuple(map(slots.item, facts.output_shape))
+        yield _Timed(step, facts.title, facts.place, shape, slots.item(facts.flops), seconds)
 
 
-def _steps(program: Program, seconds: Sequence[float]) -> str:
+def _trace(ran: Sequence[Visit], steps: Sequence[_Timed], repeats: int) -> dict[str, Any]:
+    program, on_host = joined_visits(ran), None
+    if any(step.device for step in program.plan.steps):
+        on_host = [seconds for each in ran for seconds in each.profile(repeats, waits=False)]
+    return imported("neurun_py.dump.trace").trace(program, [step.seconds for step in steps], on_host)
+
+
+def _share(part: float, steps: Sequence[_Timed]) -> str:
+    return f"{part / (sum(step.seconds for step in steps) or 1):.1%}"
+
+
+def _table(steps: Sequence[_Timed]) -> str:
     rows = [["node", "operation", "runs on", "output", "time", "share", "GFLOP/s", "method", "name"]]
-    for step, time in zip(program.plan.steps, seconds, strict=True):
-        own = facts.sources(step)[:1] if step.backend else []
+    for described, title, place, shape, flops, seconds in steps:
         row = [
-            str(own[0].index) if own else "",
-            shortened(facts.step_title(step), 40),
-            facts.place(step.node),
-            facts.shape(step.group.nodes[-1].outputs[0].shape),
-            facts.duration(time),
-            _share(time, seconds),
-            f"{facts.flops(step) / time / 1e9:.1f}" if time and facts.flops(step) else "",
-            step.method,
-            shortened(own[0].name, 40) if own else "",
+            "" if described.get("node") is None else str(described["node"]),
+            wording.shortened(title, 40),
+            place,
+            wording.shape(shape),
+            wording.duration(seconds),
+            _share(seconds, steps),
+            f"{flops / seconds / 1e9:.1f}" if seconds and flops else "",
+            described.get("method", ""),
+            wording.shortened(described.get("name", ""), 40),
         ]
         rows.append(list(map(printable, row)))
     return console.table(rows, "><<<>>><<")
 
 
-def _shares(program: Program, seconds: Sequence[float]) -> str:
+def _shares(steps: Sequence[_Timed]) -> str:
     """The time on each backend, and in the steps that only reorder or copy data."""
     spent: dict[str, list[float]] = {}
-    for step, time in zip(program.plan.steps, seconds, strict=True):
-        spent.setdefault("permutes" if facts.only_moves_data(step) else str(step.backend), []).append(time)
+    for step in steps:
+        spent.setdefault("permutes" if "bytes" in step.described else step.described["backend"], []).append(
+            step.seconds
+        )
     spent["permutes"] = spent.pop("permutes", [])
     rows = [
-        [printable(name), facts.counted(len(times), "step"), facts.duration(sum(times)), _share(sum(times), seconds)]
+        [printable(name), wording.counted(len(times), "step"), wording.duration(sum(times)), _share(sum(times), steps)]
         for name, times in spent.items()
     ]
     return console.table(rows, "<>>>")

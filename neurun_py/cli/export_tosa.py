@@ -3,9 +3,10 @@
 import argparse
 from pathlib import Path
 
-from neurun_py.cli import console, files, options
+from neurun_py.cli import console, options
 from neurun_py.config import Config
 from neurun_py.errors import InputError, UnsupportedError, printable
+from neurun_py.files.writing import check_target, replacing
 from neurun_py.session import inside
 from neurun_py.tosa.export import export
 
@@ -16,7 +17,7 @@ def declare(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(arguments: argparse.Namespace) -> int:
-    files.check_target(arguments.output, arguments.model)
+    check_target(arguments.output, arguments.model)
     # Lowering for this backend optimises the graph, and gives the reason for each node that has no mapping.
     session = options.open_session(arguments, Config(backends=["tosa_ref"], origin="export-tosa"))
     loaded = inside(session)
@@ -26,7 +27,7 @@ def execute(arguments: argparse.Namespace) -> int:
         cause = "a shape, a branch or a loop in it depends on data, which a TOSA export cannot hold"
         raise UnsupportedError(f"{loaded.origin}: {cause}; --outputs cuts the model before that")
     data = export(loaded.current().lowered.graph)
-    with files.replacing(arguments.output) as stream:
+    with replacing(arguments.output) as stream:
         stream.write(data)
     console.result(f"{printable(str(arguments.output))}: TOSA 1.0, {len(data):,} bytes")
     return 0

@@ -1,6 +1,7 @@
 """The inputs of a run, from the command line: .npy, .npz, images, sounds, numbers or a seed."""
 
 import argparse
+import contextlib
 import glob
 import logging
 import math
@@ -11,11 +12,12 @@ from pathlib import Path
 import numpy as np
 
 from neurun_py.cli import images, sounds
-from neurun_py.cli.files import check_target, located
+from neurun_py.cli.files import located
 from neurun_py.cli.options import at_least
 from neurun_py.errors import InputError, printable
 from neurun_py.executable import limits
 from neurun_py.executable.specs import Shape, TensorSpec
+from neurun_py.files.writing import check_target
 from neurun_py.session import Session, inside
 
 logger = logging.getLogger("neurun_py")
@@ -189,6 +191,16 @@ def one_feed(arguments: argparse.Namespace, session: Session, target: Path | Non
     for name in map(printable, given.random.intersection(chosen.plan.by_value)):
         logger.warning(f'the value of "{name}" decides the plan, but is random; give it with --input {name}=VALUE')
     return feed
+
+
+def number_or_array(argument: str) -> np.ndarray:
+    """A number, or a .npy."""
+    for kind in (int, float):
+        with contextlib.suppress(ValueError):
+            return np.array(kind(argument))
+    if not isinstance(array := _arrays(located(argument)), np.ndarray):
+        raise InputError(f"{printable(argument)}: it is neither a number nor a .npy")
+    return array
 
 
 def _is_npz(path: Path) -> bool:

@@ -4,17 +4,21 @@ import argparse
 import logging
 import math
 import os
-import re
-from collections.abc import Callable, Sequence
-from dataclasses import astuple, replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
-from neurun_py import frontends
 from neurun_py.cli.files import located
-from neurun_py.config import Config, onert
+from neurun_py.config import Config
+from neurun_py.config.backend_names import places_operations
 from neurun_py.errors import ConfigError, printable
-from neurun_py.session import Session, load
-from neurun_py.session.warming import Ranges, Sweep
+from neurun_py.executable.interface import Variant
+from neurun_py.executable.specs import TensorSpec
+from neurun_py.session import Session, inside, load_compiled
+from neurun_py.session.cached import open_catalog
+from neurun_py.session.catalog import Catalog
+from neurun_py.session.loaded import LoadedModel
+from neurun_py.session.ranges import Sweep, completed, parse_extents
 
 logger = logging.getLogger("neurun_py")
 
@@ -37,15 +41,19 @@ def at_least(least: float, kind: Callable[[str], float] = int) -> Callable[[str]
 
 def _shape(text: str) -> tuple[str | None, tuple[int | Sweep, ...]]:
     name, _, extents = text.rpartition("=")
-    parts = [part.split("..") for part in re.split(r"\s*[x,]\s*|\s+", extents.lower().strip("()[], "))]
-    if not all(len(ends) <= 2 and all(map(str.isdecimal, ends)) and int(ends[0]) <= int(ends[-1]) for ends in parts):
-        raise argparse.ArgumentTypeError(f"it takes [NAME=]1x3x48x192, or in a warmup 1..4x3x48x32..800, not {text!r}")
-    return name or None, tuple(Sweep(*map(int, ends)) if len(ends) > 1 else int(ends[0]) for ends in parts)
+    try:
+        return name or None, parse_extents(extents)
+    except ValueError:
+        raise argparse.ArgumentTypeError(
+            f"it takes [NAME=]1x3x48x192, or a range as 1..4x3x48x32..800, not {text!r}"
+        ) from None
 
 
-def declare_model(parser: argparse.ArgumentParser, placement: bool = True) -> None:
+def declare_model(parser: argparse.ArgumentParser, placement: bool = True, compiled: bool = False) -> None:
     parser.add_argument("model", type=located, metavar="MODEL", help="a model file, or an nnpackage's folder or zip")
     group = parser.add_argument_group("model")
+    if compiled:
+        group.add_argument("--compiled", action="store_true", help="MODEL is from `neurun compile`, and is trusted")
     if placement:
         group.add_argument("-c", "--config", metavar="FILE", help=CONFIG_HELP)
         group.add_argument("-b", "--backend", metavar="NAME[,NAME]", help="the backends allowed, by preference")
@@ -63,7 +71,7 @@ def declare_shape(parser: argparse._ActionsContainer) -> None:
 
 
 def config_from(file: str | None, backends: str | None = None) -> Config:
-    if file is None and backends is None and (unread := list(filter(onert.places_operations, os.environ))):
+    if file is None and backends is None and (unread := list(filter(places_operations, os.environ))):
         logger.warning(f"{printable(unread[0])} is set, but counts only with --config {FROM_ENVIRONMENT}")
     config = Config.from_env() if file == FROM_ENVIRONMENT else Config.of(None if file is None else located(file))
     if backends is None:
@@ -73,53 +81,38 @@ def config_from(file: str | None, backends: str | None = None) -> Config:
 
 
 def open_session(arguments: argparse.Namespace, config: Config | None = None) -> Session:
-    config = config or config_from(arguments.config, arguments.backend)
-    shapes = shapes_for(arguments.model, arguments.shape, arguments.outputs)
-    return load(arguments.model, config, threads=arguments.threads, shapes=shapes, outputs=arguments.outputs)
+    if getattr(arguments, "compiled", False):
+        for option in ("config", "backend", "outputs"):
+            if getattr(arguments, option):
+                raise ConfigError(f"--{option} is settled when a model is compiled; give it to `neurun compile`")
+        session = load_compiled(arguments.model, threads=arguments.threads)
+        loaded = inside(session)
+        shapes = loaded.checker.shapes(shapes_from(loaded.catalog, loaded.variant.outputs, arguments.shape))
+        session.inputs = tuple(_as_compiled(spec, loaded, shapes) for spec in session.inputs)
+        return session
+    catalog = open_catalog(
+        arguments.model, config or config_from(arguments.config, arguments.backend), arguments.threads
+    )
+    outputs = outputs_from(arguments)
+    return Session(catalog, shapes_from(catalog, outputs, arguments.shape), outputs)
 
 
-def shapes_for(path: str | os.PathLike[str], given: Given, outputs: Sequence[str] | None = None) -> Any:
+def outputs_from(arguments: argparse.Namespace) -> tuple[str, ...] | None:
+    return tuple(dict.fromkeys(arguments.outputs)) if arguments.outputs else None
+
+
+def shapes_from(catalog: Catalog, outputs: tuple[str, ...] | None, given: Given) -> Any:
     if any(isinstance(extent, Sweep) for _, shape in given for extent in shape):
-        raise ConfigError("--shape: only `neurun warmup` takes ranges")
-    return ranges_for(path, given, outputs) or None
+        raise ConfigError("--shape: only `neurun warmup` and `neurun compile` take ranges")
+    return completed(given, catalog.interface(Variant(outputs)).accepted, catalog.origin) if given else {}
 
 
-def ranges_for(path: str | os.PathLike[str], given: Given, outputs: Sequence[str] | None) -> Ranges:
-    """The shapes that are given, and those that follow from them through the names of open dimensions."""
-    if not given:
-        return {}
-    model = frontends.read(path)
-    model = model.select(outputs) if outputs else model
-    specs = {spec.name: spec.shape for spec in model.accepted}
-    shapes: dict[str, Sequence[int | Sweep]] = {}
-    for name, shape in given:
-        fitting = [n for n, declared in specs.items() if len(declared) == len(shape) and not _is_fixed(declared)]
-        names = [name] if name else list(specs) if len(specs) == 1 else fitting
-        if not names:
-            raise ConfigError(f"--shape needs NAME=, since {model.origin} has the inputs {printable(', '.join(specs))}")
-        if twice := [each for each in names if each in shapes]:
-            raise ConfigError(f"--shape is given twice for {printable(twice[0])}")
-        shapes |= dict.fromkeys(names, shape)
-    pairs = (pair for name, shape in shapes.items() for pair in zip(specs.get(name, ()), shape, strict=False))
-    known: dict[object, int | Sweep] = {
-        label: extent for label, extent in pairs if isinstance(label, str) and label != "?"
-    }
-    for name, declared in specs.items():
-        if not _is_fixed(declared) and all(isinstance(extent, int) or extent in known for extent in declared):
-            shapes.setdefault(name, tuple(extent if isinstance(extent, int) else known[extent] for extent in declared))
-
-    def tied(label: object, extent: int | Sweep) -> int | Sweep:
-        """Equal ranges of dimensions with one name move together."""
-        other = known.get(label)
-        are_equal = isinstance(extent, Sweep) and isinstance(other, Sweep) and astuple(extent) == astuple(other)
-        return other if other and are_equal else extent
-
-    labels = {name: (*specs.get(name, ()), *[None] * len(shape)) for name, shape in shapes.items()}
-    return {name: tuple(map(tied, labels[name], shape)) for name, shape in shapes.items()}
-
-
-def _is_fixed(shape: Sequence[object]) -> bool:
-    return all(isinstance(extent, int) for extent in shape)
+def _as_compiled(spec: TensorSpec, loaded: LoadedModel, shapes: Mapping[str, tuple[int, ...]]) -> TensorSpec:
+    """The input with the shape that is given, or else with each size that its range leaves no choice of."""
+    bounds = loaded.interface.bounds[spec.name]
+    labels = spec.shape if len(spec.shape) == len(bounds) else [None] * len(bounds)
+    extents = [low if low == high else label for (low, high), label in zip(bounds, labels, strict=True)]
+    return replace(spec, shape=shapes.get(spec.name, tuple(extents)))
 
 
 def declare_tolerance(parser: argparse.ArgumentParser) -> None:

@@ -12,6 +12,7 @@ import numpy as np
 from neurun_py.cli import ERROR, console, files, inputs, labels, options, results
 from neurun_py.errors import ConfigError, InputError, printable
 from neurun_py.executable.records import JSON_VERSION
+from neurun_py.files.writing import check_target
 from neurun_py.session import Session, inside
 from neurun_py.session.report import report_of
 
@@ -19,7 +20,7 @@ logger = logging.getLogger("neurun_py")
 
 
 def declare(parser: argparse.ArgumentParser) -> None:
-    options.declare_model(parser)
+    options.declare_model(parser, compiled=True)
     inputs.declare(parser)
     group = parser.add_argument_group("results")
     group.add_argument(
@@ -77,7 +78,7 @@ class _Runner:
 
 
 def _check_single_target(target: Path, session: Session, sources: Sequence[Path]) -> None:
-    files.check_target(target, *sources)
+    check_target(target, *sources)
     if target.suffix.lower() == ".npy" and len(session.outputs) != 1:
         raise ConfigError(f"{printable(str(target))}: a .npy cannot hold {len(session.outputs)} outputs; name a .npz")
     if target.suffix.lower() not in (".npy", ".npz") and (target.is_file() or not target.exists()):

@@ -4,11 +4,10 @@ import argparse
 import logging
 from dataclasses import replace
 
-from neurun_py import tuning
+from neurun_py import tuning, wording
 from neurun_py.cli import console, files, inputs, options
 from neurun_py.config import model_digest
 from neurun_py.config.writing import as_yaml
-from neurun_py.dump import facts
 from neurun_py.errors import printable
 from neurun_py.session import config_of, inside
 from neurun_py.session.visits import visits
@@ -36,12 +35,12 @@ def execute(arguments: argparse.Namespace) -> int:
     tuned = tuning.tune(stages, config_of(session), arguments.seconds)
 
     winner = tuned.winner
-    rows = [[printable(c.title), facts.duration(c.seconds), "<- chosen" * (c is winner)] for c in tuned.contenders]
+    rows = [[printable(c.title), wording.duration(c.seconds), "<- chosen" * (c is winner)] for c in tuned.contenders]
     race = console.table(rows, "<><")
-    shapes = ", ".join(f"{name} {facts.shape(array.shape)}" for name, array in feed.items())
+    shapes = ", ".join(f"{name} {wording.shape(array.shape)}" for name, array in feed.items())
     heading = [
         f"Written by `neurun tune` for {arguments.model.name}, with {shapes or 'no inputs'}, "
-        f"on {facts.counted(winner.programs[0].plan.threads, 'thread')}.",
+        f"on {wording.counted(winner.programs[0].plan.threads, 'thread')}.",
         "The median time of a run on that machine:",
         *(f"  {line}" for line in race.split("\n")),
     ]

@@ -1,6 +1,7 @@
 """`neurun warmup`: fill the cache, so that a later process, as in a container, starts at once."""
 
 import argparse
+import logging
 import time
 from collections.abc import Mapping
 from dataclasses import replace
@@ -11,11 +12,16 @@ from neurun_py.cli import console, files, inputs, options
 from neurun_py.compat.interpreter import Interpreter
 from neurun_py.compat.onnx_loading import inferred_outputs
 from neurun_py.errors import printable
-from neurun_py.ir import Shape
-from neurun_py.runtime import chain
+from neurun_py.executable.interface import Variant
+from neurun_py.executable.specs import Shape
+from neurun_py.executable.targets import can_run
+from neurun_py.runtime import chain, processor
 from neurun_py.session import Session, inside
-from neurun_py.session.loaded import LoadedModel
-from neurun_py.session.warming import Ranges, at_end, compile_ranges
+from neurun_py.session.cached import open_catalog
+from neurun_py.session.ranges import Ranges, at_end, completed
+from neurun_py.session.warming import Coverage, with_decoder_inputs
+
+logger = logging.getLogger("neurun_py")
 
 
 def declare(parser: argparse.ArgumentParser) -> None:
@@ -26,30 +32,34 @@ def declare(parser: argparse.ArgumentParser) -> None:
 
 def execute(arguments: argparse.Namespace) -> int:
     for model in [arguments.model, *arguments.more]:
-        arguments.model = model
-        started = time.perf_counter()
-        ranges = options.ranges_for(model, arguments.shape, arguments.outputs)
-        if at_end(ranges, "first") == at_end(ranges, "last"):  # for a service that loads it with these `shapes`
-            fixed = argparse.Namespace(**{**vars(arguments), "shape": list(at_end(ranges, "first").items())})
-            _run(arguments, options.open_session(fixed), {})
-        if ranges:
-            _warm_ranges(arguments, ranges)
-        console.result(f"{printable(str(arguments.model))}: ready after {time.perf_counter() - started:.1f} s")
+        arguments.model, started = model, time.perf_counter()
+        catalog = open_catalog(model, options.config_from(arguments.config, arguments.backend), arguments.threads)
+        outputs = options.outputs_from(arguments)
+        ranges = completed(arguments.shape, catalog.interface(Variant(outputs)).accepted, catalog.origin)
+        if ranges and at_end(ranges, 0) == at_end(ranges, 1):  # for a service that loads it with these `shapes`
+            _warm(arguments, Session(catalog, at_end(ranges, 0), outputs), {})
+        _warm(arguments, Session(catalog, None, outputs), ranges)
+        console.result(f"{printable(str(model))}: ready after {time.perf_counter() - started:.1f} s")
     return 0
 
 
-def _warm_ranges(arguments: argparse.Namespace, ranges: Ranges) -> None:
-    session = options.open_session(argparse.Namespace(**{**vars(arguments), "shape": []}))
+def _warm(arguments: argparse.Namespace, session: Session, ranges: Ranges) -> None:
     loaded = inside(session)
-    loaded.checker.shapes(at_end(ranges, "last"))
-    given = _inputs(arguments, session, loaded.checker.shapes(at_end(ranges, "first")))
-    feed = given.feed(given.files[0] if given.files else None)
-    others = {
-        name: np.asarray(feed[name], spec.dtype) for name, spec in loaded.plans.specs.items() if name not in ranges
-    }
+    loaded.checker.shapes(at_end(ranges, 1))
+    ranges = with_decoder_inputs(loaded, ranges)
+    given = _inputs(arguments, session, at_end(ranges, 0))
+    feed = loaded.checked(given.feed(given.files[0] if given.files else None), ranges)
+    coverage = Coverage(loaded, {name: array for name, array in feed.items() if name not in given.random})
+    plans = coverage.cover({name: ranges.get(name, array.shape) for name, array in feed.items()})
+    for plan in plans:
+        plan.executable.code.get()
+    if any(plan.executable.callbacks for plan in plans):
+        logger.warning(f"{loaded.origin}: a plan with a step in Python is not stored; each process makes it again")
     if not loaded.interface.resizable:
-        inferred_outputs(loaded)
-    _run(arguments, session, compile_ranges(loaded.plans, ranges, others))
+        inferred_outputs(loaded)  # for `InferenceSession.get_outputs`
+    if can_run(processor.host(), processor.target().needs):
+        assert coverage.example
+        _run(arguments, session, {name: coverage.example[name].shape for name in ranges})
 
 
 def _inputs(arguments: argparse.Namespace, session: Session, shapes: Mapping[str, Shape]) -> inputs.Inputs:
@@ -60,23 +70,17 @@ def _run(arguments: argparse.Namespace, session: Session, shapes: Mapping[str, S
     """A real run reaches the later stages as they are for this data."""
     given, loaded = _inputs(arguments, session, shapes), inside(session)
     for feed in map(given.feed, given.files) if given.files else [given.only()]:
-        chain.run(loaded.plans, loaded.checked(feed, shapes))
-        if loaded.variables and not shapes:  # a stream has plans of its own
-            stream = session.stream()
-            stream.run(feed)
-            stream.run(feed)
-        if not (shapes or arguments.outputs):
-            _warm_adapter(arguments, loaded, feed)
+        chain.run(loaded.plans, checked := loaded.checked(feed, shapes))
+        if loaded.interface.resizable and not (shapes or arguments.outputs):
+            _invoke(arguments, checked)
 
 
-def _warm_adapter(arguments: argparse.Namespace, loaded: LoadedModel, feed: Mapping[str, np.ndarray]) -> None:
-    """The adapters need more of a model than `load` does, and the `Interpreter` has plans of its own."""
-    if not loaded.interface.resizable:
-        inferred_outputs(loaded)
-        return
-    interpreter = Interpreter(arguments.model, config=loaded.catalog.compiler.config)
+def _invoke(arguments: argparse.Namespace, feed: Mapping[str, np.ndarray]) -> None:
+    """The `Interpreter` has plans of its own."""
+    config = options.config_from(arguments.config, arguments.backend)
+    interpreter = Interpreter(arguments.model, num_threads=arguments.threads, config=config)
     indices = dict.fromkeys(details["index"] for details in interpreter.get_input_details())
-    arrays = dict(zip(indices, loaded.checked(feed).values(), strict=True))
+    arrays = dict(zip(indices, feed.values(), strict=True))
     for index, array in arrays.items():
         interpreter.resize_tensor_input(index, array.shape)
     interpreter.allocate_tensors()

@@ -3,7 +3,6 @@
 import ctypes
 import os
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
 from enum import Enum
 from typing import Any
 
@@ -15,8 +14,7 @@ from neurun_py.compat.listing import Listing
 from neurun_py.compat.tensors import Resources, Tensors
 from neurun_py.config import Config, ConfigLike
 from neurun_py.errors import ConfigError, NeurunError, printable, warn
-from neurun_py.files import open_model
-from neurun_py.session.cached import CachedCatalog
+from neurun_py.session.cached import open_catalog
 
 
 class OpResolverType(Enum):
@@ -80,9 +78,7 @@ class Interpreter:
             )
         settings = Config.of(installation.config_or(config))
         try:
-            files = open_model(source, settings.cache)
-            settings = files.configured(settings)
-            self.__file = Listing(CachedCatalog(files, replace(settings, threads=num_threads or settings.threads)))
+            self.__file = Listing(open_catalog(source, settings, num_threads))
         except NeurunError as error:
             raise also(error, ValueError) from None
         resources = Resources()
@@ -101,7 +97,7 @@ class Interpreter:
             "custom_op_registerers": getattr(self, "_custom_op_registerers", None),
         }
         if ignored := [name for name, value in others.items() if value]:
-            warn(f"{files.origin}: these options of LiteRT are not honoured: {', '.join(ignored)}")
+            warn(f"{self.__file.origin}: these options of LiteRT are not honoured: {', '.join(ignored)}")
 
     def allocate_tensors(self) -> None:
         _as_litert(self.__main.allocate)

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Literal, Self, TypeAlias
 
 from neurun_py.config import schema
-from neurun_py.errors import ConfigError, printable, warn
+from neurun_py.errors import ConfigError, needing_packages, printable, warn
 
 ConfigLike: TypeAlias = "str | os.PathLike[str] | Mapping[str, Any] | Config | None"
 
@@ -51,7 +51,8 @@ class Config:
             return cls(**schema.check(source, "config"))
         if not isinstance(source, str | os.PathLike):
             raise ConfigError(f"a config is a path, a dict or a Config, not {type(source).__name__}")
-        from neurun_py.config import files
+        with needing_packages():
+            from neurun_py.config import files
 
         origin = printable(os.fspath(source))
         if os.fspath(source).lower().endswith(".cfg"):

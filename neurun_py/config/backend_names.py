@@ -7,6 +7,8 @@ if TYPE_CHECKING:
 
 ENTRY_POINT_GROUP = "neurun_py.backends"
 
+PIN_PREFIX = "OP_BACKEND_"
+
 BUILT_IN = {
     "cpu": "CpuBackend",
     "acl_like": "AclLikeBackend",
@@ -24,6 +26,11 @@ def plug_ins() -> dict[str, list["EntryPoint"]]:
     for point in entry_points(group=ENTRY_POINT_GROUP):
         found.setdefault(point.name, []).append(point)
     return found
+
+
+def places_operations(variable: str) -> bool:
+    """Whether it is one of neurun's variables that name backends."""
+    return variable == "BACKENDS" or variable.upper().startswith(PIN_PREFIX)
 
 
 def is_installed(name: str) -> bool:

@@ -5,14 +5,13 @@ from collections.abc import Mapping
 from typing import Any
 
 from neurun_py.config import schema
-from neurun_py.config.backend_names import is_installed
+from neurun_py.config.backend_names import PIN_PREFIX, is_installed, places_operations
 from neurun_py.config.operation_names import operations_named, pinnable, spellings
 from neurun_py.errors import ConfigError, printable
 
 logger = logging.getLogger("neurun_py")
 
 _BACKENDS = {"acl_cl": "acl_like", "acl_neon": "acl_like"}
-_PIN = "OP_BACKEND_"
 _HONOURED = ("BACKENDS", "EXECUTOR", "NUM_THREADS", "OP_BACKEND_ALLOPS", "OP_BACKEND_MAP")
 # onert's other variables, which are reported when the environment has them.
 _NOT_HONOURED = (
@@ -27,10 +26,6 @@ _WITHOUT_COUNTERPART = (
     *("If", "Loss", "MatrixBandPart", "OneHot", "Permute", "Range", "Rank", "Reverse", "RoPE", "Shape"),
     *("SpaceToBatchND", "StatelessRandomUniform", "While"),
 )
-
-
-def places_operations(variable: str) -> bool:
-    return variable == "BACKENDS" or variable.upper().startswith(_PIN)
 
 
 def is_setting(variable: str) -> bool:
@@ -51,7 +46,7 @@ def translate(settings: Mapping[str, str], origin: str) -> tuple[dict[str, Any],
             elif key == "OP_BACKEND_MAP":
                 keys["nodes"] = _node_pins(value)
             elif key != "OP_BACKEND_ALLOPS":
-                typed[key.removeprefix(_PIN)] = _backend(value)
+                typed[key.removeprefix(PIN_PREFIX)] = _backend(value)
         except schema.Invalid as problem:
             raise ConfigError(f"{origin}: {key}: {problem}") from None
     blanket = dict.fromkeys(pinnable(), _backend(every)) if (every := honoured.get("OP_BACKEND_ALLOPS")) else {}
@@ -64,8 +59,8 @@ def _honoured(settings: Mapping[str, str], origin: str) -> dict[str, str]:
     honoured: dict[str, str] = {}
     for given, value in settings.items():
         key, value = given.upper(), value.strip()
-        if key.startswith(_PIN) and key not in _HONOURED:
-            operation = given[len(_PIN) :]
+        if key.startswith(PIN_PREFIX) and key not in _HONOURED:
+            operation = given[len(PIN_PREFIX) :]
             if not (names := operations_named(operation)):
                 if operation.upper() in map(str.upper, _WITHOUT_COUNTERPART):
                     if value:
@@ -73,14 +68,14 @@ def _honoured(settings: Mapping[str, str], origin: str) -> dict[str, str]:
                     continue
                 hint = schema.suggestion(operation, [*spellings(), "ALLOPS", "MAP"])
                 raise ConfigError(f"{origin}: {printable(given)}: unknown operation type{hint}")
-            key = _PIN + (names[0] if len(names) == 1 else operation.upper())
+            key = PIN_PREFIX + (names[0] if len(names) == 1 else operation.upper())
         if not value or (key, value.lower()) == ("EXECUTOR", "linear"):
             continue
         if key == "EXECUTOR":
             if value.lower() not in ("dataflow", "parallel"):
                 raise ConfigError(f"{origin}: {key}: it takes Linear, Dataflow or Parallel, not {schema.shown(value)}")
             logger.warning(f"{origin}: EXECUTOR={value} is not honoured: operations run in order, as with Linear")
-        elif key not in _HONOURED and not key.startswith(_PIN):
+        elif key not in _HONOURED and not key.startswith(PIN_PREFIX):
             hint = "" if key in _NOT_HONOURED else schema.suggestion(key, _HONOURED)
             logger.warning(f"{origin}: {printable(given)} is not honoured{hint}")
         elif honoured.setdefault(key, value) != value:

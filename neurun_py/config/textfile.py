@@ -1,9 +1,10 @@
 """Text files as people and their editors save them."""
 
+import contextlib
 import math
 import os
 
-from neurun_py.errors import NeurunError, printable
+from neurun_py.errors import NeurunError, needing_packages, printable
 from neurun_py.executable import limits
 
 _ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252"]
@@ -11,14 +12,23 @@ _ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252"]
 
 def decode(data: bytes, origin: str, error: type[NeurunError]) -> str:
     """Text with `\\n` line ends, from UTF-8, UTF-16, UTF-32 or Windows-1252."""
-    from charset_normalizer import from_bytes  # most loads read no text file, so they skip this import
+    # Ctrl-Z is the end-of-file mark that `copy` on Windows appends.
+    return _text(data, origin, error).lstrip("\ufeff").rstrip("\x1a").replace("\r\n", "\n").replace("\r", "\n")
+
+
+def _text(data: bytes, origin: str, error: type[NeurunError]) -> str:
+    # Labels in UTF-8 must be readable beside a compiled model, where only numpy is installed.
+    with contextlib.suppress(UnicodeDecodeError):
+        if "\0" not in (text := data.decode()):
+            return text
+    with needing_packages():
+        from charset_normalizer import from_bytes
 
     # Globs and vocabularies do not look like prose, so no text is refused as noise. "coding:" in one declares nothing.
     match = from_bytes(data, cp_isolation=_ENCODINGS, threshold=math.inf, preemptive_behaviour=False).best()
     if match is None:
         raise error(f"{origin}: it is not text in UTF-8, UTF-16, UTF-32 or Windows-1252")
-    # Ctrl-Z is the end-of-file mark that `copy` on Windows appends.
-    return str(match).lstrip("\ufeff").rstrip("\x1a").replace("\r\n", "\n").replace("\r", "\n")
+    return str(match)
 
 
 def read(path: str | os.PathLike[str], error: type[NeurunError]) -> str:

@@ -45,9 +45,3 @@ def boxes(program: Program) -> list[Box]:
         arrivals = [(made_by[operand], operand)] if operand in made_by else []
         result.append(Box(f"output{number}", "Output", printable(name), END_COLOUR, None, operand, arrivals))
     return result
-
-
-def shortened(text: str, length: int) -> str:
-    """Without its middle: both ends of a node's name tell something."""
-    head = length // 3
-    return text if len(text) <= length else f"{text[:head]}…{text[head + 1 - length :]}"

@@ -1,7 +1,6 @@
 """What the views say about a step, worked out once for all of them."""
 
 import math
-from collections.abc import Sequence
 
 from neurun_py.backends.registry import blamed_on
 from neurun_py.compiler.plan import PlannedStep
@@ -86,23 +85,3 @@ def colours(program: Program) -> dict[str | None, str]:
     order = [*BUILT_IN, *sorted(used.difference(BUILT_IN))]
     chosen = {name: PALETTE[index % len(PALETTE)] for index, name in enumerate(order) if name in used}
     return {**chosen, None: PERMUTE_COLOUR}  # type: ignore[dict-item]
-
-
-def size(nbytes: int) -> str:
-    unit, scale = next(
-        (u, s) for u, s in (("GiB", 1 << 30), ("MiB", 1 << 20), ("KiB", 1 << 10), ("B", 0)) if nbytes >= s
-    )
-    return f"{nbytes / scale:.1f} {unit}" if scale else f"{nbytes} {unit}"
-
-
-def duration(seconds: float) -> str:
-    unit, scale = ("s", 1) if seconds >= 1 else ("ms", 1e3) if seconds >= 1e-3 else ("us", 1e6)
-    return f"{seconds * scale:.{2 if seconds >= 1e-3 else 1}f} {unit}"
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count} {noun}{'s' * (count != 1)}"
-
-
-def shape(extents: Sequence[int]) -> str:
-    return "x".join(map(str, extents)) or "scalar"

@@ -8,9 +8,10 @@ from html import escape
 from pathlib import Path
 from string import Template
 
+from neurun_py import wording
 from neurun_py.compiler.program import Program
 from neurun_py.dump import facts, text
-from neurun_py.dump.diagram import END_COLOUR, Box, boxes, shortened
+from neurun_py.dump.diagram import END_COLOUR, Box, boxes
 from neurun_py.dump.layers import BOX_HEIGHT, BOX_WIDTH, GAP, Spot, arrange
 from neurun_py.errors import printable
 
@@ -51,18 +52,20 @@ class _Page:
             totals=escape(self._totals()),
             notes="".join(f"<li>{escape(printable(note))}</li>" for note in self.program.lowered.notes),
             kind=self.kind,
-            longest=facts.duration(self.longest),
+            longest=wording.duration(self.longest),
             columns=max(len(self.steps), 1),
             times="\n".join(self._time_bars()),
-            arena_size=f"{facts.size(self.plan.arena_bytes)}, of which {facts.size(self.plan.live_bytes)} live at most",
+            arena_size="{}, of which {} live at most".format(
+                *map(wording.size, (self.plan.arena_bytes, self.plan.live_bytes))
+            ),
             arena="\n".join(self._arena_blocks()),
             graph=self._graph(),
         )
 
     def _totals(self) -> str:
-        moved = facts.size(facts.permuted_bytes(self.program))
-        steps, threads = facts.counted(len(self.steps), "step"), facts.counted(self.plan.threads, "thread")
-        return f"{steps}, {facts.duration(self.total)} {self.kind}, {moved} permuted, {threads}"
+        moved = wording.size(facts.permuted_bytes(self.program))
+        steps, threads = wording.counted(len(self.steps), "step"), wording.counted(self.plan.threads, "thread")
+        return f"{steps}, {wording.duration(self.total)} {self.kind}, {moved} permuted, {threads}"
 
     def _share(self, seconds: float) -> str:
         return f"{seconds / (self.total or 1):.1%}"
@@ -70,7 +73,7 @@ class _Page:
     def _legend(self) -> Iterator[str]:
         for backend, colour in facts.colours(self.program).items():
             if times := [self.seconds[box] for box in self.steps if box.step and box.step.backend == backend]:
-                tally = f"{facts.counted(len(times), 'step')}, {self._share(sum(times))}"
+                tally = f"{wording.counted(len(times), 'step')}, {self._share(sum(times))}"
                 yield f'<li><b style="background:{colour}">{escape(printable(backend or "permutes"))}</b> {tally}</li>'
 
     def _details(self, box: Box) -> list[tuple[str, str]]:
@@ -81,7 +84,7 @@ class _Page:
         rate = f", {facts.flops(step) / seconds / 1e9:.1f} GFLOP/s" if facts.flops(step) and seconds else ""
         rows = [
             ("Runs on", printable(facts.place(step.node)) if step.backend else ""),
-            ("Cost", f"{facts.duration(seconds)} {self.kind}, {self._share(seconds)} of all{rate}"),
+            ("Cost", f"{wording.duration(seconds)} {self.kind}, {self._share(seconds)} of all{rate}"),
             ("Method", printable(step.method)),
             *text.explain(step.node),
             *(("Fused", str(node)) for node in step.group.nodes[1:]),
@@ -117,8 +120,8 @@ class _Page:
 
     def _box(self, box: Box, spot: Spot) -> str:
         results = box.step.group.outputs if box.step else [box.operand]
-        shape = facts.shape(results[0].shape) if results and results[0] else ""
-        cost = facts.duration(self.seconds[box]) if box.step else ""
+        shape = wording.shape(results[0].shape) if results and results[0] else ""
+        cost = wording.duration(self.seconds[box]) if box.step else ""
         name = box.name or (printable(facts.place(box.step.node)) if box.step else "")
         heat = self.seconds.get(box, 0) / self.longest * (BOX_WIDTH - 16)
         kind = "permute" if box.is_permute else "end" if box.colour == END_COLOUR else "step"
@@ -127,10 +130,10 @@ class _Page:
             f'<g class="box {kind}" data-key="{box.key}" transform="translate({corner})">'
             f'<rect width="{BOX_WIDTH}" height="{BOX_HEIGHT}" fill="{box.colour}"/>'
             f'<path class="heat" d="M8 {BOX_HEIGHT - 3}h{heat:.0f}"/>'
-            f'<text class="title" x="10" y="15">{escape(shortened(box.title, 25))}</text>'
+            f'<text class="title" x="10" y="15">{escape(wording.shortened(box.title, 25))}</text>'
             f'<text class="right" x="{BOX_WIDTH - 10}" y="15">{cost}</text>'
-            f'<text x="10" y="29">{escape(shortened(name, max(38 - len(shape), 6)))}</text>'
-            f'<text class="right" x="{BOX_WIDTH - 10}" y="29">{shortened(shape, 32)}</text></g>'
+            f'<text x="10" y="29">{escape(wording.shortened(name, max(38 - len(shape), 6)))}</text>'
+            f'<text class="right" x="{BOX_WIDTH - 10}" y="29">{wording.shortened(shape, 32)}</text></g>'
         )
 
 

@@ -3,15 +3,16 @@
 import json
 
 from neurun_py.compiler.layout import Layout, tape_of
+from neurun_py.compiler.plan import PlannedStep
 from neurun_py.compiler.program import Program
 from neurun_py.compiler.stages import CompiledStage
 from neurun_py.dump import facts, text
 from neurun_py.dump.description import describe_step
 from neurun_py.errors import printable
 from neurun_py.executable.ranges import Feed
-from neurun_py.executable.records import Report, Sizes
+from neurun_py.executable.records import Report, Sizes, StepFacts
 from neurun_py.ir import Graph, ops
-from neurun_py.ir.symbolic import ShapeRange
+from neurun_py.ir.symbolic import ShapeRange, Tape
 
 # Guards on sizes from here on only keep tensors within the limits, and would bury the others.
 _UNLIKELY_SIZE = 1 << 20
@@ -21,12 +22,8 @@ def report_of(program: Program, served: ShapeRange | None = None) -> Report:
     plan = program.plan
     tape, inputs = tape_of(plan), plan.graph.inputs.items() if plan.range else ()
     arena_bytes = Layout(plan.arena, tape).nbytes
-    moved = [
-        (n, tape.slot(facts.written_bytes(step))) for n, step in enumerate(plan.steps) if facts.only_moves_data(step)
-    ]
-    steps = list(map(describe_step, plan.steps))
-    for number, _ in moved:
-        steps[number]["bytes"] = None  # they may depend on the shapes
+    steps = [describe_step(step) | ({"bytes": None} if facts.only_moves_data(step) else {}) for step in plan.steps]
+    step_facts = tuple(_facts(step, tape) for step in plan.steps)
     return Report(
         inputs=tuple(printable(f'# Input({operand.index}) {operand.type} "{name}"') for name, operand in inputs),
         lir=text.render(program),
@@ -34,9 +31,15 @@ def report_of(program: Program, served: ShapeRange | None = None) -> Report:
         conditions=tuple(served.conditions(_UNLIKELY_SIZE) if served else ()),
         formulas=tape.finish(),
         arena_bytes=arena_bytes,
-        moved_bytes=tuple(moved),
+        facts=step_facts,
         detections=_detections(plan.graph),
     )
+
+
+def _facts(step: PlannedStep, tape: Tape) -> StepFacts:
+    shape = tuple(map(tape.slot, step.group.nodes[-1].outputs[0].shape))
+    moved = tape.slot(facts.written_bytes(step)) if facts.only_moves_data(step) else None
+    return StepFacts(facts.step_title(step), facts.place(step.node), shape, tape.slot(facts.flops(step)), moved)
 
 
 def _detections(graph: Graph) -> tuple[str, ...]:

@@ -4,6 +4,7 @@ import dataclasses
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
+from neurun_py import wording
 from neurun_py.compiler.plan import Plan, PlannedStep
 from neurun_py.compiler.program import Program
 from neurun_py.dump import facts
@@ -81,7 +82,7 @@ def _step(plan: Plan, number: int, step: PlannedStep, fixed: PlannedStep) -> Ite
 def explain(node: Node) -> list[tuple[str, str]]:
     """Where a node comes from, what its attributes are, and why it runs where it does."""
     if isinstance(node.op, ops.Permute):
-        return [("Moves", printable(f"{facts.size(node.output.type.nbytes)} from {facts.place(node)}"))]
+        return [("Moves", printable(f"{wording.size(node.output.type.nbytes)} from {facts.place(node)}"))]
     details = [("Node", _sources(node.sources) or "inserted"), ("Attrs", _attributes(node.op))]
     if node.placement:
         details.append(("Reason", node.placement.reason))

@@ -1,5 +1,6 @@
 """Records as bytes: a header, JSON that describes them, and their arrays. docs/executables.md has the format."""
 
+import hashlib
 import json
 import struct
 import zlib
@@ -8,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from neurun_py.executable import controls, formulas, interface, records, specs, targets
+from neurun_py.executable import controls, formulas, interface, records, shipped, specs, targets
 from neurun_py.executable.arrays import as_bytes
 from neurun_py.executable.calling import ALIGNMENT, SLACK
 from neurun_py.executable.records import Lazy
@@ -17,11 +18,12 @@ MAGIC = b"\x89NEURUN\n"
 VERSION = 1
 # The magic, the version, the checksums of the JSON and of the arrays, and the lengths of the JSON and of all.
 _HEADER = struct.Struct("<8sQIIQQ")
+HEADER_BYTES = _HEADER.size
 _TUPLES = (
     *(controls.Body, controls.Branch, controls.Loop, controls.Scanned, formulas.Formulas, formulas.Table),
     *(records.Code, records.Executable, records.Input, records.Output, records.OutputGroup, records.Outside),
-    *(records.Place, records.Range, records.Report, records.Step, records.View, records.Words),
-    *(interface.Interface, targets.Processor),
+    *(records.Place, records.Range, records.Report, records.Step, records.StepFacts, records.View, records.Words),
+    *(interface.Interface, shipped.Build, shipped.Contents, shipped.Listed, targets.Processor),
 )
 _RECORDS = {kind.__name__: kind for kind in (*_TUPLES, specs.Quantization, specs.TensorSpec)}
 
@@ -30,29 +32,39 @@ class Unreadable(Exception):
     """The bytes are not what `encode` gave. The message says how."""
 
 
+class OtherVersion(Unreadable):
+    pass
+
+
 class Header(NamedTuple):
     text_checksum: int
     arrays_checksum: int
     text_bytes: int
+    nbytes: int
 
     @property
     def arrays_start(self) -> int:
         return _HEADER.size + self.text_bytes
 
 
-def encode(value: Any, label: bytes = b"") -> list[Any]:
-    """Pieces of bytes, to be written in turn. They decode only with the same `label`."""
-    writer = _Writer()
+def encode(value: Any, label: bytes = b"", merges: bool = False) -> list[Any]:
+    """Pieces of bytes, to be written in turn. They decode only with the same `label`.
+
+    With `merges`, equal arrays are written once. Without, only one that is used twice is.
+    """
+    writer = _Writer(merges)
     text = writer.text(value)
     text += b" " * (-(_HEADER.size + len(text)) % ALIGNMENT)
     arrays = [*writer.pieces, bytes(SLACK)]
-    header = Header(zlib.crc32(text, zlib.crc32(label)), _checksum(arrays), len(text))
-    return [_HEADER.pack(MAGIC, VERSION, *header, header.arrays_start + writer.end + SLACK), text, *arrays]
+    nbytes = _HEADER.size + len(text) + writer.end + SLACK
+    header = Header(zlib.crc32(text, zlib.crc32(label)), _checksum(arrays), len(text), nbytes)
+    return [_HEADER.pack(MAGIC, VERSION, *header), text, *arrays]
 
 
 def decode(content: np.ndarray, label: bytes = b"", checks_arrays: bool = True) -> Any:
     """From aligned bytes, of which the arrays are views."""
-    header = _header(content)
+    header = _header(content[: _HEADER.size].tobytes())
+    check_length(len(content), header.nbytes)
     text, arrays = content[_HEADER.size : _HEADER.size + header.text_bytes], content[header.arrays_start :]
     if zlib.crc32(text.data, zlib.crc32(label)) != header.text_checksum:
         raise Unreadable("it is damaged")
@@ -61,19 +73,24 @@ def decode(content: np.ndarray, label: bytes = b"", checks_arrays: bool = True) 
     return _Reader(arrays).value(text.tobytes())
 
 
-def _header(content: np.ndarray) -> Header:
-    start = content[: _HEADER.size].tobytes()
-    if not start or not MAGIC.startswith(start[: len(MAGIC)]):
-        raise Unreadable("it is not a compiled model")
+def stated_length(start: bytes) -> int:
+    """Of encoded bytes that begin so."""
+    return _header(start).nbytes
+
+
+def check_length(nbytes: int, stated: int) -> None:
+    if nbytes != stated:
+        raise Unreadable(f"it is {'cut short' if nbytes < stated else 'damaged'}: it has {nbytes} bytes, not {stated}")
+
+
+def _header(start: bytes) -> Header:
+    if not MAGIC.startswith(start[: len(MAGIC)]):
+        raise Unreadable("it is not a compiled model; `neurun compile` makes one, and `load` reads other models")
     if len(start) < _HEADER.size:
         raise Unreadable("it is cut short")
-    _, version, *fields, nbytes = _HEADER.unpack(start)
+    _, version, *fields = _HEADER.unpack(start)
     if version != VERSION:
-        raise Unreadable(f"it has version {version} of the format, and this release reads version {VERSION}")
-    if nbytes != len(content):
-        raise Unreadable(
-            f"it is {'cut short' if len(content) < nbytes else 'damaged'}: {len(content)} of {nbytes} bytes"
-        )
+        raise OtherVersion(f"it has version {version} of the format, and this release reads version {VERSION}")
     return Header(*fields)
 
 
@@ -91,10 +108,12 @@ def _aligned(offset: int) -> int:
 class _Writer:
     """A tuple is a JSON array. Anything else that JSON lacks is an object of one member, named for its kind."""
 
-    def __init__(self) -> None:
+    def __init__(self, merges: bool) -> None:
+        self._merges = merges
         self.pieces: list[Any] = [bytes(SLACK)]
         self.end = SLACK
         self._offsets: dict[int, tuple[int, np.ndarray]] = {}  # by identity, with the array that keeps that unique
+        self._by_content: dict[bytes, int] = {}
 
     def text(self, value: Any) -> bytes:
         return json.dumps(self._plain(value), separators=(",", ":")).encode()
@@ -124,9 +143,15 @@ class _Writer:
     def _offset(self, array: np.ndarray) -> int:
         """Each array's neighbours serve as its slack."""
         if id(array) not in self._offsets:
-            self._offsets[id(array)] = self.end, array
-            self.pieces += [as_bytes(array), bytes(-array.nbytes % ALIGNMENT)]
-            self.end = _aligned(self.end + array.nbytes)
+            content, offset = as_bytes(array), self.end
+            if self._merges:
+                offset = self._by_content.setdefault(
+                    hashlib.sha256(content.data).digest() if content.size else b"", offset
+                )
+            if offset == self.end:
+                self.pieces += [content, bytes(-array.nbytes % ALIGNMENT)]
+                self.end = _aligned(self.end + array.nbytes)
+            self._offsets[id(array)] = offset, array
         return self._offsets[id(array)][0]
 
 

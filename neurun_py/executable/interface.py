@@ -32,3 +32,7 @@ class Interface(NamedTuple):
     labels: tuple[str, ...] = ()
     metadata: Mapping[str, str] = {}
     header: Mapping[str, Any] = {}
+    # Only in a compiled model. For each input: the least and the greatest size of each axis; and one shape within
+    # those, or the array itself where its values decide the plan.
+    bounds: Mapping[str, tuple[tuple[int, int], ...]] = {}
+    example: Mapping[str, Any] = {}

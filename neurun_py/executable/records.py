@@ -131,6 +131,16 @@ class Code(NamedTuple):
     evaluate: int | None
 
 
+class StepFacts(NamedTuple):
+    """What a profile shows of a step beside its description."""
+
+    title: str
+    place: str
+    output_shape: tuple[Slot, ...]
+    flops: Slot
+    moved_bytes: Slot | None  # of a step that only moves data
+
+
 class Report(NamedTuple):
     """What `lir` and `describe` show."""
 
@@ -140,7 +150,7 @@ class Report(NamedTuple):
     conditions: tuple[str, ...]
     formulas: Formulas
     arena_bytes: Slot
-    moved_bytes: tuple[tuple[int, Slot], ...]  # by the number of a step that only moves data
+    facts: tuple[StepFacts, ...]
     detections: tuple[str, ...]  # the outputs that are a detector's boxes, classes, scores and count, if it has those
     explained: str = ""  # the verbose LIR, only in a compiled model
 

@@ -1,12 +1,13 @@
 """A model as a chain of stages: each runs, then its branches and loops, and their results bind the next."""
 
+import math
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import numpy as np
 
 from neurun_py.errors import NeurunError
-from neurun_py.executable.controls import item_name
+from neurun_py.executable.controls import Control, item_name
 from neurun_py.executable.ranges import Feed
 from neurun_py.runtime import controls
 from neurun_py.runtime.caches import Caches
@@ -16,8 +17,11 @@ from neurun_py.runtime.plans import Chosen, Plan, Plans, placeholder
 # It is told of each stage that is about to run.
 Watcher = Callable[[Chosen, Feed], None]
 
-# What a sketch takes for a count, and for any other integer that only a run would give.
-_LIKELY_COUNT = 32
+_MOST_DRAWN_ELEMENTS = 8
+
+
+def _likely_count() -> int:
+    return 32
 
 
 def run(plans: Plans, feed: Arrays, watch: Watcher | None = None, caches: Caches | None = None) -> Arrays:
@@ -34,7 +38,7 @@ def finish(
     while True:
         arrays = _joined(arrays, results, plan)
         for control in plan.executable.controls:
-            sketch = _Sketch(_LIKELY_COUNT).bodies(plan)
+            sketch = Sketch(takes_latest=False).bodies(plan)
             arrays |= controls.run(control, arrays, _caller(plan, watch), sketch, plans.origin)
         if plan.executable.rest is None:
             return _outputs(plans, arrays)
@@ -60,13 +64,9 @@ class Section(NamedTuple):
     problem: str = ""
 
 
-def sections(plans: Plans, feed: Arrays, count: int | None = None) -> list[Section]:
-    """Every stage and body, without running any.
-
-    Each comes with its latest plan, or else with one for likely data. Given a `count`, that stands for every integer
-    that only a run would give, and the latest plans play no part.
-    """
-    sketch = _Sketch(count)
+def sections(plans: Plans, feed: Arrays) -> list[Section]:
+    """Every stage and body, without running any. Each comes with its latest plan, or else with one for likely data."""
+    sketch = Sketch()
     try:
         sketch.model(plans, feed, ())
     except NeurunError:
@@ -75,8 +75,11 @@ def sections(plans: Plans, feed: Arrays, count: int | None = None) -> list[Secti
     return sketch.found
 
 
-def likely_results(chosen: Chosen, count: int = _LIKELY_COUNT) -> Iterator[tuple[str, np.ndarray]]:
-    """Arrays of the shapes that a plan gives. They have its values too, where the shapes alone decide those."""
+def likely_results(chosen: Chosen, draw: Callable[[], int] = _likely_count) -> Iterator[tuple[str, np.ndarray]]:
+    """Arrays of the shapes that a plan gives. They have its values too, where the shapes alone decide those.
+
+    `draw` gives a count, and any other integer that only a run would give.
+    """
     executable = chosen.plan.executable
     last = max((slot for y in executable.outputs for slot in (*y.shape, *(y.elements or ()))), default=0)
     # Instructions stand in the order of their results' slots.
@@ -86,23 +89,24 @@ def likely_results(chosen: Chosen, count: int = _LIKELY_COUNT) -> Iterator[tuple
         shape = list(map(slots.item, output.shape))
         if output.counted:
             axis, _ = output.counted
-            shape[axis] = min(shape[axis], count)
+            shape[axis] = min(shape[axis], draw())
         if output.constant is not None:
             yield output.name, output.constant
         elif output.elements is not None:
             numbers = slots.view(np.float64) if output.dtype.kind == "f" else slots
             yield output.name, numbers[list(output.elements)].astype(output.dtype).reshape(shape)
+        elif output.dtype.kind in "iu" and math.prod(shape) <= _MOST_DRAWN_ELEMENTS:
+            yield output.name, np.array([draw() for _ in range(math.prod(shape))]).astype(output.dtype).reshape(shape)
         else:
-            yield output.name, placeholder(shape, output.dtype, count)
+            yield output.name, placeholder(shape, output.dtype, draw())
 
 
-class _Sketch:
+class Sketch:
     """Passes placeholders of the right shapes from plan to plan."""
 
-    def __init__(self, count: int | None) -> None:
+    def __init__(self, draw: Callable[[], int] = _likely_count, takes_latest: bool = True) -> None:
         self.found: list[Section] = []
-        self._takes_latest = count is None
-        self._count = _LIKELY_COUNT if count is None else count
+        self.draw, self._takes_latest = draw, takes_latest
 
     def model(self, plans: Plans, feed: Arrays, path: tuple[str, ...]) -> Arrays:
         arrays, stage, number = feed, plans, 1
@@ -115,12 +119,15 @@ class _Sketch:
                 raise
             self.found.append(Section(here, stage, chosen))
             plan = chosen.plan
-            arrays = _joined(arrays, dict(likely_results(chosen, self._count)), plan)
+            arrays = _joined(arrays, dict(likely_results(chosen, self.draw)), plan)
             for control in plan.executable.controls:
-                arrays |= controls.sketch(control, arrays, self.bodies(plan, (*here, control.title)), plans.origin)
+                arrays |= self.controlled(control, arrays, self.bodies(plan, (*here, control.title)), plans.origin)
             if plan.executable.rest is None:
                 return _outputs(plans, arrays)
             stage, number = plan.inner[plan.executable.rest], number + 1
+
+    def controlled(self, control: Control, arrays: Arrays, bodies: Call, origin: str) -> Arrays:
+        return controls.sketch(control, arrays, bodies, origin)
 
     def bodies(self, plan: Plan, path: tuple[str, ...] = ()) -> Call:
         def sketch(model: int, feed: Arrays) -> Arrays:

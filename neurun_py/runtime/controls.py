@@ -18,7 +18,6 @@ Arrays = dict[str, Any]
 Call = Callable[[int, Arrays], Arrays]
 
 _BYTES_OF_AN_ARRAY = 128  # beside its data
-_LIKELY_PASSES = 2
 
 
 def run(control: Control, arrays: Arrays, call: Call, sketch: Call, origin: str) -> Arrays:
@@ -31,12 +30,12 @@ def run(control: Control, arrays: Arrays, call: Call, sketch: Call, origin: str)
     return _outputs(control, arrays, _pass(body, call, arrays, map(arrays.get, control.inputs)))
 
 
-def sketch(control: Control, arrays: Arrays, sketch: Call, origin: str) -> Arrays:
-    """Pass through each body once, and give outputs of likely shapes."""
+def sketch(control: Control, arrays: Arrays, sketch: Call, origin: str, passes: int = 2) -> Arrays:
+    """Pass through each body once, and give outputs of likely shapes: for a loop, those of so many passes."""
     if isinstance(control, Branch):
         return _sketch_branch(control, arrays, sketch)
     arrays = dict(arrays)
-    return _outputs(control, arrays, _Looping(control, arrays, f"{origin}: {control.title}").sketch(sketch))
+    return _outputs(control, arrays, _Looping(control, arrays, f"{origin}: {control.title}").sketch(sketch, passes))
 
 
 def _sketch_branch(branch: Branch, arrays: Arrays, sketch: Call) -> Arrays:
@@ -113,11 +112,11 @@ class _Looping:
             return [*states, *map(self._stacked, loop.collected, zip(*rows, strict=True))]
         return [x.copy() for x in (*states, *self._repeated(self._rows_of_no_pass(sketch), 0))]
 
-    def sketch(self, sketch: Call) -> list[Any]:
+    def sketch(self, sketch: Call, passes: int) -> list[Any]:
         for test in self._loop.bodies[:-1]:
             _pass(test, sketch, self._arrays, self._first_states)
         states, rows = self._sketch_pass(sketch, self._arrays)
-        return [*states, *self._repeated(rows, len(self._scanned[0]) if self._scanned else _LIKELY_PASSES)]
+        return [*states, *self._repeated(rows, len(self._scanned[0]) if self._scanned else passes)]
 
     def _numbers(self) -> Iterable[int]:
         """Those of the passes that the loop makes unless a condition ends it."""

@@ -74,7 +74,8 @@ class Chosen(NamedTuple):
 
 def placeholder(shape: Sequence[int], dtype: np.dtype, value: int = 1) -> np.ndarray:
     """An array that takes no memory."""
-    return np.broadcast_to(np.array(value).astype(dtype), tuple(shape))
+    with np.errstate(over="ignore"):
+        return np.broadcast_to(np.array(value).astype(dtype), tuple(shape))
 
 
 # Gives the plan for a feed that has none yet. Told that the values are made up, it gives None if they would matter.

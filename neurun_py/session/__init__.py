@@ -2,23 +2,25 @@
 
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 
 from neurun_py.cache.snapshots import Snapshot
 from neurun_py.config import Config, ConfigLike
 from neurun_py.errors import UnsupportedError
+from neurun_py.executable.arrays import aligned
 from neurun_py.executable.specs import TensorSpec
-from neurun_py.files import ModelFiles, open_model
+from neurun_py.executable.targets import Processor
+from neurun_py.files import ModelFiles
 from neurun_py.runtime import chain
 from neurun_py.session import report
-from neurun_py.session.cached import CachedCatalog
+from neurun_py.session.cached import CachedCatalog, open_catalog
 from neurun_py.session.catalog import Catalog
 from neurun_py.session.loaded import LoadedModel
 
 if TYPE_CHECKING:
+    from neurun_py.session.shipped import ShippedCatalog
     from neurun_py.session.stream import Stream
 
 PICKLE_VERSION = 1
@@ -38,12 +40,21 @@ def load(
     `shapes` binds open dimensions now, or resizes the inputs of a .tflite or .circle model.
     `outputs` names the tensors to return instead of the model's own; what they do not need is dropped.
     """
-    settings = Config.of(config)
-    files = open_model(model, settings.cache)
-    settings = files.configured(settings)
-    return Session(
-        CachedCatalog(files, settings if threads is None else replace(settings, threads=threads)), shapes, outputs
-    )
+    return Session(open_catalog(model, Config.of(config), threads), shapes, outputs)
+
+
+def load_compiled(path: str | os.PathLike[str], *, threads: int | None = None, mmap: bool = False) -> "Session":
+    """Load what `neurun_py.compile` wrote. The file holds machine code, so it must be as trusted as a program.
+
+    With `mmap` the file is not read but mapped, so processes share it, and nobody may write to it meanwhile.
+    """
+    from neurun_py.session.shipped import open_compiled
+
+    return _shipped_session(open_compiled(path, Config(threads=threads, origin="load_compiled").threads, mmap))
+
+
+def _shipped_session(catalog: "ShippedCatalog") -> "Session":
+    return Session(catalog, catalog.build.shapes, catalog.build.outputs)
 
 
 class Session:
@@ -97,7 +108,14 @@ class Session:
 
     def __reduce__(self) -> tuple[Any, ...]:
         loaded, catalog = self._loaded, self._loaded.catalog
-        assert isinstance(catalog, CachedCatalog)
+        if not isinstance(catalog, CachedCatalog):
+            shipped = cast("ShippedCatalog", catalog)
+            return _unpickle_compiled, (
+                shipped.content.tobytes(),
+                tuple(shipped.needs),
+                shipped.origin,
+                shipped.threads,
+            )
         files = catalog.files
         source = bytes(files.main.content()), files.origin, files.folder, files.resolved
         return _unpickle, (PICKLE_VERSION, source, catalog.config, loaded.shapes, loaded.variant.outputs)
@@ -116,6 +134,15 @@ def _unpickle(version: int, *fields: Any) -> Session:
     if version != PICKLE_VERSION:
         raise UnsupportedError(f"the pickled session has version {version}, but this release reads {PICKLE_VERSION}")
     return _restore(*fields)
+
+
+def _unpickle_compiled(content: bytes, needs: tuple[Any, ...], origin: str, threads: int) -> Session:
+    """The content states its own version."""
+    from neurun_py.session.shipped import ShippedCatalog
+
+    return _shipped_session(
+        ShippedCatalog(aligned(np.frombuffer(content, np.uint8)), Processor(*needs), origin, threads)
+    )
 
 
 def _restore(source: tuple[Any, ...], config: Config, *arguments: Any) -> Session:

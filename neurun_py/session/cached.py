@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -10,7 +11,7 @@ from neurun_py.cache.store import Store, Weights
 from neurun_py.config import Config, operators, schema
 from neurun_py.executable.ranges import Feed
 from neurun_py.executable.records import Executable, Lazy, Range
-from neurun_py.files import ModelFiles
+from neurun_py.files import ModelFiles, Source, open_model
 from neurun_py.interrupts import imported
 from neurun_py.runtime import processor
 from neurun_py.runtime.cores import default_threads
@@ -59,7 +60,7 @@ class CachedCatalog(Catalog):
         self, key: str, stage: Lazy["StageCompiler"], feed: Feed, has_values: bool
     ) -> "tuple[Executable, CompiledStage] | None":
         made = self.compiler.compile(stage, feed, has_values)
-        if made and self._store and self._may_write() and not (made[0].callbacks or made[1].range.trace.holds_a_value):
+        if made and self._store and self._may_write() and not (made[0].callbacks or made[1].range.trace.pinned_values):
             return self._store.keeping(key, made[0]), made[1]
         return made
 
@@ -98,6 +99,12 @@ class CachedCatalog(Catalog):
         if self._may_write():
             folder.write(home / _ABOUT, (self.origin, locations))
         return locations
+
+
+def open_catalog(model: Source, config: Config, threads: int | None = None) -> CachedCatalog:
+    files = open_model(model, config.cache)
+    config = files.configured(config)
+    return CachedCatalog(files, config if threads is None else replace(config, threads=threads))
 
 
 def origin_of(home: Path) -> str | None:

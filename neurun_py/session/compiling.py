@@ -1,6 +1,7 @@
 """A session's door to the compiler. A process whose executables are all cached never imports it."""
 
 import contextlib
+import copy
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, cast
@@ -41,6 +42,12 @@ class ModelCompiler:
         check_config(config, self.backends)
         self.weights = WeightStore(stored.shared) if stored else WeightStore()
         self._models = {Variant(): self.whole}
+
+    def for_threads(self, threads: int) -> "ModelCompiler":
+        """One that shares the parsed model and the weights."""
+        other = copy.copy(self)
+        other.backends = BackendSet(replace(self.backends.options, threads=threads), self.config)
+        return other
 
     @property
     def tflite(self) -> "TfliteModel":

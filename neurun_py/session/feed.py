@@ -16,6 +16,7 @@ class FeedChecker:
     def __init__(self, interface: Interface, origin: str) -> None:
         """Inputs that the chosen outputs do not need may be given all the same."""
         self._origin, self._resizable, self._any_rank = origin, interface.resizable, frozenset(interface.any_rank)
+        self._bounds = interface.bounds
         self._specs = {spec.name: spec for spec in (*interface.inputs, *interface.unused)}
 
     def shapes(self, shapes: Mapping[str, Sequence[int]]) -> dict[str, Shape]:
@@ -35,6 +36,18 @@ class FeedChecker:
                 self._check_shape(spec, shape)
         return checked
 
+    def values(self, given: Mapping[str, Any], shapes: Mapping[str, Shape]) -> dict[str, np.ndarray]:
+        """Arrays for some of the inputs. A single number fills its input's shape."""
+        self._refuse_unknown(list(self._specs.values()), given)
+        arrays = {}
+        for name, value in given.items():
+            spec, array = self._specs[name], np.asarray(value)
+            if array.size == 1 and array.dtype.kind in "iub" and spec.dtype.kind in "fb":
+                array = array.astype(spec.dtype)
+            array = np.full(shapes[name], array.reshape(())) if array.size == 1 and name in shapes else array
+            arrays[name] = self._array(spec, array)
+        return arrays
+
     def arrays(self, accepted: Sequence[TensorSpec], feed: Any) -> dict[str, np.ndarray]:
         """An array of the right type for each of the `accepted` inputs, in their order."""
         if not isinstance(feed, Mapping):
@@ -49,7 +62,7 @@ class FeedChecker:
             value = feed[spec.name]
             # A decoder's many caches are all alike.
             is_ready = type(value) is np.ndarray and value.dtype == spec.dtype and spec.name not in self._any_rank
-            kind = (spec.shape, value.shape, spec.dtype) if is_ready else None
+            kind = (spec.shape, value.shape, spec.dtype, self._bounds.get(spec.name)) if is_ready else None
             arrays[spec.name] = value if is_ready and kind == passed else self._array(spec, value)
             passed = kind
         return arrays
@@ -87,6 +100,13 @@ class FeedChecker:
         raise self._error(spec, f"it takes {wanted}, not {given}{advice}")
 
     def _check_shape(self, spec: TensorSpec, shape: Shape) -> None:
+        if (bounds := self._bounds.get(spec.name)) is not None:
+            if len(shape) != len(bounds) or not all(
+                low <= n <= high for n, (low, high) in zip(shape, bounds, strict=True)
+            ):
+                served = "x".join(f"{low}..{high}" if low < high else str(low) for low, high in bounds) or "a scalar"
+                raise self._error(spec, f"it was compiled for {served}, not for the shape {list(shape)}")
+            return
         pairs, is_of_rank = zip(spec.shape, shape, strict=False), len(shape) == len(spec.shape)
         fits = is_of_rank and all(want == got for want, got in pairs if isinstance(want, int))
         if not fits and spec.name not in self._any_rank:

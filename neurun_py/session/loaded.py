@@ -81,11 +81,14 @@ class LoadedModel:
     def sections(self) -> list[chain.Section]:
         """The stages for the latest inputs, or before any run for likely ones."""
         if self.plans.latest:
-            return chain.sections(self.plans, self.plans.latest.example.feed())
+            return self.sections_for(self.plans.latest.example.feed())
+        if example := self.interface.example:
+            shapes = [(x.name, example[x.name], x.dtype) for x in self.inputs]
+            return self.sections_for({n: placeholder(x, dtype) if type(x) is tuple else x for n, x, dtype in shapes})
         errors, found = [], []
         for batch, size in LIKELY_SIZES:
             try:
-                found = chain.sections(self.plans, self._likely_feed(batch, size))
+                found = self.sections_for(self._likely_feed(batch, size))
             except UnfitInputError as error:
                 errors.append(error)
                 continue
@@ -94,6 +97,9 @@ class LoadedModel:
         if found:
             return found
         raise InputError(f"{errors[0]}; to see its plan, give `shapes` (--shape), or run it once first")
+
+    def sections_for(self, feed: dict[str, np.ndarray]) -> list[chain.Section]:
+        return chain.sections(self.plans, feed)
 
     def program_for(self, feed: Any) -> "Program":
         """The compiler's view of the first stage, as it stands for these inputs."""

@@ -42,8 +42,9 @@ def describe(sections: Sequence[Section]) -> dict[str, Any]:
 def describe_stage(report: Report, sizes: Sizes) -> dict[str, Any]:
     steps, slots = json.loads(report.steps), report.formulas.evaluate(sizes)
     assert slots is not None
-    for number, slot in report.moved_bytes:
-        steps[number]["bytes"] = slots.item(slot)
+    for step, facts in zip(steps, report.facts, strict=True):
+        if facts.moved_bytes is not None:
+            step["bytes"] = slots.item(facts.moved_bytes)
     return {
         "version": JSON_VERSION,
         "arena_bytes": slots.item(report.arena_bytes),

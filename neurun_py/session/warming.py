@@ -1,93 +1,212 @@
-"""Plans, and their kernels, for every shape in some ranges."""
+"""Plans for every shape in some ranges, found without running any: for the cache, and for a compiled model."""
 
+import itertools
+import logging
 import math
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any, cast
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from neurun_py.compiler.symbols import sizes_at
-from neurun_py.errors import ConfigError, UnfitInputError
+from neurun_py.compiler.symbols import LARGEST, sizes_at
+from neurun_py.errors import ConfigError, UnfitInputError, printable
 from neurun_py.executable.ranges import Feed, fixed_sizes
-from neurun_py.ir.symbolic import ShapeRange
-from neurun_py.runtime import chain
-from neurun_py.runtime.plans import Plans, placeholder
+from neurun_py.ir.symbolic import ShapeRange, polynomial
+from neurun_py.runtime.plans import Plan, placeholder
+from neurun_py.session.exploring import Explorer
+from neurun_py.session.feedback import MASK, POSITIONS, TOKENS, pairs_of
+from neurun_py.session.loaded import LoadedModel
+from neurun_py.session.ranges import Extents, Ranges, Sweep, bounds_of
 
-MOST_SHAPES = 1 << 28
-# What a later stage may be given for a size that comes from the data: one of each class, and the smallest.
-_COUNTS = (0, 1, 2, 32, 320, 5000)
+logger = logging.getLogger("neurun_py.compile")
 
-
-@dataclass(frozen=True, eq=False)
-class Sweep:
-    """The sizes `first` to `last`. Axes that hold the very same one move together."""
-
-    first: int
-    last: int
+MOST_SHAPES = 1 << 24  # of more, the ends and evenly spaced sizes of each sweep stand for all
+MOST_TRIES = 2000  # of shapes and values that no plan so far serves
+_SIZES_AT_EACH_END = 64
+DEFAULT_PAST = 4095  # positions in a decoder's cache
 
 
-Ranges = Mapping[str, Sequence[int | Sweep]]
+class Total(NamedTuple):
+    """The width of a decoder's mask: its past and its new tokens."""
+
+    past: int | Sweep
+    new: int | Sweep
 
 
-def at_end(ranges: Ranges, end: str) -> dict[str, tuple[int, ...]]:
-    """The shapes with each sweep at its "first" or its "last"."""
-    return {
-        name: tuple(getattr(n, end) if isinstance(n, Sweep) else n for n in shape) for name, shape in ranges.items()
-    }
+def with_decoder_inputs(loaded: LoadedModel, ranges: Ranges) -> Ranges:
+    """The ranges, with those of a decoder's caches, mask and positions, which follow from that of its tokens."""
+    caches = [pair for pair in pairs_of(loaded, None) if pair.is_cache]
+    tokens = next((ranges[name] for name in TOKENS if name in ranges), None)
+    if not (caches and tokens and len(tokens) > 1):
+        return ranges
+    (batch, new, *_), specs, whole = tokens, loaded.plans.specs, dict(ranges)
+    lengths = [ranges[pair.input.name][-2] for pair in caches if pair.has_positions and pair.input.name in ranges]
+    longest = bounds_of(ranges[MASK][-1])[1] - bounds_of(new)[0] if MASK in ranges else DEFAULT_PAST
+    past = Sweep(0, max((bounds_of(length)[1] for length in lengths), default=longest))  # a stream starts from 0
+    pairs = (
+        pair for name, shape in ranges.items() if name in specs for pair in zip(specs[name].shape, shape, strict=False)
+    )
+    named: dict[Any, Any] = {label: extent for label, extent in pairs if isinstance(label, str)}
+    for pair in caches:
+        declared = pair.input.shape
+        shape: list[Any] = [*ranges.get(pair.input.name, ())] or [named.get(n, n) for n in declared]
+        if pair.has_positions and len(shape) > 2 and not isinstance(declared[-2], int):
+            shape[-2] = past if isinstance(shape[-2], Sweep | str | None) else shape[-2]
+        shape[0] = shape[0] if isinstance(shape[0], int | Sweep) else batch
+        if all(isinstance(extent, int | Sweep) for extent in shape):
+            whole[pair.input.name] = tuple(shape)
+    if MASK in specs and len(specs[MASK].shape) == 2 and MASK not in ranges:
+        width = specs[MASK].shape[1]
+        whole[MASK] = (
+            batch,
+            width if isinstance(width, int) else Sweep(bounds_of(new)[0], past.last + bounds_of(new)[1]),
+        )
+    if POSITIONS in specs and POSITIONS not in ranges:
+        whole[POSITIONS] = (*[n if isinstance(n, int) else 3 for n in specs[POSITIONS].shape[:-2]], batch, new)
+    return whole
 
 
-def compile_ranges(plans: Plans, ranges: Ranges, others: Feed) -> dict[str, tuple[int, ...]]:
-    """Compile a plan for the first shape that has none, strike out all that it serves, and so on.
+class Coverage:
+    """It plans the first shape that has no plan, strikes out all that this serves, and so on."""
 
-    `others` has the inputs without a range. Shapes that the model does not fit are passed over, unless all are such.
-    Returns the first shapes that it fits.
-    """
-    sweeps = list(dict.fromkeys(extent for shape in ranges.values() for extent in shape if isinstance(extent, Sweep)))
-    counts = [sweep.last + 1 - sweep.first for sweep in sweeps]
-    if math.prod(counts) > MOST_SHAPES:
-        raise ConfigError(f"--shape: the ranges hold {math.prod(counts)} shapes; the limit is {MOST_SHAPES}")
-    grid = dict(zip(sweeps, np.ix_(*[np.arange(each.first, each.last + 1) for each in sweeps]), strict=True))
-    waiting, fitting, errors = np.ones(counts, bool), [], []
-    while waiting.any():
-        place = np.unravel_index(waiting.argmax(), counts)
-        sizes = {sweep: sweep.first + int(index) for sweep, index in zip(sweeps, place, strict=True)}
-        shapes = {name: tuple(sizes[n] if isinstance(n, Sweep) else n for n in shape) for name, shape in ranges.items()}
-        feed = {
-            name: others[name] if name in others else placeholder(shapes[name], spec.dtype)
-            for name, spec in plans.specs.items()
-        }
-        try:
-            served = _compile(plans, feed)
-            fitting.append(shapes)
-        except UnfitInputError as error:
-            served = cast(ShapeRange, error.shapes)
-            errors.append(error)
-        waiting &= ~_served(plans, served, feed, ranges, grid)
-        waiting[place] = False
-    if not fitting:
-        raise errors[0]
-    return fitting[0]
+    def __init__(self, loaded: LoadedModel, values: Feed) -> None:
+        """`values` are those of inputs that decide a plan. Without one, an input's values are tried as sizes are."""
+        self._loaded, self._given = loaded, values
+        self._explorer = Explorer(loaded)
+        self._explored: set[str] = set()
+        self._tries = itertools.count(1)
+        self._errors: list[UnfitInputError] = []
+        self.example: Feed | None = None  # the first feed that the model fits
+        self.needs_values: set[str] = set()  # the inputs of which each value needs a plan of its own
+
+    def cover(self, ranges: Ranges) -> list[Plan]:
+        """`ranges` has every input. Shapes that the model does not fit are passed over, unless all are such."""
+        waiting: list[Feed] = [self._given]
+        seen = set()
+        for values in waiting:
+            for layout in self._layouts(ranges):
+                for other in self._cover_grid(_Grid(layout), values):
+                    key = repr({name: array.tolist() for name, array in sorted(other.items())})
+                    if key not in seen:
+                        seen.add(key)
+                        waiting.append(other)
+        if not self.example:
+            raise self._errors[0]
+        return self._explorer.plans
+
+    def _layouts(self, ranges: Ranges) -> Iterator[Mapping[str, Any]]:
+        """Most decoders take only the one width of a mask that goes with their past and their tokens."""
+        caches = [pair.input for pair in pairs_of(self._loaded, None) if pair.has_positions]
+        tokens = next((ranges[name] for name in TOKENS if name in ranges), ())
+        pasts = [ranges[spec.name][-2] for spec in caches if len(ranges[spec.name]) > 2]
+        has_total = pasts and len(tokens) > 1 and MASK in ranges and isinstance(width := ranges[MASK][-1], Sweep)
+        if has_total and width not in pasts:
+            yield {**ranges, MASK: (*ranges[MASK][:-1], Total(pasts[0], tokens[1]))}
+            if not any(spec.is_buffer for spec in caches):
+                return
+        yield ranges
+
+    def _cover_grid(self, grid: "_Grid", values: Feed) -> Iterator[Feed]:
+        """It gives the values that lie just outside the ranges of the plans that it finds."""
+        plans, waiting = self._loaded.plans, np.ones(grid.shape, bool)
+
+        def feed_at(index: int) -> dict[str, np.ndarray]:
+            shapes = grid.shapes_at(index)
+            return {
+                name: values[name]
+                if name in values and values[name].shape == shapes[name]
+                else placeholder(shapes[name], spec.dtype)
+                for name, spec in plans.specs.items()
+            }
+
+        while waiting.any():
+            feed, plan = feed_at(first := int(waiting.argmax())), None
+            if next(self._tries) > MOST_TRIES:
+                raise ConfigError(f"{plans.origin}: these ranges need more than {MOST_TRIES} plans; narrow them")
+            try:
+                plan = plans.choose(feed).plan
+                served: Any = plan.compiled.get().range
+                self.example = self.example or feed
+            except UnfitInputError as error:
+                served = error.shapes
+                self._errors.append(error)
+            inside = waiting & grid.served(served, plans.specs, feed)
+            inside.flat[first] = True
+            waiting &= ~inside
+            if plan and plan.executable.name not in self._explored:
+                self._explored.add(plan.executable.name)
+                shapes = ", ".join("x".join(map(str, shape)) for shape in dict.fromkeys(x.shape for x in feed.values()))
+                logger.info("planned range %d, from %s", len(self._explored), printable(shapes))
+                self._explorer.explore(plan, feed_at, np.flatnonzero(inside))
+            yield from self._other_values(served, feed, values)
+
+    def _other_values(self, served: ShapeRange, feed: Feed, values: Feed) -> Iterator[Feed]:
+        trace = served.trace
+        places: Any = [place for place in trace.inputs if place.is_value and place.input not in self._given]  # type: ignore[attr-defined]
+        for place in places:
+            dtype, variable = feed[place.input].dtype, polynomial.variable(trace.inputs[place])
+            if place in trace.pinned_values or dtype.kind == "f":
+                self.needs_values.add(place.input)
+                continue
+            low, high = trace.range()[variable]
+            for number in (low - 1, high + 1):
+                if 0 <= number <= (1 if dtype.kind == "b" else min(np.iinfo(dtype).max, LARGEST)):
+                    array = np.array(feed[place.input])
+                    array.flat[place.position] = number
+                    yield {**values, place.input: array}
 
 
-def _compile(plans: Plans, feed: Feed) -> ShapeRange:
-    first = plans.choose(feed).plan
-    for count in _COUNTS[: 1 if first.is_whole else None]:
-        for section in chain.sections(plans, dict(feed), count):
-            if section.chosen:
-                section.chosen.plan.executable.code.get()
-    return first.compiled.get().range
+class _Grid:
+    """All shapes of some ranges, with an axis for each sweep."""
+
+    def __init__(self, ranges: Mapping[str, Extents | tuple[Any, ...]]) -> None:
+        self._ranges = ranges
+        extents = [n for shape in ranges.values() for each in shape for n in (each if type(each) is Total else [each])]
+        sweeps = list(dict.fromkeys(extent for extent in extents if isinstance(extent, Sweep)))
+        strides = dict.fromkeys(sweeps, 1)
+        while math.prod(counts := [len(_sizes(each, strides[each])) for each in sweeps]) > MOST_SHAPES:
+            longest = sweeps[int(np.argmax(counts))]
+            if strides[longest] > longest.last:
+                raise ConfigError("--shape: the ranges have too many dimensions that move on their own")
+            strides[longest] *= 2
+        self.shape = tuple(counts)
+        self._axes = dict(zip(sweeps, np.ix_(*[_sizes(each, strides[each]) for each in sweeps]), strict=True))
+
+    def shapes_at(self, index: int) -> dict[str, tuple[int, ...]]:
+        def size(extent: Any) -> int:
+            return int(np.broadcast_to(self._sizes(extent), self.shape).flat[index])
+
+        sizes = {extent: size(extent) for extent in {n for shape in self._ranges.values() for n in shape}}
+        return {name: tuple(map(sizes.__getitem__, shape)) for name, shape in self._ranges.items()}
+
+    def served(self, shapes: ShapeRange, specs: Mapping[str, Any], feed: Feed) -> np.ndarray:
+        """Which shapes have this feed's signature, and lie in the range."""
+        sizes, conditions = dict(sizes_at(shapes.trace.inputs, feed)), set()
+        for name, spec in specs.items():
+            shape = feed[name].shape
+            for axis, (extent, fixed) in enumerate(zip(self._ranges[name], fixed_sizes(spec, shape), strict=True)):
+                if not isinstance(extent, int):
+                    declared = spec.shape[axis] if len(spec.shape) == len(shape) else None
+                    conditions.add((extent, fixed, declared if isinstance(declared, int) else -1))
+                    sizes[name, axis, False] = self._sizes(extent)
+        alike = shapes.holds_for_each(sizes)
+        for extent, fixed, declared in conditions:
+            own = self._sizes(extent)
+            alike = alike & ((own > 1) & (own != declared) if fixed is None else own == fixed)
+        return alike
+
+    def _sizes(self, extent: Any) -> Any:
+        if type(extent) is Total:
+            return self._sizes(extent.past) + self._sizes(extent.new)
+        return self._axes[extent] if isinstance(extent, Sweep) else extent
 
 
-def _served(plans: Plans, shapes: ShapeRange, feed: Feed, ranges: Ranges, grid: Mapping[Any, Any]) -> np.ndarray:
-    """Which shapes of the grid have this feed's signature, and lie in the range."""
-    sizes, alike = dict(sizes_at(shapes.trace.inputs, feed)), np.True_
-    for name, extents in ranges.items():
-        spec, shape = plans.specs[name], feed[name].shape
-        for axis, (extent, fixed) in enumerate(zip(extents, fixed_sizes(spec, shape), strict=True)):
-            if isinstance(extent, Sweep):
-                declared = spec.shape[axis] if len(spec.shape) == len(shape) else None
-                is_open = (grid[extent] > 1) & (grid[extent] != (declared if isinstance(declared, int) else -1))
-                alike = alike & (is_open if fixed is None else grid[extent] == fixed)
-                sizes[name, axis, False] = grid[extent]
-    return alike & shapes.holds_for_each(sizes)
+def _sizes(sweep: Sweep, stride: int) -> np.ndarray:
+    first, stop = sweep.first, sweep.last + 1
+    if (stop - first) // stride > MOST_SHAPES:
+        return np.broadcast_to(0, MOST_SHAPES + 1)  # only its length is looked at
+    ends = (
+        np.arange(first, min(first + _SIZES_AT_EACH_END, stop)),
+        np.arange(max(stop - _SIZES_AT_EACH_END, first), stop),
+    )
+    return np.unique(np.concatenate([*ends, np.arange(first + -first % stride, stop, stride)]))

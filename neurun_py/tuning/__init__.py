@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from neurun_py import timing, wording
 from neurun_py.backends import WeightStore
 from neurun_py.backends.registry import BackendSet, blamed_on
 from neurun_py.compiler import compile_graph
@@ -19,7 +20,7 @@ from neurun_py.ir import Graph, Node
 from neurun_py.lowering.costs import CostModel, GreedyCosts
 from neurun_py.lowering.support import DEFAULT_BACKENDS
 from neurun_py.passes.values import only_reorders
-from neurun_py.tuning import options, timing
+from neurun_py.tuning import options
 from neurun_py.tuning.measured import MeasuredCosts
 
 logger = logging.getLogger("neurun_py")
@@ -85,7 +86,10 @@ def tune(stages: Sequence[Workload], config: Config, seconds: float) -> Tuned:
         for single in contenders:
             logger.info(f"measuring each operation, round {turn} of {PROFILE_ROUNDS}: {single.title}")
             for program, stage in zip(single.programs, stages, strict=True):
-                costs.record(program, timing.profile(program, stage.feed, seconds / PROFILE_ROUNDS / len(stages)))
+                costs.record(
+                    program,
+                    timing.profile(partial(program.profile, stage.feed), seconds / PROFILE_ROUNDS / len(stages)),
+                )
 
     logger.info("measuring permutes, and solving")
     auto = replace(config, backends=allowed, placement="auto")
@@ -154,6 +158,6 @@ def _run(programs: Sequence[Program], stages: Sequence[Workload]) -> None:
 
 
 def _remark(node: Node, backends: tuple[str, ...], costs: MeasuredCosts) -> str:
-    times = [f"{facts.duration(t)} on {name}" for name in backends if (t := costs.measured(node, name)) is not None]
+    times = [f"{wording.duration(t)} on {name}" for name in backends if (t := costs.measured(node, name)) is not None]
     name = f' "{node.sources[0].name}"' if node.sources[0].name else ""
     return f"{node.op.name}{name}: {', '.join(times) or 'fused'}"

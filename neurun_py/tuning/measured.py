@@ -1,5 +1,6 @@
 """A cost model whose figures are measured on this machine."""
 
+import functools
 import statistics
 from collections.abc import Hashable, Sequence
 from dataclasses import replace
@@ -7,6 +8,7 @@ from functools import partial
 
 import numpy as np
 
+from neurun_py import timing
 from neurun_py.backends import Backend, Memory
 from neurun_py.backends.registry import blamed_on
 from neurun_py.compiler.program import Program, build_program
@@ -15,7 +17,6 @@ from neurun_py.dump import facts
 from neurun_py.ir import HOST, Graph, Node, TensorType, ops
 from neurun_py.ir.layout import NCHW_TO_NHWC, NHWC_TO_NCHW
 from neurun_py.lowering.costs import CostModel
-from neurun_py.tuning import timing
 
 SECONDS_FOR_A_PERMUTE = 0.01
 
@@ -60,7 +61,8 @@ class MeasuredCosts(CostModel):
             planar = graph.add(ops.Transpose(permutation=NHWC_TO_NCHW), [graph.add_input("x", tensor)]).output
             graph.set_output("y", graph.add(ops.Transpose(permutation=NCHW_TO_NHWC), [planar]).output)
             program = build_program(graph, Config(optimize=False, threads=self._config.threads))
-            both_ways = timing.profile(program, {"x": np.ones(tensor.shape, tensor.dtype)}, SECONDS_FOR_A_PERMUTE)
+            timed = functools.partial(program.profile, {"x": np.ones(tensor.shape, tensor.dtype)})
+            both_ways = timing.profile(timed, SECONDS_FOR_A_PERMUTE)
             self._permutes[tensor] = sum(both_ways) / 2
         return self._permutes[tensor]
 

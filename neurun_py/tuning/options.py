@@ -5,9 +5,9 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+from neurun_py import timing
 from neurun_py.config import Config
 from neurun_py.errors import BackendError, ConfigError
-from neurun_py.tuning import timing
 
 logger = logging.getLogger("neurun_py")
 

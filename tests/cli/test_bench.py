@@ -1,7 +1,7 @@
 import json
 from itertools import pairwise
 
-from neurun_py.tuning import timing
+from neurun_py import timing
 from support.commands import DIGITS, MIXED, neurun
 
 

@@ -78,7 +78,7 @@ def test_after_a_warmup_over_ranges_no_shape_in_them_compiles(tmp_path):
 
 
 def test_bad_ranges_are_refused(looping):
-    assert "only `neurun warmup` takes ranges" in refusal("run", looping[0], "--shape", "2..9x2x8")
+    assert "take ranges" in refusal("run", looping[0], "--shape", "2..9x2x8")
     assert "it takes the shape [steps, 2, 8]" in refusal("warmup", looping[0], "--shape", "2..9x2..3x8")
     assert attempt("warmup", looping[0], "--shape", "9..2x2x8").status == 2
 

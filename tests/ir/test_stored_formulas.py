@@ -220,9 +220,9 @@ def bound_by_value(values, exact=False):
 def test_a_trace_knows_when_it_holds_a_value_of_an_input(values, use, holds):
     trace, *numbers = bound_by_value(values)
     use(*numbers)
-    assert trace.holds_a_value == holds
+    assert bool(trace.pinned_values) == holds
 
 
 def test_an_exact_binding_holds_its_values():
     cases = [[0, 1, -1], [0, 5], [1.0], [0.5]]
-    assert [bound_by_value(values, exact=True)[0].holds_a_value for values in cases] == [False, True, False, True]
+    assert [bool(bound_by_value(values, exact=True)[0].pinned_values) for values in cases] == [False, True] * 2

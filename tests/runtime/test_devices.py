@@ -12,13 +12,12 @@ import pytest
 import yaml
 
 import neurun_py
-from neurun_py import BackendError, ConfigError, tuning
+from neurun_py import BackendError, ConfigError, timing, tuning
 from neurun_py.backends import largest_groups
 from neurun_py.compiler.program import build_program
 from neurun_py.ir import ops
 from neurun_py.runtime import executor, plans
 from neurun_py.session import inside
-from neurun_py.tuning import timing
 from support.commands import DIGITS, install_plug_in, neurun, refusal
 from support.compare import assert_close, random_pins
 from support.ir_graphs import Net, feed_for, interpret, stand_in, stand_ins

@@ -5,9 +5,8 @@ import pytest
 import yaml
 
 import neurun_py
-from neurun_py import Config, tuning
+from neurun_py import Config, timing, tuning
 from neurun_py.compiler.program import Program
-from neurun_py.tuning import timing
 from support.commands import DIGITS, install_toy, neurun, placed
 from support.compare import assert_close
 from support.onnx_builder import OnnxBuilder

@@ -50,7 +50,7 @@ class Variable:
     formula: Formula | None = None
     arguments: tuple[Any, ...] = ()
     bounds: Bounds = UNBOUNDED
-    from_values: bool = False  # whether it depends on an input's values, and not on shapes alone
+    from_values: frozenset[Hashable] = frozenset()  # the places among inputs' values that it depends on
 
 
 class Trace:
@@ -66,8 +66,8 @@ class Trace:
         self.guards: dict[Polynomial, Bounds] = {}
         self._facts: dict[Polynomial, Bounds] = {}  # as the guards, but true for all shapes
         self.sealed = False  # once the plan stands, looking at it leaves no guards
-        # Whether the range reveals a number from an input's values, which must then not be stored.
-        self.holds_a_value = False
+        # The places among inputs' values whose numbers the range reveals. With any, the cache must not store it.
+        self.pinned_values: set[Any] = set()
         self._numbers: dict[Hashable, int] = {}
         # What equalities among the guards have eliminated: variables, and failing that whole polynomials.
         self._replacements: dict[Polynomial, Polynomial] = {}
@@ -82,7 +82,7 @@ class Trace:
         """The caller sees to it that every value stays within `bounds`."""
         self.inputs[place] = len(self.variables)
         self._typical_inputs[len(self.variables)] = self._typicals[len(self.variables)] = typical
-        terms = self._add(Variable(name, bounds=bounds, from_values=is_value), example)
+        terms = self._add(Variable(name, bounds=bounds, from_values=frozenset([place] * is_value)), example)
         if bounds[0] == bounds[1]:
             self.note_pinned(terms)
         return terms
@@ -92,15 +92,16 @@ class Trace:
         key: Any = formula.function, *[(x.terms,) if isinstance(x, Symbolic) else (x, type(x)) for x in arguments]
         if key not in self._numbers:
             example = formula.on_numbers(*self._values(arguments, self.examples))
-            from_values = any(self._is_from_values(x.terms) for x in arguments if isinstance(x, Symbolic))
+            from_values = self._from_values(*[x.terms for x in arguments if isinstance(x, Symbolic)])
             self._numbers[key] = len(self.variables)
             self._add(Variable(formula.name, formula, arguments, bounds, from_values), example)
         return polynomial.variable(self._numbers[key])
 
     def note_pinned(self, terms: Polynomial) -> None:
         """Say that the range is about to keep a value to its example, which no constant of the model asks for."""
-        if not self.sealed and self._is_from_values(terms) and self.evaluate(terms, self.examples) not in (-1, 0, 1):
-            self.holds_a_value = True
+        places = self._from_values(terms)
+        if places and not self.sealed and self.evaluate(terms, self.examples) not in (-1, 0, 1):
+            self.pinned_values |= places
 
     def range(self) -> dict[Polynomial, Bounds]:
         """The guards, after the bounds of each input that is a whole number."""
@@ -275,8 +276,9 @@ class Trace:
         self.examples.append(example)
         return polynomial.variable(len(self.variables) - 1)
 
-    def _is_from_values(self, terms: Polynomial) -> bool:
-        return any(self.variables[number].from_values for monomial, _ in terms for number in monomial)
+    def _from_values(self, *polynomials: Polynomial) -> frozenset[Hashable]:
+        numbers = [number for terms in polynomials for monomial, _ in terms for number in monomial]
+        return frozenset().union(*[self.variables[number].from_values for number in numbers])
 
     def _values(self, arguments: tuple[Any, ...], values: list[Any] | dict[int, Any]) -> list[Any]:
         return [self.evaluate(each.terms, values) if isinstance(each, Symbolic) else each for each in arguments]

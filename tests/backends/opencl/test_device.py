@@ -10,10 +10,9 @@ import pytest
 import yaml
 
 import neurun_py
-from neurun_py import BackendError, ConfigError, InputError
+from neurun_py import BackendError, ConfigError, InputError, timing
 from neurun_py.backends import opencl
 from neurun_py.backends.opencl import driver, programs, tiles
-from neurun_py.tuning import timing
 from support.commands import DIGITS, neurun, python
 from support.compare import assert_close, assert_equal
 from support.onnx_builder import OnnxBuilder

@@ -1,11 +1,9 @@
 """Timing that is fair on a machine whose speed drifts."""
 
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
-
-from neurun_py.compiler.program import Program
 
 FEWEST_RUNS = 5
 FEWEST_ROUNDS = 3
@@ -49,10 +47,9 @@ def race(calls: Sequence[Callable[[], object]], seconds: float) -> list[float]:
     return list(map(float, np.median(np.array(rounds) / levels, axis=0) * np.median(levels)))
 
 
-def profile(program: Program, feed: Mapping[str, np.ndarray], seconds: float) -> list[float]:
-    """Each step's time, over as many runs as fit in about `seconds`."""
-    program.run(feed)
+def profile(timed: Callable[[int], list[float]], seconds: float) -> list[float]:
+    """Each step's time, over as many runs as fit in about `seconds`. `timed` takes the count of runs."""
+    timed(0)
     started = time.perf_counter()
-    program.profile(feed, 1)
-    repeats = round(2 * seconds / (time.perf_counter() - started))
-    return program.profile(feed, max(repeats, FEWEST_RUNS))
+    timed(1)
+    return timed(max(round(2 * seconds / (time.perf_counter() - started)), FEWEST_RUNS))

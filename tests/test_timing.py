@@ -1,6 +1,6 @@
 import itertools
 
-from neurun_py.tuning import timing
+from neurun_py import timing
 
 
 def test_a_race_is_not_decided_by_a_change_in_the_machines_speed(monkeypatch):

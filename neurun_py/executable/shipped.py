@@ -1,0 +1,31 @@
+"""A compiled model: a `Contents`, and after it the bytes of each of its builds."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from neurun_py.executable.records import Executable, Lazy, Range
+from neurun_py.executable.targets import Processor
+
+
+class Listed(NamedTuple):
+    """A build, as the contents list it."""
+
+    target: str
+    needs: Processor
+    nbytes: int
+
+
+class Contents(NamedTuple):
+    release: str  # that wrote it
+    builds: tuple[Listed, ...]
+
+
+class Build(NamedTuple):
+    """All that a session needs of a model on one target. The keys are those of `session.catalog`."""
+
+    shapes: Mapping[str, tuple[int, ...]]  # as `load` takes them, where they are fixed
+    outputs: tuple[str, ...] | None
+    default_threads: int | None
+    facts: Mapping[str, Any]
+    # By the most threads that they are cut for, and then by key.
+    executables: Mapping[int, Mapping[str, tuple[tuple[Range, Lazy[Executable]], ...]]]
