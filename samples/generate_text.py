@@ -7,6 +7,7 @@ It needs the packages `tokenizers` and `jinja2`.
 
 import argparse
 import json
+import re
 import sys
 import time
 from collections.abc import Iterator
@@ -51,7 +52,12 @@ def as_chat(folder: Path, prompt: str) -> str | None:
     if not isinstance(template, str):
         return None
     tokens = {key: x["content"] if isinstance(x, dict) else x for key, x in config.items() if key.endswith("s_token")}
-    jinja = jinja2.sandbox.ImmutableSandboxedEnvironment(trim_blocks=True, lstrip_blocks=True)
+    # Templates count on these additions to Jinja. The tag `generation` only marks text for training.
+    jinja = jinja2.sandbox.ImmutableSandboxedEnvironment(
+        trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
+    )
+    jinja.globals["strftime_now"] = time.strftime
+    template = re.sub(r"(\{%-?\s*)generation\b", r"\1if true", re.sub(r"(\{%-?\s*end)generation\b", r"\1if", template))
     try:
         turn = {"role": "user", "content": prompt}
         return jinja.from_string(template).render(tokens, messages=[turn], add_generation_prompt=True)
@@ -62,7 +68,7 @@ def as_chat(folder: Path, prompt: str) -> str | None:
 def generate(
     decoder: neurun_py.Session, prompt: list[int], context: dict[str, Any], temperature: float, seed: int | None
 ) -> Iterator[int]:
-    """The stream keeps the cache, and supplies the mask and the positions."""
+    """The stream keeps the caches and other states, and supplies the mask and the positions."""
     stream, rng, ids = decoder.stream(), np.random.default_rng(seed), prompt
     while True:
         logits = stream.run({"input_ids": [ids], **context})["logits"][0, -1]
@@ -95,7 +101,9 @@ def main() -> None:
 
     started, decoder, context = time.perf_counter(), neurun_py.load(path, threads=arguments.threads), {}
     inputs = {spec.name for spec in decoder.inputs}
-    if not any(name.startswith("past_key_values.") for name in inputs) or decoder.outputs[0].name != "logits":
+    if "input_ids" not in inputs:
+        sys.exit(f"error: {path}: it takes no input_ids; export it with its embeddings")
+    if not any(name.startswith("past") for name in inputs) or decoder.outputs[0].name != "logits":
         sys.exit(f"error: {path}: it is no decoder with a past; export it for a task that ends in -with-past")
     if "encoder_hidden_states" in inputs:
         if not (encoder := find(folder, "encoder_model.onnx")) or "decoder_start_token_id" not in settings:

@@ -1,79 +1,20 @@
 """Decoders with sliding windows, experts, convolutions and linear attention, from ONNX Runtime GenAI's builder."""
 
-import json
-
 import numpy as np
-import onnx
 import pytest
-from onnx import helper, numpy_helper
 
 import neurun_py
 from neurun_py.session import inside
 from support.compare import assert_close
+from support.hybrid_decoders import conversation, exported
 from support.onnx_builder import compiled
-from support.shared import shared_path
 
-ort = pytest.importorskip("onnxruntime")
 FAMILIES = ("gemma2", "gpt_oss", "lfm2", "qwen3_5", "qwen3_vl")
 
 
-def in_blocks(matrix):
-    """[..., channels, depth] as bytes of two levels, and a scale for each block of 32."""
-    blocks = matrix.reshape(*matrix.shape[:-1], -1, 32)
-    scales = abs(blocks).max(axis=-1) / 7 + np.float32(1e-9)
-    levels = np.uint8(np.rint(blocks / scales[..., None]) + 8)
-    return levels[..., ::2] | levels[..., 1::2] << 4, scales
-
-
-def in_four_bits(model):
-    """As the builder's 4-bit export, but its inputs are not rounded, so that both runtimes agree closely."""
-    weights = {each.name: numpy_helper.to_array(each) for each in model.graph.initializer}
-
-    def stored(name, arrays):
-        model.graph.initializer.extend(numpy_helper.from_array(x, f"{name}.{n}") for n, x in enumerate(arrays))
-        return f"{name}.0", f"{name}.1"
-
-    for node in model.graph.node:
-        if node.op_type == "MatMul" and node.input[1] in weights:
-            depth, channels = weights[node.input[1]].shape
-            node.input[1:] = stored(node.name, in_blocks(weights[node.input[1]].T))
-            node.op_type, settings = "MatMulNBits", {"K": depth, "N": channels, "bits": 4}
-        elif node.op_type == "MoE":
-            inputs = list(node.input[:2])
-            for name, bias in (node.input[2:4], node.input[4:6]):
-                levels, scales = in_blocks(weights[name])
-                inputs += [*stored(name, (levels.reshape(*levels.shape[:2], -1), scales)), bias]
-            node.input[:] = inputs
-            node.op_type, settings = "QMoE", {"expert_weight_bits": 4}
-        else:
-            continue
-        node.domain = "com.microsoft"
-        node.attribute.extend(helper.make_attribute(*each) for each in (settings | {"block_size": 32}).items())
-    return model
-
-
-def conversation(model, settings, counts, batch=1):
-    """ONNX Runtime's feed and results for each run."""
-    peer, rng, total = ort.InferenceSession(model), np.random.default_rng(0), 0
-    inputs, outputs = ({x.name: x.shape for x in each} for each in (peer.get_inputs(), peer.get_outputs()))
-    sizes = {"batch_size": batch, "past_sequence_length": 0, "kv_cache_dim": settings["head_size"]}
-    sizes["past_sliding_length"] = settings.get("sliding_window", {}).get("window_size")
-    pasts = [name for name in inputs if name.startswith("past")]
-    feed = {name: np.zeros([sizes.get(n, n) for n in inputs[name]], np.float32) for name in pasts}
-    for count in counts:
-        total += count
-        feed |= {"input_ids": rng.integers(0, 96, (batch, count)), "attention_mask": np.ones((batch, total), np.int64)}
-        if "position_ids" in inputs:
-            feed["position_ids"] = np.tile(np.arange(total - count, total), (3, batch, 1))
-        results = dict(zip(outputs, peer.run(None, feed), strict=True))
-        yield feed, results
-        feed = {name: results["present." + name.split(".", 1)[1]] for name in pasts}
-
-
-def exported(family, bits=32):
-    folder = shared_path(f"models/decoders/{family}_fp32")
-    model, settings = onnx.load(folder / "model.onnx"), json.loads((folder / "genai_config.json").read_text())
-    return (in_four_bits(model) if bits == 4 else model).SerializeToString(), settings["model"]["decoder"]
+def tokens(counts, batch=1):
+    rng = np.random.default_rng(0)
+    return [rng.integers(0, 96, (batch, count)) for count in counts]
 
 
 @pytest.mark.parametrize("bits", [32, 4])
@@ -82,17 +23,17 @@ def test_runs_and_a_stream_follow_onnx_runtime_past_the_window(family, bits):
     model, settings = exported(family, bits)
     session = neurun_py.load(model, compiled("cpu", "acl_like"))
     stream = session.stream()
-    for feed, expected in conversation(model, settings, [11, 1, 1, 3, *[1] * 12]):
+    for feed, expected in conversation(model, settings, tokens([11, 1, 1, 3, *[1] * 12])):
         assert_close(session.run(feed), expected)
         assert_close(stream.run(feed["input_ids"]), {"logits": expected["logits"]})
     plans = inside(session).plans.plans
-    assert len(plans) <= 4 and not any(plan.why_exact for plan in plans)
+    assert len(plans) <= 4 and not any(plan.executable.why_exact for plan in plans)
 
 
 @pytest.mark.parametrize("family", ["gpt_oss", "qwen3_5"])
 def test_a_stream_of_a_batch_that_starts_from_given_zeros(family):
     model, settings = exported(family)
     stream = neurun_py.load(model).stream()
-    for number, (feed, expected) in enumerate(conversation(model, settings, [3, *[1] * 9], batch=2)):
+    for number, (feed, expected) in enumerate(conversation(model, settings, tokens([3, *[1] * 9], batch=2))):
         given = {name: x for name, x in feed.items() if name == "input_ids" or (name.startswith("past") and not number)}
         assert_close(stream.run(given), {"logits": expected["logits"]})

@@ -12,8 +12,17 @@ _ON_STRINGS = re.compile("String|Regex|Tokenizer")
 _LACKING_ACTIVATIONS = ("affine", "scaledtanh", "softsign", "thresholdedrelu")
 
 # The only values of some attributes that are taken. Most others describe what one kind of device does.
-_MIXTURE = {"use_sparse_mixer": (0,), "swiglu_limit_after_activation": (0,)}
+_MIXTURE: dict[str, tuple[Any, ...]] = {
+    **dict.fromkeys(("use_sparse_mixer", "swiglu_limit_after_activation"), (0,)),
+    "activation_type": ("relu", "gelu", "silu", "identity", "swiglu"),
+}
+_BITS: dict[str, Any] = dict.fromkeys(
+    (f"{layer}expert_weight_bits" for layer in ("", "fc1_", "fc2_", "fc3_")), (4, 2, 8)
+)
+_PROJECTED: dict[str, Any] = dict.fromkeys(("do_rotary", "past_present_share_buffer"), (0,))
 _ONLY: dict[str, dict[str, tuple[Any, ...]]] = {
+    "com.microsoft.Attention": _PROJECTED,
+    "com.microsoft.QAttention": _PROJECTED,
     "com.microsoft.CausalConvWithState": {
         **dict.fromkeys(("state_window", "state_length", "state_update_capacity"), (0,)),
         **dict.fromkeys(("input_channels", "input_channel_offset"), (0,)),
@@ -24,7 +33,7 @@ _ONLY: dict[str, dict[str, tuple[Any, ...]]] = {
     "com.microsoft.LinearAttention": {"state_window": (0,)},
     "com.microsoft.MatMulNBits": {"weight_prepacked": (0,)},
     "com.microsoft.MoE": _MIXTURE,
-    "com.microsoft.QMoE": _MIXTURE | {"quant_type": ("int",), "weights_prepacked": (-1, 0)},
+    "com.microsoft.QMoE": _MIXTURE | _BITS | {"quant_type": ("int",), "weights_prepacked": (-1, 0)},
 }
 
 

@@ -59,7 +59,7 @@ def test_attention_with_a_mask_and_a_bias_on_its_scores(mask):
 
 @pytest.mark.parametrize(
     ("attributes", "error", "message"),
-    [({"num_heads": 2, "do_rotary": 1}, UnsupportedError, "rotation"), ({"num_heads": 3}, ModelError, "heads")],
+    [({"num_heads": 2, "do_rotary": 1}, UnsupportedError, "do_rotary"), ({"num_heads": 3}, ModelError, "heads")],
 )
 def test_attention_refuses(attributes, error, message):
     b = OnnxBuilder()

@@ -69,8 +69,6 @@ def _projected_attention(
     score_bias: Operand | None,
 ) -> list[Operand]:
     """`project` gives the product of the input and some columns of the weights."""
-    if node.get("past_present_share_buffer") or node.get("do_rotary"):
-        raise Unsupported("a cache of a fixed length and a rotation are not supported")
     require(len(x.shape) == 3 and len(weights.shape) == 2, "it needs a 3-D input and 2-D weights")
     widths = node.get("qkv_hidden_sizes") or (weights.shape[1] // 3,) * 3
     require(len(widths) == 3 and sum(widths) == weights.shape[1], "its weights do not hold queries, keys and values")

@@ -70,7 +70,11 @@ def _recur(
     decay = node.emit(ops.Exp(), _heads(node, decay, heads)) if decay and decays else nothing
     rate = node.expand(rate, (batch, count, heads)) if rate and corrects else nothing
     op = ops.LinearAttention(scale=node.get("scale") or 1 / math.sqrt(depth), keeps_states=keeps_states)
-    return node.emit_all(op, (*tokens, state or node.full((batch, heads, depth, width), 0, values.dtype), decay, rate))
+    state = state or node.full((batch, heads, depth, width), 0, values.dtype)
+    y, last, *states = node.emit_all(op, (*tokens, state, decay, rate))
+    if count == 0:
+        return [node.full(y.shape, 0, y.dtype), state, *[node.full(x.shape, 0, x.dtype) for x in states]]
+    return [y, last, *states]
 
 
 @converts("LinearAttention", "com.microsoft.LinearAttention")
