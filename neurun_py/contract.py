@@ -199,7 +199,7 @@ class Backend(ABC):
     last_resort: ClassVar[bool] = False
     # The keys that a config may give it under `options`. A value must have its default's type.
     option_defaults: ClassVar[Mapping[str, bool | int | float | str]] = {}
-    # Whether it may be shown open dimensions. A session that can use any other backend plans for each shape anew.
+    # Whether it may be shown open dimensions. Any other backend sees copies of the nodes, with fixed shapes.
     _takes_open_shapes: ClassVar[bool] = False
 
     def __init__(self, options: Options) -> None:

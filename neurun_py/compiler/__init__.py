@@ -74,7 +74,7 @@ def _compile(
 ) -> Lowered:
     imported = dict.fromkeys([*graph.folded, *(source for node in graph.nodes for source in node.sources)])
     pins = apply_pins(graph, config)
-    support = Support(config, backends, graph.origin)
+    support = Support(config, backends, graph.origin, graph.trace)
     unsettled_warnings: list[str] = []
 
     def optimise(passes: Sequence[Pass], lowered: bool) -> None:

@@ -1,7 +1,6 @@
 """The steps that run in Python: those of `reference`, of plug-ins and of devices. They live only in this process."""
 
 import contextlib
-import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -9,12 +8,12 @@ import numpy as np
 
 from neurun_py.backends.registry import blamed_on
 from neurun_py.compiler.plan import Plan, PlannedStep
+from neurun_py.compiler.shaped_steps import Shaped
 from neurun_py.config.backend_names import BUILT_IN
-from neurun_py.contract import CompiledStep, Group, Memory
+from neurun_py.contract import CompiledStep, Memory
 from neurun_py.errors import BackendError, InputError, NeurunError
 from neurun_py.executable.records import Sizes, Stretch, View
 from neurun_py.ir import HOST, Operand, ops
-from neurun_py.ir.fixing import FixedCopy
 
 
 def last_uses(steps: Sequence[PlannedStep]) -> dict[int, list[Operand]]:
@@ -48,23 +47,38 @@ class Handles(dict[Operand, Any]):
         self._homes[operand].release(handle)
 
 
+class PythonSteps:
+    """See `records.PythonSteps`."""
+
+    def __init__(self, plan: Plan, views: Mapping[Operand, View]) -> None:
+        self._plan, self._views, self._ending = plan, views, last_uses(plan.steps)
+
+    def __call__(self) -> "PlanCallbacks":
+        return PlanCallbacks(self._plan, self._views, self._ending)
+
+    def serves(self, sizes: Sizes) -> bool:
+        return not self._plan.shaped or self._plan.shaped.for_shapes(sizes) is not None
+
+
 class PlanCallbacks:
     """See `records.Callbacks`."""
 
     def __init__(self, plan: Plan, views: Mapping[Operand, View], ending: Mapping[int, Sequence[Operand]]) -> None:
         self._plan, self._views, self._ending = plan, views, ending
         self._handles = Handles(plan.steps)
+        self._shaped: Shaped | None = None  # keeps its uploads for as long as its steps are bound
 
-    @classmethod
-    def maker(cls, plan: Plan, views: Mapping[Operand, View]) -> Callable[[], "PlanCallbacks"]:
-        return functools.partial(cls, plan, views, last_uses(plan.steps))
+    def bind(self, sizes: Sizes) -> None:
+        if self._plan.shaped:
+            self._shaped = self._plan.shaped.for_shapes(sizes)
+            if not self._shaped:
+                raise BackendError(f"{self._plan.graph.origin}: a backend gave two answers for the same shapes")
 
-    def bound(self, step: int, view: Callable[[View], np.ndarray], sizes: Sizes) -> Stretch:
-        planned, trace = self._plan.steps[step], self._plan.graph.trace
+    def bound(self, step: int, view: Callable[[View], np.ndarray]) -> Stretch:
+        planned = self._plan.steps[step]
         handles, function, group, backend = self._handles, planned.step, planned.group, _culprit(planned)
-        if planned.for_shapes and trace:
-            copy = FixedCopy(group.nodes, trace.evaluator(dict(zip(trace.inputs, sizes, strict=True))))
-            function = planned.for_shapes(Group(tuple(copy.nodes.values())))
+        if self._shaped:
+            function = self._shaped.steps.get(group, function)
         assert not isinstance(function, CompiledStep)
         inputs, outputs, ending = group.inputs, group.outputs, self._ending.get(step, ())
         views = {x: view(self._views[x]) for x in (*inputs, *outputs) if x.memory == HOST}

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from neurun_py.compiler.callbacks import PlanCallbacks
+from neurun_py.compiler.callbacks import PythonSteps
 from neurun_py.compiler.layout import Layout, tape_of
 from neurun_py.compiler.outside import choose_outside
 from neurun_py.compiler.plan import Plan, PlannedStep
@@ -75,7 +75,7 @@ class _Linker:
             arrays=tuple(array for _, array in self._arrays.values()),
             code=Lazy(functools.partial(_code, list(self._forms), threads > 1, bool(plan.range), plan.threads)),
             guarded_blocks=guarded_blocks,
-            callbacks=PlanCallbacks.maker(plan, views) if groups else None,
+            callbacks=PythonSteps(plan, views) if groups or plan.shaped else None,
         )
 
     def _view(self, operand: Operand) -> View:

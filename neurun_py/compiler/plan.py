@@ -2,19 +2,20 @@
 
 import functools
 import heapq
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from neurun_py.backends.registry import BackendSet, blamed_on
 from neurun_py.compiler.arena import Arena, plan_arena
 from neurun_py.compiler.offsets import Allocation
 from neurun_py.compiler.permute import permute_step
+from neurun_py.compiler.shaped_steps import ShapedSteps, copied
 from neurun_py.contract import CompiledStep, Group, Memory, Options, Step, WeightStore
 from neurun_py.errors import BackendError, ModelError
 from neurun_py.executable import limits
 from neurun_py.ir import HOST, Graph, Node, Operand, ops
-from neurun_py.ir.fixing import FixedCopy
-from neurun_py.ir.symbolic import ShapeRange, Sizes, is_open, substituted
+from neurun_py.ir.fixing import FixedCopy, has_open_sizes
+from neurun_py.ir.symbolic import ShapeRange, Sizes, example_of, substituted
 
 
 @dataclass(frozen=True)
@@ -22,8 +23,6 @@ class PlannedStep:
     group: Group
     backend: str | None  # None for a PermuteNode
     step: Step
-    # Makes a Python step anew for a copy of the group with fixed shapes, where this one has open dimensions.
-    for_shapes: Callable[[Group], Step] | None = None
     device: Memory | None = None  # where its results lie, unless that is the host
 
     @property
@@ -44,6 +43,7 @@ class Plan:
     threads: int
     range: ShapeRange | None = None  # the shapes that it serves, where there are open dimensions
     weights: WeightStore | None = None  # keeps its uploads, and its backends, alive
+    shaped: ShapedSteps | None = None  # replaces the Python steps that have open dimensions
 
     @property
     def arena_bytes(self) -> int:
@@ -68,7 +68,7 @@ class Plan:
         assert self.graph.trace
         value_of = self.graph.trace.evaluator(sizes)
         copy = FixedCopy.of(self.graph, value_of)
-        steps = [replace(step, group=Group(tuple(copy.nodes[n] for n in step.group.nodes))) for step in self.steps]
+        steps = [replace(step, group=copied(step.group, copy)) for step in self.steps]
         arena = self.arena.resized(substituted(self.arena.sizes, value_of))
         blocks = [replace(block, operand=block.operand and copy.operand(block.operand)) for block in arena.blocks]
         homes = {copy.operands[x]: substituted(home, value_of) for x, home in arena.homes.items() if x in copy.operands}
@@ -76,30 +76,50 @@ class Plan:
 
 
 def make_plan(graph: Graph, backends: BackendSet, options: Options, weights: WeightStore) -> Plan:
-    weights = weights._for_plan(backends)
+    weights, placed = weights._for_plan(backends), _placed(graph)
 
-    def compiled(name: str | None, group: Group) -> Step:
+    def compiled(name: str | None, group: Group, store: WeightStore) -> Step:
         if name is None:
-            return permute_step(group.nodes[0], backends, options, weights)
+            return permute_step(group.nodes[0], backends, options, store)
         with blamed_on(name, f"failed to compile {group.nodes[0]} of {graph.origin}"):
-            return backends[name].compile(group, weights)
+            return backends[name].compile(group, store)
 
-    steps = []
-    for name, group in _schedule(graph, _partition(graph, backends)):
-        step = compiled(name, group)
-        is_late = graph.trace and not isinstance(step, CompiledStep) and any(map(_has_open_sizes, group.nodes))
+    # Backends that know no open dimensions are shown a copy of the graph, as it stands for the shapes at hand.
+    fixed = [name for name in placed if graph.trace and not backends[name]._takes_open_shapes]
+    example = FixedCopy.of(graph, example_of) if fixed else None
+    parts = {
+        name: _partition(graph, backends, name, placed[name], example if name in fixed else None) for name in placed
+    }
+    groups: list[tuple[str | None, Group]] = [(None, Group((n,))) for n in graph.nodes if isinstance(n.op, ops.Permute)]
+    groups += [(name, Group(nodes)) for name in placed for nodes in parts[name]]
+
+    def groups_alike(copy: FixedCopy) -> bool:
+        return all(_partition(graph, backends, name, placed[name], copy) == parts[name] for name in fixed)
+
+    steps, late, first = [], {}, {}
+    for name, group in _schedule(graph, groups):
         node = group.nodes[0]
+        is_copy = name is None and {node.inputs[0].memory, node.output.memory} != {HOST}
+        if example and (name in fixed or is_copy):
+            step = first[group] = compiled(name, copied(group, example), weights)
+            assert not isinstance(step, CompiledStep), f"{name} gave kernels that serve one shape alone"
+        else:
+            step = compiled(name, group, weights)
+        if graph.trace and not isinstance(step, CompiledStep) and any(map(has_open_sizes, group.nodes)):
+            late[group] = name
         owner = node.op.target if isinstance(node.op, ops.Permute) else str(name)
-        device = backends[owner].memory if _is_queued(group) else None
-        steps.append(PlannedStep(group, name, step, functools.partial(compiled, name) if is_late else None, device))
+        steps.append(PlannedStep(group, name, step, backends[owner].memory if _is_queued(group) else None))
     arena = plan_arena(graph, [(step.group, step.step) for step in steps])
     if not graph.trace:
         _check_size(arena.nbytes, graph)
-    return Plan(graph, steps, arena, options.threads, ShapeRange(graph.trace) if graph.trace else None, weights)
-
-
-def _has_open_sizes(node: Node) -> bool:
-    return is_open((node.op, *(operand.shape for operand in (*node.inputs, *node.outputs))))
+        return Plan(graph, steps, arena, options.threads, weights=weights)
+    shaped = None
+    if late or graph.trace.checks:
+        new_weights = functools.partial(weights._for_plan, backends)
+        shaped = ShapedSteps(graph, late, compiled, new_weights, groups_alike if fixed else None)
+        if example:
+            shaped.start_with(example, first)
+    return Plan(graph, steps, arena, options.threads, ShapeRange(graph.trace), weights, shaped)
 
 
 def _check_size(nbytes: int, graph: Graph) -> None:
@@ -107,23 +127,26 @@ def _check_size(nbytes: int, graph: Graph) -> None:
         raise ModelError(f"{graph.origin}: it needs {nbytes} bytes at once; the limit is {limits.ARENA_BYTES}")
 
 
-def _partition(graph: Graph, backends: BackendSet) -> list[tuple[str | None, Group]]:
+def _placed(graph: Graph) -> dict[str, list[Node]]:
     placed: dict[str, list[Node]] = {}
-    groups: list[tuple[str | None, Group]] = []
     for node in graph.nodes:
-        if isinstance(node.op, ops.Permute):
-            groups.append((None, Group((node,))))
-        else:
+        if not isinstance(node.op, ops.Permute):
             assert node.placement
             placed.setdefault(node.placement.backend, []).append(node)
-    for name, nodes in placed.items():
-        with blamed_on(name, f"failed to partition {graph.origin}"):
-            parts = [tuple(part) for part in backends[name].partition(graph, nodes)]
-        taken = [node for part in parts for node in part]
-        if len(taken) != len(nodes) or set(taken) != set(nodes) or not all(parts):
-            raise BackendError(f"{graph.origin}: {name} did not put each of its nodes in exactly one step")
-        groups += [(name, Group(part)) for part in parts]
-    return groups
+    return placed
+
+
+def _partition(
+    graph: Graph, backends: BackendSet, name: str, nodes: list[Node], copy: FixedCopy | None
+) -> list[tuple[Node, ...]]:
+    """Given a copy of the graph, the backend sees that instead."""
+    originals = {copy.nodes[node] if copy else node: node for node in nodes}
+    with blamed_on(name, f"failed to partition {graph.origin}"):
+        parts = [tuple(part) for part in backends[name].partition(copy.graph if copy else graph, list(originals))]
+    taken = [node for part in parts for node in part]
+    if len(taken) != len(nodes) or set(taken) != set(originals) or not all(parts):
+        raise BackendError(f"{graph.origin}: {name} did not put each of its nodes in exactly one step")
+    return [tuple(originals[node] for node in part) for part in parts]
 
 
 def _schedule(graph: Graph, groups: list[tuple[str | None, Group]]) -> list[tuple[str | None, Group]]:

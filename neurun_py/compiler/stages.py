@@ -19,7 +19,6 @@ from neurun_py.frontends import Model, ValueNeeded
 from neurun_py.frontends.model import Stage
 from neurun_py.ir import Graph, TensorSpec
 from neurun_py.ir.symbolic import ShapeRange, Tape, Trace
-from neurun_py.lowering.support import DEFAULT_BACKENDS
 from neurun_py.passes.engine import Observer
 
 logger = logging.getLogger("neurun_py.plans")
@@ -108,10 +107,6 @@ class StageCompiler:
         return lambda: self._import(Symbols(self.specs, feed, exact=True)).graph
 
     def _why_exact(self, feed: Feed) -> str:
-        named = {*(self.config.backends or DEFAULT_BACKENDS), *self.config.ops.values(), *self.config.nodes.values()}
-        for name in sorted(named):
-            if not self.backends[name]._takes_open_shapes:
-                return f"{name} takes only fixed shapes"
         own = signature(self.specs, feed)
         return next((why for each, shapes, why in self._failures if each == own and _holds(shapes, feed)), "")
 

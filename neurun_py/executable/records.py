@@ -162,7 +162,9 @@ Stretch = Callable[[], int | None]
 class Callbacks(Protocol):
     """The steps that run in Python, with what they keep in a device's memory during one run."""
 
-    def bound(self, step: int, view: Callable[[View], np.ndarray], sizes: Sizes) -> Stretch: ...
+    def bind(self, sizes: Sizes) -> None: ...
+
+    def bound(self, step: int, view: Callable[[View], np.ndarray]) -> Stretch: ...
 
     def wait(self, step: int) -> None:
         """Let the step's device finish it."""
@@ -172,6 +174,14 @@ class Callbacks(Protocol):
 
     def traced_back(self, error: BackendError, again: Callable[[], Sequence[tuple[int, Stretch]]]) -> BackendError:
         """The error of the step that is at fault. `again` readies a second run, and gives each stretch's first step."""
+
+
+class PythonSteps(Protocol):
+    def __call__(self) -> Callbacks:
+        """For one workspace."""
+
+    def serves(self, sizes: Sizes) -> bool:
+        """Whether their backends take these sizes, which lie within the guards, as they took the first."""
 
 
 class Executable(NamedTuple):
@@ -189,7 +199,7 @@ class Executable(NamedTuple):
     code: Lazy[Code]
     # In an arena for tests: the name, the offset and the size of each block, which has pages of its own.
     guarded_blocks: tuple[tuple[str, Slot, Slot], ...] | None = None
-    callbacks: Callable[[], Callbacks] | None = None  # an executable that has any is never stored
+    callbacks: PythonSteps | None = None  # an executable that has any is never stored
     # Its place in a model. A bare graph's has none.
     name: str = ""  # differs from those of the stage's other ranges
     range: Range | None = None

@@ -40,7 +40,7 @@ def verify(graph: Graph) -> None:
             require(defined.isdisjoint(node.outputs), "one of its outputs is defined twice")
             for operand in node.outputs:
                 define(operand)
-            _verify_node(node)
+            verify_node(node)
         except InvalidOperation as error:
             raise ModelError(f"{graph.origin}: {node}: {error}") from None
     for operand in graph.outputs.values():
@@ -74,7 +74,7 @@ def _quantization_problem(tensor: TensorType) -> str | None:
     return None
 
 
-def _verify_node(node: Node) -> None:
+def verify_node(node: Node) -> None:
     inferred = node.op.result_types([operand.type for operand in node.inputs])
     require(inferred, "it gives nothing")
     if len(inferred) != len(node.outputs):

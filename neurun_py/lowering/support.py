@@ -10,6 +10,8 @@ from neurun_py.contract import Backend
 from neurun_py.errors import UnsupportedError
 from neurun_py.ir import HOST, Graph, Layout, Node, Operand, Pin, Placement, ops
 from neurun_py.ir.layout import NHWC_TO_NCHW, identity
+from neurun_py.ir.symbolic import Trace
+from neurun_py.lowering.fixed_shapes import WithFixedShapes
 from neurun_py.lowering.pins import type_pin
 from neurun_py.passes.constants import expanded
 from neurun_py.passes.permutation_insertion import needs_expanding
@@ -22,10 +24,11 @@ DEFAULT_BACKENDS = ("cpu", "acl_like", "reference")
 class Support:
     """The backends as a config allows them. It is the passes' `Target`."""
 
-    def __init__(self, config: Config, backends: BackendSet, origin: str) -> None:
+    def __init__(self, config: Config, backends: BackendSet, origin: str, trace: Trace | None = None) -> None:
         self.config = config
         self.backends = backends
         self.origin = origin
+        self._trace = trace
         self.allowed = tuple(config.backends or DEFAULT_BACKENDS)
 
     def refusal(self, backend: str, node: Node) -> str | None:
@@ -34,6 +37,8 @@ class Support:
     def ask(self, backend: str, node: Node, question: Callable[[Backend], Answer]) -> Answer:
         """Put a question about a node to a backend, which takes the blame for whatever it raises."""
         instance = self.backends[backend]
+        if self._trace and not instance._takes_open_shapes:
+            instance = WithFixedShapes(instance, self._trace)
         try:
             return question(instance)
         except Exception:

@@ -138,7 +138,8 @@ class Plans:
         for plan in reversed(self.plans):
             if plan.loaded:
                 plan.test.use_machine_code(plan.loaded)
-            if (sizes := plan.test.sizes_of(feed)) is not None:
+            sizes, in_python = plan.test.sizes_of(feed), plan.executable.callbacks
+            if sizes is not None and (not in_python or in_python.serves(sizes)):
                 return plan, sizes
         return None, None
 

@@ -61,7 +61,9 @@ class Workspace:
             raise ModelError(
                 f"{self.loaded.origin}: it needs {needed} bytes at once; the limit is {limits.ARENA_BYTES}"
             )
-        self.sizes, self.slots = sizes, slots
+        self.slots = slots
+        if self.callbacks:
+            self.callbacks.bind(sizes)
         if nbytes > len(self.arena.memory) or executable.guarded_blocks is not None:
             self.arena = self._new_arena(nbytes)
         self.touched_bytes = max(self.touched_bytes, nbytes)
@@ -97,7 +99,7 @@ class Workspace:
     def stretch(self, steps: range) -> Stretch:
         """A function that runs these steps: compiled ones, or one callback."""
         if self.callbacks and steps and self.executable.steps[steps[0]].is_callback:
-            return self.callbacks.bound(steps[0], self.view, self.sizes)
+            return self.callbacks.bound(steps[0], self.view)
         loops = self.arena.loops
         if steps not in loops:
             loops[steps] = self.loop(steps)

@@ -50,12 +50,12 @@ def test_tune_pins_the_nodes_of_a_body(looping, tmp_path):
     assert_close(neurun_py.load(path, tmp_path / "tuned.yaml").run(feed), expected)
 
 
-def test_a_plug_in_sees_fixed_shapes_and_compare_finds_its_fault_in_a_loop(looping, tmp_path, monkeypatch):
+def test_a_plug_in_runs_in_a_body_and_compare_finds_its_fault_in_a_loop(looping, tmp_path, monkeypatch):
     path, feed, expected = looping
     install_toy(tmp_path, monkeypatch)
     session = neurun_py.load(path, {"backends": ["toy", "cpu"]})
     assert_close(session.run(feed), expected)
-    assert "Exact    : toy takes only fixed shapes" in session.lir(verbose=True)
+    assert "Exact    :" not in session.lir(verbose=True)
     assert "toy" in {step.get("backend") for step in session.describe()["steps"]}
     assert "agree" in neurun("compare", path, "--shape", "40x2x8", "--backend", "toy,cpu")
     (tmp_path / "other").mkdir()

@@ -85,7 +85,11 @@ class Device:
                 except cl.Error as error:
                     log = " ".join(str(error).split())[:LONGEST_LOG]
                     raise DeviceError(f"{self.name} could not build {source.name}: {log}") from None
-            return cl.Kernel(self._programs[source, options], name)
+            kernel = cl.Kernel(self._programs[source, options], name)
+        most = kernel.get_work_group_info(cl.kernel_work_group_info.WORK_GROUP_SIZE, self.device)
+        if most < defines["GROUP"]:
+            raise DeviceError(f"{self.name} runs {name} in groups of at most {most}; lower the group or the tile")
+        return kernel
 
 
 @functools.cache

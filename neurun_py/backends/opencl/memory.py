@@ -3,6 +3,7 @@
 import bisect
 import threading
 from collections import deque
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
 from operator import attrgetter
 from typing import Any, NamedTuple
@@ -11,6 +12,7 @@ import numpy as np
 
 from neurun_py.backends import Memory
 from neurun_py.backends.opencl.driver import Device, DeviceError, check_process, cl
+from neurun_py.backends.opencl.programs import Source
 from neurun_py.errors import InputError
 from neurun_py.ir import TensorType
 
@@ -56,7 +58,15 @@ class Pool(Memory):
         self.held_bytes = 0
         self._limit = min(limit or device.device.global_mem_size, device.device.global_mem_size)
         self._free: list[Block] = []  # by size
+        self._kernels: dict[Hashable, Any] = {}
         self._writes: deque[Any] = deque()  # their events keep the host's arrays alive
+
+    def kernel(self, source: Source, name: str, defines: Mapping[str, int]) -> Any:
+        """Making one takes longer than all else in a step, so steps share it, and set all its arguments in each run."""
+        key = source, name, *defines.items()
+        if key not in self._kernels:
+            self._kernels[key] = self.device.kernel(source, name, defines)
+        return self._kernels[key]
 
     def take(self, size: int) -> Block:
         """The smallest free block that fits. Else the next smaller makes way for a new one, so that few pile up."""

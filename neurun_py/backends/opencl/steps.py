@@ -1,4 +1,4 @@
-"""A step: some launches whose parameters are set once, and whose buffers are set in each run."""
+"""A step: some launches whose parameters are worked out once, and whose buffers are found in each run."""
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from neurun_py.backends import WeightStore
-from neurun_py.backends.opencl.driver import DeviceError, check_process, cl
+from neurun_py.backends.opencl.driver import check_process, cl
 from neurun_py.backends.opencl.memory import Block, Check, Pool, Tensor
 from neurun_py.backends.opencl.programs import Source
 from neurun_py.backends.opencl.tiles import Tiles
@@ -20,7 +20,8 @@ Buffer = Block | int
 
 class _Launch(NamedTuple):
     kernel: Any
-    slots: list[tuple[int, int]]  # an argument's index, and its slot
+    parameters: bytes
+    buffers: Sequence[tuple[int, Buffer | None]]  # each with its index among the arguments
     work: tuple[int, int]
     group: tuple[int, int]
 
@@ -51,9 +52,11 @@ class Step:
                         blocks.append(Block(checks[-1].flag, 0, users=0))  # it never enters the pool
                     else:
                         blocks.append(pool.take(size))
-                for kernel, slots, work, group in self.launches:
-                    for index, slot in slots:
-                        kernel.set_arg(index, blocks[slot].buffer)
+                for kernel, parameters, buffers, work, group in self.launches:
+                    kernel.set_arg(0, parameters)
+                    for index, buffer in buffers:
+                        block = blocks[buffer] if isinstance(buffer, int) else buffer
+                        kernel.set_arg(index, block and block.buffer)
                     cl.enqueue_nd_range_kernel(pool.queue, kernel, work, group)
                 if self.flushes:
                     pool.queue.flush()
@@ -109,19 +112,11 @@ class Builder:
         **defines: int,
     ) -> None:
         """A kernel over `items` work-items, by default the field of that name, for each of `parts`."""
-        tiles, device = self.tiles, self._pool.device
-        size = defines.setdefault("GROUP", tiles.map_group)
-        kernel = device.kernel(source, name, {"WIDTH": tiles.width, **defines})
-        most = kernel.get_work_group_info(cl.kernel_work_group_info.WORK_GROUP_SIZE, device.device)
-        if most < size:
-            raise DeviceError(f"{device.name} runs {name} in groups of at most {most}; lower the group or the tile")
-        kernel.set_arg(0, source.parameters(name, fields))
-        for index, buffer in enumerate(buffers, 1):
-            if not isinstance(buffer, int):
-                kernel.set_arg(index, buffer.buffer if buffer else None)
-        slots = [(index, buffer) for index, buffer in enumerate(buffers, 1) if isinstance(buffer, int)]
+        size = defines.setdefault("GROUP", self.tiles.map_group)
+        kernel = self._pool.kernel(source, name, {"WIDTH": self.tiles.width, **defines})
+        arguments = source.parameters(name, fields), list(enumerate(buffers, 1))
         groups = ceil_div(fields["items"] if items is None else items, size)
-        self._launches.append(_Launch(kernel, slots, (groups * size, parts), (size, 1)))
+        self._launches.append(_Launch(kernel, *arguments, (groups * size, parts), (size, 1)))
 
     def step(self, outputs: Sequence[Operand], flushes: bool) -> Step:
         return Step(self._pool, self._sizes, self._launches, [(self._values[x], x.type) for x in outputs], flushes)

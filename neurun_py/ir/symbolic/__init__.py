@@ -34,7 +34,7 @@ from neurun_py.ir.symbolic.formulas import OpenTable, clamped, formula, from_fun
 from neurun_py.ir.symbolic.nested import is_open, settled, substituted, typical
 from neurun_py.ir.symbolic.ranges import ShapeRange, Sizes
 from neurun_py.ir.symbolic.tape import Tape
-from neurun_py.ir.symbolic.trace import Symbolic, Trace
+from neurun_py.ir.symbolic.trace import Symbolic, Trace, ValueOf, example_of
 
 __all__ = [
     "Dim",
@@ -45,10 +45,12 @@ __all__ = [
     "Symbolic",
     "Tape",
     "Trace",
+    "ValueOf",
     "clamped",
     "deciding",
     "divides",
     "equal",
+    "example_of",
     "formula",
     "from_function",
     "is_open",

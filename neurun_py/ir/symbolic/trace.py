@@ -42,6 +42,14 @@ class Symbolic:
         return isinstance(other, Symbolic) and other.trace is self.trace and other.terms == self.terms
 
 
+# Gives a number for any value of a trace.
+ValueOf = Callable[[Symbolic], Any]
+
+
+def example_of(value: Symbolic) -> Any:
+    return value.example
+
+
 @dataclass(frozen=True, slots=True)
 class Variable:
     """An input of the trace, or else a formula of earlier values that no polynomial expresses."""
@@ -64,6 +72,8 @@ class Trace:
         self._definitions: dict[int, str] = {}  # of those that are spelt by a short name
         # The range: each of these primitive polynomials lies within its bounds.
         self.guards: dict[Polynomial, Bounds] = {}
+        # Conditions that no guard can state, since a backend's own code decides them. They hold for the example.
+        self.checks: list[Callable[[ValueOf], bool]] = []
         self._facts: dict[Polynomial, Bounds] = {}  # as the guards, but true for all shapes
         self.sealed = False  # once the plan stands, looking at it leaves no guards
         # The places among inputs' values whose numbers the range reveals. With any, the cache must not store it.
@@ -117,16 +127,19 @@ class Trace:
             return values[number]
         return sum([coefficient * math.prod([values[number] for number in each]) for each, coefficient in terms])
 
-    def evaluator(self, sizes: Mapping[Hashable, Any]) -> Callable[[Symbolic], Any]:
+    def evaluator(self, sizes: Mapping[Hashable, Any]) -> ValueOf:
         """A function that gives any value of this trace for these inputs."""
         known = {number: sizes[place] for place, number in self.inputs.items()}
+        results: dict[Polynomial, Any] = {}
 
         def value_of(value: Symbolic) -> Any:
-            for number in self.needed(value.terms, known):
-                variable = self.variables[number]
-                assert variable.formula
-                known[number] = variable.formula.on_numbers(*self._values(variable.arguments, known))
-            return self.evaluate(value.terms, known)
+            if value.terms not in results:
+                for number in self.needed(value.terms, known):
+                    variable = self.variables[number]
+                    assert variable.formula
+                    known[number] = variable.formula.on_numbers(*self._values(variable.arguments, known))
+                results[value.terms] = self.evaluate(value.terms, known)
+            return results[value.terms]
 
         return value_of
 

@@ -13,6 +13,8 @@ import neurun_py
 from neurun_py import BackendError, ConfigError, InputError, timing
 from neurun_py.backends import opencl
 from neurun_py.backends.opencl import driver, programs, tiles
+from neurun_py.compiler import shaped_steps
+from neurun_py.session import inside
 from support.commands import DIGITS, neurun, python
 from support.compare import assert_close, assert_equal
 from support.onnx_builder import OnnxBuilder
@@ -162,7 +164,7 @@ def test_memory_is_flat_over_10000_runs_and_is_given_back():
     assert pool.held_bytes == 0
 
 
-def test_plans_share_their_weights_and_build_no_further_program():
+def test_shapes_share_a_plan_and_its_weights_and_build_no_further_program():
     b = OnnxBuilder()
     session = b.check(b.MatMul(b.input((2, 256), "x", ["n", 256]), b.noise(256, 256)), config=ALONE)
     pool = pool_of(session)
@@ -170,6 +172,18 @@ def test_plans_share_their_weights_and_build_no_further_program():
     for rows in range(3, 9):
         session.run(np.ones((rows, 256), np.float32))
     assert pool.held_bytes < 1.2 * held and len(pool.device._programs) == built
+    assert len(inside(session).plans.plans) == 1
+
+
+def test_the_tables_of_shapes_that_are_long_past_leave_the_device(monkeypatch):
+    monkeypatch.setattr(shaped_steps, "MOST_SHAPES", 3)
+    b = OnnxBuilder()
+    session = b.check(b.AveragePool(b.input((1, 1, 2, 9), "x", [1, 1, 2, "n"]), kernel_shape=[2, 2]), config=ALONE)
+    held = []
+    for width in range(1000, 960, -1):
+        session.run(np.ones((1, 1, 2, width), np.float32))
+        held.append(pool_of(session).held_bytes)
+    assert held[-1] <= held[5]
 
 
 def test_threads_share_a_session():
