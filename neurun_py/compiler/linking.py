@@ -17,7 +17,7 @@ from neurun_py.executable.calling import ALIGNMENT
 from neurun_py.executable.formulas import Table
 from neurun_py.executable.records import Code, Executable, Lazy, Output, Slot, Step, View
 from neurun_py.ir import Operand, ops
-from neurun_py.ir.symbolic import Dim, OpenTable, Real, is_open, smaller
+from neurun_py.ir.symbolic import Dim, OpenTable, Real, is_open
 from neurun_py.kernels.formulas import Evaluate
 from neurun_py.kernels.loop import Help, RunCalls
 from neurun_py.runtime import processor
@@ -51,9 +51,9 @@ class _Linker:
 
     def executable(self) -> Executable:
         plan, tape = self._plan, self._tape
-        calls = [(call, smaller(call.parts, plan.threads)) for step in plan.arena.calls for call in step]
-        self._append([word for call, parts in calls for word in (call.form, Words(call.words), parts)])
-        threads = max((plan.threads if is_open(parts) else parts for _, parts in calls), default=1)
+        calls = [call for step in plan.arena.calls for call in step]
+        self._append([word for call in calls for word in (call.form, Words(call.words), call.parts)])
+        threads = min(plan.threads, max((plan.threads if is_open(x.parts) else x.parts for x in calls), default=1))
         inputs = {name: self._view(x) for name, x in plan.graph.inputs.items() if x not in self._outside_operands}
         outputs = tuple(map(self._placed, self._outputs))
         steps = tuple(map(self._step, plan.steps, map(len, plan.arena.calls)))

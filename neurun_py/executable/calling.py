@@ -1,6 +1,7 @@
 """The calling convention: what the runtime and compiled code agree on.
 
-A kernel is `status = kernel(parameters, arena, worker, workers)`, and its parameters are 64-bit words.
+A kernel is `status = kernel(parameters, arena, worker, workers, thread)`, and its parameters are 64-bit words. It does
+part number `worker` of `workers`. Calls that run at once differ in `thread`.
 """
 
 from typing import NamedTuple
@@ -18,9 +19,23 @@ ROW_WORDS = 3
 SOURCE, TARGET, SIZE = range(3)
 COPY_WORDS = 3
 
-# The words that a pool's threads share, at first all 0. Only compiled code looks into them.
+# The words that a pool's threads share, at first all 0. The runtime may put `CoreFunctions` at their place, and
+# only compiled code looks into the others.
 LINE_WORDS = 16
-POOL_WORDS = (2 + limits.THREADS) * LINE_WORDS
+CORE_FUNCTIONS = 3 * LINE_WORDS
+SEATS, SEAT_WORDS = 4 * LINE_WORDS, 3 * LINE_WORDS  # one for each thread
+POOL_WORDS = SEATS + limits.THREADS * SEAT_WORDS
+
+
+class CoreFunctions(NamedTuple):
+    """The addresses of Linux's functions, with which a pool of at most `cores` threads moves them between cores."""
+
+    cores: int
+    gettid: int
+    sched_getcpu: int
+    clock_gettime: int
+    sched_getaffinity: int
+    sched_setaffinity: int
 
 
 # The runtime itself calls three kernels. Their parameters are one unused word, and then these.

@@ -165,16 +165,16 @@ class PlainTiles(Subkernel):
     x: Pointer
     bias: Pointer
     marks: Pointer  # for each tile; a tile also reads the inputs of the one below for each further piece
-    space: Pointer  # for each worker, the weights of a vector of channels
+    space: Pointer  # for each thread, the weights of a vector of channels
     space_size: int
     zero: Pointer
 
-    def run(self, worker: int, first_tile: int, stop_tile: int, first_channel: int, stop_channel: int) -> None:
+    def run(self, thread: int, first_tile: int, stop_tile: int, first_channel: int, stop_channel: int) -> None:
         while first_tile < stop_tile and not _is_marked(self, first_tile):
             first_tile += 1
         if first_tile >= stop_tile:
             return
-        layer, weights = self.layer, self.space + worker * self.space_size
+        layer, weights = self.layer, self.space + thread * self.space_size
         for phase in range(layer.phases):
             for channel in range(first_channel, stop_channel, LANES):
                 channels = _lanes_from(channel, stop_channel)

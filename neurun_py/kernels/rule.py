@@ -5,9 +5,10 @@ from dataclasses import dataclass
 
 from neurun_py.contract import CompiledStep, Options, WeightStore
 from neurun_py.ir import Layout, Node, ops
-from neurun_py.ir.symbolic import clamped, formula, larger
+from neurun_py.ir.symbolic import clamped, formula, larger, smaller
 from neurun_py.ir.symbolic.terms import select
 from neurun_py.ir.tensor import FLOAT32
+from neurun_py.kernels.loop import MOST_PARTS_OF_A_THREAD
 from neurun_py.simd.machine import MACHINE
 
 # The units of all costs. The counts that kernels multiply them by were fitted to timings on the default `Machine`.
@@ -21,6 +22,7 @@ STEP_SECONDS = 137.5 * CYCLE  # to call a kernel from the compiled loop
 LEAST_SECONDS_FOR_A_THREAD = 30 * STEP_SECONDS
 # A second thread pays sooner, above all by keeping its half of the rows from step to step.
 _SHARE_FOR_A_SECOND_THREAD = 0.5
+LEAST_SECONDS_FOR_A_FINER_PART = 300 * STEP_SECONDS
 
 # Whether a node is on this backend and not yet part of another step.
 IsFree = Callable[[Node], bool]
@@ -36,6 +38,22 @@ class Context:
         """A kernel's `parts`, given about how long it takes on one thread and how finely it can be cut."""
         threads = self.options.threads
         return clamped(_threads_worth(seconds), 1, threads, pieces) if threads > 1 else 1
+
+    def finer(self, parts: int, seconds: float, pieces: int) -> int:
+        """Several parts for each thread, so that a quick core can relieve a slow one. At most `pieces` are efficient.
+
+        The kernel's `thread` stays below the given `parts`.
+        """
+        threads = self.options.threads
+        if threads == 1:
+            return 1
+        each = clamped(seconds / (threads * LEAST_SECONDS_FOR_A_FINER_PART), 1, pieces // threads)
+        return _finer(parts, threads, each)
+
+
+@formula
+def _finer(parts: int, threads: int, each: int) -> int:
+    return select(parts == threads, threads * smaller(each, MOST_PARTS_OF_A_THREAD), parts)
 
 
 @formula

@@ -69,6 +69,13 @@ def c_library() -> Any:
     return ctypes.CDLL(None, use_errno=True)
 
 
+def sysctl(name: bytes) -> int:
+    """A number that macOS reports, or 0."""
+    value, size = ctypes.c_int(0), ctypes.c_size_t(ctypes.sizeof(ctypes.c_int))
+    c_library().sysctlbyname(name, ctypes.byref(value), ctypes.byref(size), None, ctypes.c_size_t(0))
+    return value.value
+
+
 def protect(address: int, nbytes: int, access: int) -> None:
     if c_library().mprotect(ctypes.c_void_p(address), ctypes.c_size_t(nbytes), access):
         raise OSError(ctypes.get_errno(), "the protection of its pages cannot be changed")

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from neurun_py.errors import ConfigError, UnsupportedError, printable
 from neurun_py.executable.targets import ARM, TARGETS, X86, Processor, Target, best_for
-from neurun_py.runtime.code import IS_ARM, MACHINE, LoadedCode, c_library, callable_at
+from neurun_py.runtime.code import IS_ARM, MACHINE, LoadedCode, c_library, callable_at, sysctl
 
 # Each takes four 32-bit words for eax, ebx, ecx and edx, and puts those registers back after its instruction.
 _LOAD, _STORE = "53 8b07 8b4f08", "8907 895f04 894f08 89570c 5b c3"
@@ -119,9 +119,7 @@ def _system_reports(feature: _ArmFeature) -> bool:
     if sys.platform == "win32":
         return bool(ctypes.windll.kernel32.IsProcessorFeaturePresent(feature.windows))
     if sys.platform == "darwin":
-        value, size = ctypes.c_int(0), ctypes.c_size_t(ctypes.sizeof(ctypes.c_int))
-        c_library().sysctlbyname(feature.macos, ctypes.byref(value), ctypes.byref(size), None, ctypes.c_size_t(0))
-        return bool(value.value)
+        return bool(sysctl(feature.macos))
     entry, bit = feature.linux
     read = ctypes.CFUNCTYPE(ctypes.c_ulong, ctypes.c_ulong)(("getauxval", c_library()))
     return bool(read(entry) >> bit & 1)

@@ -3,13 +3,15 @@
 import ctypes
 import functools
 import os
+import sys
+import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
 from neurun_py.executable.arrays import address_of
-from neurun_py.executable.calling import EvaluateParameters
+from neurun_py.executable.calling import CoreFunctions, EvaluateParameters
 from neurun_py.executable.formulas import Formulas, as_int64
 from neurun_py.executable.records import Sizes
 from neurun_py.runtime.code import LoadedCode, c_library, callable_at
@@ -24,7 +26,20 @@ def routine(code: LoadedCode, offset: int, parameters: Sequence[int], worker: in
 
 @functools.cache
 def yield_core_address() -> int:
-    function = ctypes.CDLL("kernel32").SwitchToThread if os.name == "nt" else c_library().sched_yield
+    return _address(ctypes.CDLL("kernel32").SwitchToThread if os.name == "nt" else c_library().sched_yield)
+
+
+def core_functions() -> CoreFunctions | tuple[()]:
+    """Nothing, unless this is Linux with a clock fine enough to tell at once whether a thread is running."""
+    if sys.platform != "linux":
+        return ()
+    functions = [getattr(c_library(), name, None) for name in CoreFunctions._fields[1:]]
+    if None in functions or len({time.thread_time_ns() for _ in range(4)}) < 4:
+        return ()
+    return CoreFunctions(len(os.sched_getaffinity(0)), *map(_address, functions))
+
+
+def _address(function: Any) -> int:
     return ctypes.cast(function, ctypes.c_void_p).value or 0
 
 

@@ -9,9 +9,9 @@ import numpy as np
 
 from neurun_py.errors import warn
 from neurun_py.executable.arrays import address_of, aligned
-from neurun_py.executable.calling import POOL_WORDS, HelpParameters
+from neurun_py.executable.calling import CORE_FUNCTIONS, POOL_WORDS, HelpParameters
 from neurun_py.runtime.code import LoadedCode, kept_for_ever
-from neurun_py.runtime.routines import routine, yield_core_address
+from neurun_py.runtime.routines import core_functions, routine, yield_core_address
 
 
 class ThreadPool:
@@ -51,6 +51,9 @@ class ThreadPool:
         assert self._help_code
         parameters = HelpParameters(self.address, yield_core_address())
         with self._starting:
+            # The first word tells compiled code that the others are there.
+            for place, word in reversed(list(enumerate(core_functions(), CORE_FUNCTIONS))):
+                self._words[place] = word
             for number in range(len(self._alarms) + 1, threads):
                 serve = kept_for_ever(routine(*self._help_code, parameters, number))
                 alarm = threading.Lock()

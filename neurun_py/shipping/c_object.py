@@ -92,7 +92,7 @@ call:
   %parameters_at = getelementptr [{ROW_WORDS} x ptr], ptr @words, i64 %number, i64 {PARAMETERS}
   %function = load ptr, ptr %function_at
   %parameters = load ptr, ptr %parameters_at
-  %status = call i64 %function(ptr %parameters, ptr %arena, i64 0, i64 1)
+  %status = call i64 %function(ptr %parameters, ptr %arena, i64 0, i64 1, i64 0)
   %following = add i64 %number, 1
   %has_failed = icmp ne i64 %status, 0
   br i1 %has_failed, label %failed, label %next

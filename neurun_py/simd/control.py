@@ -9,7 +9,7 @@ from neurun_py.simd.kernel import unrolled
 from neurun_py.simd.target import TARGET
 from neurun_py.simd.values import INDEX, RAW_POINTER, WORD, Address, Pointer, Traced, as_value, builder, call_intrinsic
 
-STEP = ir.FunctionType(WORD, [RAW_POINTER, RAW_POINTER, WORD, WORD])
+STEP = ir.FunctionType(WORD, [RAW_POINTER, RAW_POINTER, WORD, WORD, WORD])
 
 
 @unrolled
@@ -26,6 +26,20 @@ def release(word: Pointer, value: Any) -> None:
 def raise_to(word: Pointer, value: Any) -> Traced:
     """Atomically make the word at least `value`, and tell whether it was less."""
     return Traced(builder().atomic_rmw("max", word.to(WORD), as_value(value, INDEX).llvm, "acq_rel"), INDEX) < value
+
+
+@unrolled
+def replace_if(word: Pointer, old: Any, new: Any) -> Traced:
+    """Atomically make the word `new` if it is `old`, and tell whether it was."""
+    old, new = as_value(old, INDEX), as_value(new, INDEX)
+    outcome = builder().cmpxchg(word.to(WORD), old.llvm, new.llvm, "acq_rel", "acquire")
+    return Traced(builder().extract_value(outcome, 0), INDEX) == old
+
+
+@unrolled
+def count_down(word: Pointer) -> Traced:
+    """Atomically subtract 1, and tell whether that made the word 0."""
+    return Traced(builder().atomic_rmw("sub", word.to(WORD), WORD(1), "acq_rel"), INDEX) < 2
 
 
 @unrolled
@@ -48,10 +62,10 @@ def address_in(pointer: Pointer) -> Traced:
 
 
 @unrolled
-def call_step(function: Any, parameters: Any, arena: Any, worker: Any, workers: Any) -> Traced:
+def call_step(function: Any, parameters: Any, arena: Any, worker: Any, workers: Any, thread: Any) -> Traced:
     """Call a compiled step, given the addresses of it, its parameters and the arena."""
     pointers = [words_at(address).llvm for address in (parameters, arena)]
-    counts = [as_value(count, INDEX).llvm for count in (worker, workers)]
+    counts = [as_value(count, INDEX).llvm for count in (worker, workers, thread)]
     return Traced(builder().call(builder().inttoptr(function.llvm, STEP.as_pointer()), pointers + counts), INDEX)
 
 
@@ -66,10 +80,12 @@ def call(subkernel: Any, *arguments: Any) -> None:
 
 
 @unrolled
-def call_procedure(function: Any) -> None:
-    """Call a function of the system's that takes nothing.
+def call_system(function: Any, *arguments: Any) -> Traced:
+    """Call a function of the system's that gives a C int. Only under Linux's convention may it take arguments.
 
     Of ten arguments, four lie on the stack, which is the room that a callee on Windows expects there.
     """
-    signature = ir.FunctionType(ir.VoidType(), [WORD] * 10)
-    builder().call(builder().inttoptr(function.llvm, signature.as_pointer()), [WORD(0)] * 10)
+    signature = ir.FunctionType(ir.IntType(32), [WORD] * 10)
+    words = [as_value(argument, INDEX).llvm for argument in (*arguments, *[0] * (10 - len(arguments)))]
+    result = builder().call(builder().inttoptr(function.llvm, signature.as_pointer()), words)
+    return Traced(builder().sext(result, WORD), INDEX)

@@ -113,14 +113,15 @@ def routine(function: Callable[..., Any]) -> Callable[..., Any]:
 
 @parameters
 class Kernel:
-    """Compiled as `status = step(parameters, arena, worker, workers)`."""
+    """Its `run(self, worker, workers)` does share `worker` of `workers`, and may return a status.
+
+    Shares may run in any order or at once, and never wait for each other. `run` may take a third argument, `thread`,
+    which is below the plan's count of threads and differs between shares that run at once. So a kernel with many more
+    parts than threads needs scratch only for each thread.
+    """
 
     # The most pieces worth cutting the work into. `workers` never exceeds it, and may be as low as 1.
     parts: int = 1
-
-    def run(self, worker: int, workers: int) -> int | None:
-        """Do share `worker` of `workers`. Shares may run in any order or at once, and never wait for each other."""
-        raise NotImplementedError
 
 
 @parameters

@@ -1,6 +1,8 @@
 import gc
 import multiprocessing
 import os
+import struct
+import subprocess
 import sys
 import threading
 import time
@@ -12,7 +14,7 @@ import neurun_py
 from neurun_py import InputError
 from neurun_py.compiler.program import build_program
 from neurun_py.ir import ops
-from neurun_py.runtime import cores, threads
+from neurun_py.runtime import cores, routines, threads
 from support.commands import DIGITS
 from support.compare import assert_equal
 from support.ir_graphs import Net, feed_for
@@ -34,6 +36,49 @@ def test_results_do_not_depend_on_the_thread_count(count):
     for seed in range(100):
         feed = feed_for(alone.plan.graph, seed)
         assert_equal(shared.run(feed), alone.run(feed))
+
+
+def heavy_program(count):
+    net = Net()
+    x = net.input(1536, 128)
+    for _ in range(4):
+        x = net(ops.Tanh(), net.dense(x, 128))
+    return build_program(net.done(x), {"backends": ["cpu"], "threads": count})
+
+
+@pytest.mark.parametrize("count", [2, 3])
+def test_long_calls_have_several_parts_for_each_thread(count):
+    alone, shared = heavy_program(1), heavy_program(count)
+    assert all(call.parts >= 2 * count for step in shared.plan.arena.calls for call in step)
+    feed = feed_for(alone.plan.graph)
+    expected = alone.run(feed)
+    for _ in range(20):
+        assert_equal(shared.run(feed), expected)
+
+
+@pytest.mark.skipif(not routines.core_functions() or len(os.sched_getaffinity(0)) < 2, reason="no cores to lend")
+def test_beside_a_busy_process_threads_keep_their_results_and_the_cores_they_may_use():
+    alone, shared, allowed = heavy_program(1), heavy_program(2), os.sched_getaffinity(0)
+    feed, two = feed_for(alone.plan.graph), set(sorted(allowed)[:2])
+    expected = alone.run(feed)
+    shared.run(feed)
+    helper = next(thread.native_id for thread in threading.enumerate() if thread.name == "neurun-helper-1")
+    with subprocess.Popen([sys.executable, "-S", "-c", "while True: pass"]) as busy:
+        try:
+            for task, given in ((busy.pid, {max(two)}), (0, two), (helper, two)):
+                os.sched_setaffinity(task, given)
+            for _ in range(150):
+                assert_equal(shared.run(feed), expected)
+                assert os.sched_getaffinity(0) == two
+            deadline = time.monotonic() + 60
+            while 1 not in threads.POOL._asleep:
+                assert time.monotonic() < deadline
+                time.sleep(0.01)
+            assert os.sched_getaffinity(helper) == two
+        finally:
+            busy.kill()
+            for task in (0, helper):
+                os.sched_setaffinity(task, allowed)
 
 
 def test_idle_helpers_sleep_and_wake_again():
@@ -143,7 +188,39 @@ def test_container_limits_are_read(tmp_path, groups, files, quotas):
 
 
 @pytest.mark.parametrize(("allowed", "quotas", "count"), [(3, [], 3), (64, [], 8), (6, [2.5], 2), (6, [0.5], 1)])
-def test_the_default_respects_affinity_and_limits(monkeypatch, allowed, quotas, count):
-    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(allowed), raising=False)
+def test_the_default_respects_the_cores_and_limits(monkeypatch, allowed, quotas, count):
+    monkeypatch.setattr(cores, "performance_cores", lambda: allowed)
     monkeypatch.setattr(cores, "cpu_quotas", lambda: quotas)
     assert cores.default_threads() == count
+
+
+def topology(siblings=(), capacities=()):
+    files = {f"system/cpu/cpu{cpu}/topology/thread_siblings_list": text for cpu, text in enumerate(siblings)}
+    return files | {f"system/cpu/cpu{cpu}/cpu_capacity": str(number) for cpu, number in enumerate(capacities)}
+
+
+HYBRID = topology(["0-1", "0-1", "2-3", "2-3", *"456789"]) | {"cpu_core/cpus": "0-3"}
+
+
+@pytest.mark.parametrize(
+    ("files", "allowed", "count"),
+    [
+        ({}, range(3), 3),
+        ({}, range(200), 8),
+        (topology(["0,2", "1,3"] * 2), range(4), 2),
+        (topology(["0,2", "1,3"] * 2), (0, 1), 2),
+        (HYBRID, range(10), 2),
+        (HYBRID, (4, 5, 6), 3),
+        (topology("01234567", [380] * 4 + [870] * 3 + [1024]), range(8), 4),
+    ],
+)
+def test_physical_performance_cores_are_counted(tmp_path, files, allowed, count):
+    for name, text in files.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text + "\n")
+    assert cores.linux_cores(set(allowed), str(tmp_path)) == count
+
+
+def test_the_classes_of_cores_are_read_from_the_records_of_windows():
+    records = [struct.pack("<IIBB", 0, size, 1, kind).ljust(size, b"\0") for size, kind in ((48, 1), (64, 1), (48, 0))]
+    assert cores.efficiency_classes(b"".join(records)) == [1, 1, 0]

@@ -36,13 +36,15 @@ def convolution_kernels(
     geometry: Geometry, tiling: PlanarTiling, x: Pointer, filters: Filters, target: Destination, context: Context
 ) -> list[Kernel]:
     geometry = geometry.flattened()
-    parts = context.parts(convolution_seconds(geometry, tiling))
+    seconds = convolution_seconds(geometry, tiling)
+    parts = context.parts(seconds)
     usual, workers = geometry.usual, typical(parts)
     if usual.batch * usual.groups < workers and usual.plane >= workers * LEAST_PIXELS_FOR_A_WORKER:
         tiling = fit_tiling(geometry, tiling.density, lambda _: ceil_div(usual.plane, workers))
     plan = pointwise_kernel if geometry.is_pointwise else unfolding_kernel
     packer = Packer(context)
     kernel = plan(geometry, tiling, x, filters, target, parts, packer)
+    kernel.parts = context.finer(parts, seconds, kernel.blocks.count)
     return [*packer.kernels, kernel]
 
 

@@ -31,14 +31,14 @@ class PlanarSeparable(Kernel):
     depth: int
     pitch: int
 
-    def run(self, worker: int, workers: int) -> None:
+    def run(self, worker: int, workers: int, thread: int) -> None:
         blocks = self.blocks
-        panel = blocks.panels + worker * blocks.panel_size
+        panel = blocks.panels + thread * blocks.panel_size
         first, stop = share(blocks.count, worker, workers)
         for number in range(first, stop):
             image, _, first_stripe, stop_stripe, row, rows, _, width = locate(blocks, number)
             call(self.window, panel - row * width, self.pitch, image, 0, self.depth, row, row + rows)
-            call(self.product, panel, worker, image, first_stripe, stop_stripe, row * width, rows * width)
+            call(self.product, panel, thread, image, first_stripe, stop_stripe, row * width, rows * width)
 
 
 def _window(nodes: Sequence[Node], parts: int, packer: Packer) -> tuple[Window, Operand]:
@@ -58,7 +58,8 @@ def _separable(first: Sequence[Node], second: Sequence[Node], context: Context) 
     packer, sliding = Packer(context), geometry_of(first[0])
     geometry, tiling = tiling_of(second[0], context.options)
     filters, target = operands_of(second, geometry, context)
-    parts = context.parts(window_seconds(sliding) + tiling.seconds(geometry))
+    seconds = window_seconds(sliding) + tiling.seconds(geometry)
+    parts = context.parts(seconds)
     window, _ = _window(first, parts, packer)
     width, depth = geometry.columns.size, geometry.depth
 
@@ -81,6 +82,7 @@ def _separable(first: Sequence[Node], second: Sequence[Node], context: Context) 
         return product_step([*first, *second], kernels, tiling, "window, then {}")
     product = product_of(geometry, tiling, filters, pitch, target, packer)
     window = replace(window, kept=Fixed(window.reader.lanes), claims=False)
+    parts = context.finer(parts, seconds, blocks.count)
     kernels = [
         *packer.kernels,
         PlanarSeparable(window=window, product=product, blocks=blocks, depth=depth, pitch=pitch, parts=parts),

@@ -18,18 +18,18 @@ class PlanarPointwise(Kernel):
     depth: int  # of a group
     pitch: int  # of the panel; 0 where the input serves as it lies
 
-    def run(self, worker: int, workers: int) -> None:
+    def run(self, worker: int, workers: int, thread: int) -> None:
         blocks = self.blocks
         first, stop = share(blocks.count, worker, workers)
         for number in range(first, stop):
             image, group, first_stripe, stop_stripe, _, _, pixel, count = locate(blocks, number)
             panel = source = self.x + ((image * blocks.groups + group) * self.depth * blocks.width + pixel)
             if self.pitch:
-                panel = blocks.panels + worker * blocks.panel_size
+                panel = blocks.panels + thread * blocks.panel_size
                 for channel in range(self.depth):
                     for place in range(0, count, LANES):
                         store(panel + channel * self.pitch + place, load(source + channel * blocks.width + place))
-            call(self.product, panel, worker, image, first_stripe, stop_stripe, pixel, count)
+            call(self.product, panel, thread, image, first_stripe, stop_stripe, pixel, count)
 
 
 def pointwise_kernel(
@@ -40,7 +40,7 @@ def pointwise_kernel(
     target: Destination,
     parts: int,
     packer: Packer,
-) -> Kernel:
+) -> PlanarPointwise:
     depth = geometry.terms
     span = choose_span(geometry, tiling, max(budgets.PLANAR_CHUNK // (4 * depth), 2 * tiling.pixels), parts)
     # Planes that fall into the same cache sets, or off the vectors' grid, are worth a copy that several stripes use.

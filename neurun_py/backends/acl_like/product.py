@@ -48,7 +48,7 @@ class StripeProduct(Subkernel):
     # the panel would not stay in the first cache, all stripes take some of their steps before any takes the next.
     passes: int
     starts: Pointer  # the first step of each [pass, stripe], and one more
-    partials: Pointer | None  # the tiles between two passes: [workers, stripes, rows, vectors, lanes]
+    partials: Pointer | None  # the tiles between two passes: [threads, stripes, rows, vectors, lanes]
     stripes: int
     members: Pointer  # [stripes, rows]; the last stripe of a group may name a channel twice
     weights: Pointer  # [steps, rows]
@@ -65,7 +65,7 @@ class StripeProduct(Subkernel):
     sum_dropped: Subkernel | None = None
 
     def run(
-        self, panel: Pointer, worker: int, image: int, first_stripe: int, stop_stripe: int, pixel: int, count: int
+        self, panel: Pointer, thread: int, image: int, first_stripe: int, stop_stripe: int, pixel: int, count: int
     ) -> None:
         """Write `count` pixels from `pixel` on in the channels of some stripes: a tile's worth, unless `may_be_short`.
 
@@ -88,7 +88,7 @@ class StripeProduct(Subkernel):
                             _fetch_ends(
                                 self, image, stripe, min(stripe + STRIPES_AHEAD, stop_stripe - 1), pixel + place
                             )
-                        tile = _resume(self, worker, stripe) if turn else _start(self, stripe)
+                        tile = _resume(self, thread, stripe) if turn else _start(self, stripe)
                         if not is_finite:
                             tile = _with_dropped(self, tile, panel + place, stripe)
                         for step in range(first, end):
@@ -96,7 +96,7 @@ class StripeProduct(Subkernel):
                         if turn == self.passes - 1:
                             _finish(self, tile, image, stripe, pixel + place)
                         else:
-                            _suspend(self, tile, worker, stripe)
+                            _suspend(self, tile, thread, stripe)
                         position += pixels
                         if position >= stop:
                             break
@@ -156,24 +156,24 @@ def _with_dropped(product: StripeProduct, tile: Tile, panel: Pointer, stripe: An
     ]
 
 
-def _partials(product: StripeProduct, worker: Any, stripe: Any) -> list[Pointer]:
+def _partials(product: StripeProduct, thread: Any, stripe: Any) -> list[Pointer]:
     size = product.rows * product.vectors * product.lanes
-    tile = product.partials + (worker * product.stripes + stripe) * size
+    tile = product.partials + (thread * product.stripes + stripe) * size
     return [tile + offset for offset in range(0, size, product.lanes)]
 
 
 @unrolled
-def _suspend(product: StripeProduct, tile: Tile, worker: Any, stripe: Any) -> None:
+def _suspend(product: StripeProduct, tile: Tile, thread: Any, stripe: Any) -> None:
     if product.partials is not None:
-        for place, total in zip(_partials(product, worker, stripe), itertools.chain(*tile), strict=True):
+        for place, total in zip(_partials(product, thread, stripe), itertools.chain(*tile), strict=True):
             store(place, total)
 
 
 @unrolled
-def _resume(product: StripeProduct, worker: Any, stripe: Any) -> Tile:
+def _resume(product: StripeProduct, thread: Any, stripe: Any) -> Tile:
     if product.partials is None:
         return _start(product, stripe)
-    totals = [load(place, product.lanes) for place in _partials(product, worker, stripe)]
+    totals = [load(place, product.lanes) for place in _partials(product, thread, stripe)]
     return [totals[first : first + product.vectors] for first in range(0, len(totals), product.vectors)]
 
 

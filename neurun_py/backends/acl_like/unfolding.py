@@ -59,9 +59,9 @@ class Unfolding(Kernel):
     tops: Pointer
     extra_lines: Pointer
 
-    def run(self, worker: int, workers: int) -> None:
+    def run(self, worker: int, workers: int, thread: int) -> None:
         blocks, size = self.blocks, self.reader.height * self.reader.width
-        panel = blocks.panels + worker * blocks.panel_size
+        panel = blocks.panels + thread * blocks.panel_size
         first, stop = share(blocks.count, worker, workers)
         for number in range(first, stop):
             image, group, first_stripe, stop_stripe, row, rows, column, columns = locate(blocks, number)
@@ -69,7 +69,7 @@ class Unfolding(Kernel):
             for channel in range(self.depth):
                 _unfold(self, planes + channel * size, panel + channel * self.pitch, row, rows, column, columns)
             pixel = row * blocks.width + column
-            call(self.product, panel, worker, image, first_stripe, stop_stripe, pixel, rows * columns)
+            call(self.product, panel, thread, image, first_stripe, stop_stripe, pixel, rows * columns)
 
 
 @unrolled
@@ -154,7 +154,7 @@ def unfolding_kernel(
     target: Destination,
     parts: int,
     packer: Packer,
-) -> Kernel:
+) -> Unfolding:
     columns, depth = geometry.columns, geometry.depth // geometry.groups
     band, span = _block_shape(geometry, tiling, parts)
     tops, extras, tap_lines = _row_strips(geometry.rows, band)

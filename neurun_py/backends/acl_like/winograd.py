@@ -45,7 +45,7 @@ TRANSFORM_SLOTS = 130  # for one vector of tiles in one channel
 @parameters
 class PlanarWinograd(Kernel):
     to_positions: PlanarInputTransform
-    product: StripeProduct  # a position is a group to it, and a worker's results an image
+    product: StripeProduct  # a position is a group to it, and a thread's results an image
     to_pixels: PlanarOutputTransform
     plain: PlainTiles
     blocks: Blocks
@@ -57,16 +57,16 @@ class PlanarWinograd(Kernel):
     channels: int
     stripe_channels: int
 
-    def run(self, worker: int, workers: int) -> None:
+    def run(self, worker: int, workers: int, thread: int) -> None:
         blocks = self.blocks
-        inputs, outputs = blocks.panels + worker * blocks.panel_size, self.outputs + worker * self.outputs_size
+        inputs, outputs = blocks.panels + thread * blocks.panel_size, self.outputs + thread * self.outputs_size
         first, stop = share(blocks.count, worker, workers)
         for number in range(first, stop):
             image, _, first_stripe, stop_stripe, row, rows, column, columns = locate(blocks, number)
             call(
                 self.to_positions,
                 inputs,
-                self.energies + worker * self.energies_size,
+                self.energies + thread * self.energies_size,
                 image,
                 row,
                 rows,
@@ -75,12 +75,12 @@ class PlanarWinograd(Kernel):
             )
             for position in range(POSITIONS):
                 panel, base = inputs + position * self.input_pitch, position * blocks.stripes
-                call(self.product, panel, worker, worker, base + first_stripe, base + stop_stripe, 0, rows * columns)
+                call(self.product, panel, thread, thread, base + first_stripe, base + stop_stripe, 0, rows * columns)
             low, high = first_stripe * self.stripe_channels, min(stop_stripe * self.stripe_channels, self.channels)
             call(self.to_pixels, outputs, image, low, high, row, rows, column, columns)
             for line in range(image * blocks.height + row, image * blocks.height + row + rows):
                 tile = line * blocks.width + column
-                call(self.plain, worker, tile, tile + columns, low, high)
+                call(self.plain, thread, tile, tile + columns, low, high)
 
 
 class PlanarScheme(NamedTuple):
@@ -187,6 +187,7 @@ def winograd_kernel(
     position, channel = np.divmod(product.members, grid.channels)
     product.members, product.channels = aligned(position * slots + channel), POSITIONS * slots
     plain = _plain_tiles(geometry, grid, product, x, target, parts)
+    blocks = blocks_of(grid, tiling, (band, span), POSITIONS * inputs.position_pitch, parts)
     energies_size = worker_pitch(band * round_up(span, reader.lanes) * BLOCKS, parts)
     return PlanarWinograd(
         to_positions=PlanarInputTransform(
@@ -216,11 +217,11 @@ def winograd_kernel(
             height=geometry.rows.size,
             width=geometry.columns.size,
         ),
-        blocks=blocks_of(grid, tiling, (band, span), POSITIONS * inputs.position_pitch, parts),
+        blocks=blocks,
         input_pitch=inputs.position_pitch,
         outputs=between.y,
         outputs_size=size,
         channels=grid.channels,
         stripe_channels=tiling.rows,
-        parts=parts,
+        parts=context.finer(parts, scheme.seconds, blocks.count),
     )

@@ -97,17 +97,17 @@ class Convolve(Kernel):
     left: int  # in floats
     band_pixels: int
     bands: Pointer
-    band_size: int  # for each worker; 0 where no padding is needed
+    band_size: int  # for each thread; 0 where no padding is needed
     band_pitch: int
 
-    def run(self, worker: int, workers: int) -> None:
+    def run(self, worker: int, workers: int, thread: int) -> None:
         first, last, first_panel, last_panel = divide(self.division, worker, workers)
         while first < last:
             image = first // self.plane
             stop = min(min(last, first + self.band_pixels), (image + 1) * self.plane)
             source = self.x + image * self.height * self.row_size
             if self.band_size:
-                band = self.bands + worker * self.band_size
+                band = self.bands + thread * self.band_size
                 first_row = first % self.plane // self.width * self.stride
                 last_row = (stop - 1) % self.plane // self.width * self.stride + self.reach
                 for row in range(first_row, last_row):
@@ -204,7 +204,7 @@ def sweep_kernel(
         top=sweep.top,
         left=sweep.left * depth,
         band_pixels=band_pixels,
-        bands=scratch(parts * band_size, FLOAT32),
+        bands=scratch(smaller(parts, packer.context.options.threads) * band_size, FLOAT32),
         band_size=band_size,
         band_pitch=pitch,
     )

@@ -53,6 +53,7 @@ from neurun_py.simd import (
 from neurun_py.simd.kernel import whole_lines
 
 LEAST_BAND_PIXELS = 48
+_ROWS_FOR_A_SHARED_ROW = 16
 HALVING = ops.MaxPool2D(window=(2, 2), stride=(2, 2))
 
 
@@ -91,7 +92,7 @@ class Separable(Kernel):
     project_panels: int
     x: Pointer
     y: Pointer
-    buffers: Pointer  # for each worker, the ring and then the band
+    buffers: Pointer  # for each thread, the ring and then the band
     ring_size: int
     band_size: int
     ring_rows: int
@@ -107,8 +108,8 @@ class Separable(Kernel):
     reach: int
     top: int
 
-    def run(self, worker: int, workers: int) -> None:
-        ring = self.buffers + worker * (self.ring_size + self.band_size)
+    def run(self, worker: int, workers: int, thread: int) -> None:
+        ring = self.buffers + thread * (self.ring_size + self.band_size)
         band = ring + self.ring_size
         units = ceil_div(self.output_height, self.unit)
         position, end = share(self.images * units, worker, workers)
@@ -273,8 +274,10 @@ def _build(nodes: Sequence[Node], context: Context) -> CompiledStep:
     ring_rows = smaller(height, (band_rows - 1) * stride + reach) if before else height
     ring_size = whole_lines(ring_rows * width * channels) if before else 0
     band_size = whole_lines(band_rows * output_width * channels) if after else 0
+    # Two parts both expand the rows between them.
+    least_rows = larger(band_rows if after else 1, _ROWS_FOR_A_SHARED_ROW * (reach - stride) if before else 1)
     kernel = Separable(
-        parts=parts,
+        parts=context.finer(parts, seconds, images * output_height // least_rows),
         depthwise=depthwise,
         expand=expand or depthwise,
         project=project or pool or depthwise,

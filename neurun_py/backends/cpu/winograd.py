@@ -59,7 +59,7 @@ class Winograd(Kernel):
     channels: int
     x: Pointer
     y: Pointer
-    inputs: Pointer  # [workers, positions, chunk, channels], with padded pitches
+    inputs: Pointer  # [threads, positions, chunk, channels], with padded pitches
     outputs: Pointer
     input_tile_pitch: int
     output_tile_pitch: int
@@ -72,7 +72,7 @@ class Winograd(Kernel):
     rows: int
     tiling: TileGrid | None  # of an input that is worth prefetching
 
-    def run(self, worker: int, workers: int) -> None:
+    def run(self, worker: int, workers: int, thread: int) -> None:
         first, last = share(self.positions if self.phase == PRODUCTS else self.tiles, worker, workers)
         if self.phase == INPUTS:
             call(self.to_positions, self.x, self.inputs + first * self.input_tile_pitch, first, last)
@@ -80,10 +80,10 @@ class Winograd(Kernel):
             _multiply(self, self.inputs, self.outputs, self.tiles, first, last, self.tiles)
         elif self.phase == OUTPUTS:
             call(self.to_pixels, self.outputs + first * self.output_tile_pitch, self.y, first, last)
-            call(self.plain, worker, first, last, 0, self.channels)
+            call(self.plain, thread, first, last, 0, self.channels)
         else:
-            inputs = self.inputs + worker * self.positions * self.input_pitch
-            outputs = self.outputs + worker * self.positions * self.output_pitch
+            inputs = self.inputs + thread * self.positions * self.input_pitch
+            outputs = self.outputs + thread * self.positions * self.output_pitch
             while first < last:
                 even = ceil_div(last - first, ceil_div(last - first, self.chunk))
                 stop = min(last, first + min(self.chunk, round_up(even, self.rows)))
@@ -93,7 +93,7 @@ class Winograd(Kernel):
                 call(self.to_positions, self.x, inputs, first, stop)
                 _multiply(self, inputs, outputs, stop - first, worker * 0, self.positions, stop)
                 call(self.to_pixels, outputs, self.y, first, stop)
-                call(self.plain, worker, first, stop, 0, self.channels)
+                call(self.plain, thread, first, stop, 0, self.channels)
                 first = stop
 
 
@@ -166,6 +166,8 @@ class Chunks:
         fitting = budgets.WINOGRAD_CHUNK // (4 * scheme.positions * (scheme.inputs + gemm.channels))
         fewest = LEAST_CHUNK_TILES * (3 if scheme.weight_bytes > budgets.COLD_WEIGHTS else 1)
         self._tiles = tiles if self._by_phase else smaller(tiles, max(fitting, fewest) // rows * rows)
+        pieces = scheme.positions if self._by_phase else tiles // self._tiles
+        self._finer_parts = context.finer(self._parts, scheme.seconds, pieces)
         # From tile to tile, and from position to position.
         self.input_pitches = self._pitches(scheme.inputs, self._tiles + scheme.offsets[-1])
         self.output_pitches = self._pitches(gemm.channels, self._tiles)
@@ -226,8 +228,10 @@ class Chunks:
             rows=gemm.tile.rows,
             tiling=grid,
         )
-        phases = (INPUTS, PRODUCTS, OUTPUTS) if self._by_phase else (ALL_PHASES,)
-        return CompiledStep([replace(kernel, phase=phase) for phase in phases], method=f"Winograd {scheme.name}")
+        kernels = [replace(kernel, phase=PRODUCTS if self._by_phase else ALL_PHASES, parts=self._finer_parts)]
+        if self._by_phase:
+            kernels = [replace(kernel, phase=INPUTS), *kernels, replace(kernel, phase=OUTPUTS)]
+        return CompiledStep(kernels, method=f"Winograd {scheme.name}")
 
 
 def packed_weights(scheme: Scheme, transform: np.ndarray, weights: np.ndarray) -> np.ndarray:

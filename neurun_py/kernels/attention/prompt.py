@@ -78,7 +78,7 @@ class Rows:
 
 @unrolled
 def space_size(keys: Rows, values: Rows) -> int:
-    """For a worker: a block's queries, its results and its scores of one chunk, each with a column for a query.
+    """For a thread: a block's queries, its results and its scores of one chunk, each with a column for a query.
 
     Then comes a chunk of keys or values as floats, where those are bytes.
     """
@@ -239,14 +239,14 @@ class AttendBlocks(Kernel):
     bias_varies: bool = static()  # from query to query
     space: Pointer
 
-    def run(self, worker: int, workers: int) -> None:
+    def run(self, worker: int, workers: int, thread: int) -> None:
         heads, queries, keys, values = self.heads, self.queries, self.keys, self.values
-        panel, blocks = self.space + worker * space_size(keys, values), ceil_div(heads.count, TILE_COLUMNS)
+        panel, blocks = self.space + thread * space_size(keys, values), ceil_div(heads.count, TILE_COLUMNS)
         results = panel + round_up(keys.depth, SQUARE) * TILE_COLUMNS
         scores, limits = results + values.depth * TILE_COLUMNS, _room_for_limits()
         room = scores + _CHUNK * TILE_COLUMNS
-        # Under a causal mask later blocks take longer, so the workers take turns.
-        for number in range(worker, heads.batch * heads.heads * blocks, workers):
+        begin, end = share(heads.batch * heads.heads * blocks, worker, workers)
+        for number in range(begin, end):
             row, query = number // blocks, number % blocks * TILE_COLUMNS
             item, head, count = row // heads.heads, row % heads.heads, min(heads.count - query, TILE_COLUMNS)
             group, bias = head // (heads.heads // heads.groups), bias_row(heads, item, head, query)

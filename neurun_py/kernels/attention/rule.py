@@ -154,7 +154,8 @@ def _cache_rows(cache: Operand, nodes: Sequence[Node], context: Context) -> prom
 
 def _for_prompt(nodes: Sequence[Node], heads: Heads, fill: Fill | None, context: Context) -> list[Kernel]:
     node = nodes[0]
-    parts = context.parts(_seconds(node), heads.batch * heads.heads * ceil_div(heads.count, TILE_COLUMNS))
+    blocks = heads.batch * heads.heads * ceil_div(heads.count, TILE_COLUMNS)
+    parts = context.parts(_seconds(node), blocks)
     keys, values = (_cache_rows(x, nodes, context) for x in _keys_and_values(node))
     attend = prompt.AttendBlocks(
         heads=heads,
@@ -164,7 +165,7 @@ def _for_prompt(nodes: Sequence[Node], heads: Heads, fill: Fill | None, context:
         y=_strided_rows(written_through(node.outputs[0], nodes), context),
         bias_varies=node.inputs[3].shape[2] != 1,
         space=scratch(parts * prompt.space_size(keys, values), FLOAT32),
-        parts=parts,
+        parts=context.finer(parts, _seconds(node), blocks),
     )
     if not fill:
         return [attend]

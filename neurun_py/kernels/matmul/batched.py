@@ -41,13 +41,13 @@ class MatMul(Kernel):
     y_stride: int
     batches: Nest
     band: int
-    panels: Pointer  # one for each worker
+    panels: Pointer  # one for each thread
     tile_rows: int = static()
 
-    def run(self, worker: int, workers: int) -> None:
+    def run(self, worker: int, workers: int, thread: int) -> None:
         lhs, rhs = self.lhs, self.rhs
         bands, panels = ceil_div(lhs.rows, self.band), ceil_div(rhs.columns, TILE_COLUMNS)
-        panel = self.panels + worker * rhs.rows * TILE_COLUMNS
+        panel = self.panels + thread * rhs.rows * TILE_COLUMNS
         first, last = share(self.batches.count * bands * panels, worker, workers)
         for number in range(first, last):
             lhs_offset, rhs_offset, y_offset = offsets_at(self.batches, number // (bands * panels))
@@ -98,7 +98,8 @@ def build_product(nodes: Sequence[Node], context: Context) -> CompiledStep:
     batches = batches_of(y.shape, [lhs, rhs, y])
     (rows, depth), panels = lhs.shape[-2:], ceil_div(y.shape[-1], TILE_COLUMNS)
     band = clamped(budgets.MATMUL_BAND // (4 * typical(depth) * TILE_ROWS), LEAST_TILES_IN_A_BAND) * TILE_ROWS
-    parts = context.parts(product_seconds(node), batches.count * ceil_div(rows, band) * panels)
+    seconds, pieces = product_seconds(node), batches.count * ceil_div(rows, band) * panels
+    parts = context.parts(seconds, pieces)
     kernel = MatMul(
         lhs=matrix_of(lhs, context.weights.address(lhs.operand)),
         rhs=matrix_of(rhs, context.weights.address(rhs.operand), for_vectors=True),
@@ -108,6 +109,6 @@ def build_product(nodes: Sequence[Node], context: Context) -> CompiledStep:
         band=band,
         panels=scratch(parts * depth * TILE_COLUMNS, FLOAT32),
         tile_rows=1 if rows == 1 else TILE_ROWS,
-        parts=parts,
+        parts=context.finer(parts, seconds, pieces),
     )
     return CompiledStep([kernel])

@@ -8,7 +8,7 @@ from typing import Literal
 import numpy as np
 
 from neurun_py.ir import Node, Operand
-from neurun_py.ir.symbolic import formula, is_open, least, reaches, typical
+from neurun_py.ir.symbolic import formula, is_open, least, reaches, smaller, typical
 from neurun_py.ir.symbolic.terms import select
 from neurun_py.kernels import budgets
 from neurun_py.kernels.epilogue import Epilogue, with_sizes
@@ -28,6 +28,7 @@ TILE_OVERHEAD = 3
 LEAST_FIXED_PIXELS = 1024
 MOST_FIXED_DEPTH = 80
 LEAST_UNROLLED_MACS = 200_000
+LEAST_PIXELS_OF_A_PART = 96  # that hide the fetching of large weights
 
 
 def _streams(shape: TileShape, channels: int) -> int:
@@ -66,6 +67,11 @@ def _sharing(pixels: int, unit: int, outputs: int, panels: int, span: int, threa
     units, weights_are_larger = ceil_div(pixels, unit), outputs > 2 * pixels
     by_panels = slowest_share(panels) * select(weights_are_larger, 0.9, 1.2) < slowest_share(units)
     return by_panels, select(by_panels, ceil_div(panels, span), units)
+
+
+@formula
+def _efficient_parts(by_panels: bool, pieces: int, pixels: int, blocks: int) -> int:
+    return smaller(pieces, select(by_panels, blocks, select(blocks > 1, pixels // LEAST_PIXELS_OF_A_PART, pieces)))
 
 
 @dataclass(frozen=True)
@@ -115,7 +121,10 @@ class Gemm:
         sizes = self.pixels, unit, self.groups * self.channels, self.panels, self.tile.panels
         by_panels, pieces = _sharing(*sizes, context.options.threads)
         division = Division(pixels=self.pixels, unit=unit, panels=self.panels, by_panels=by_panels)
-        return context.parts(self.seconds, pieces), division
+        # A part passes over all of the operand that is not divided, as each block of weights does over the pixels.
+        blocks = 4 * self.groups * self.channels * self.depth // budgets.WEIGHT_BLOCK
+        most = _efficient_parts(by_panels, pieces, self.pixels, blocks)
+        return context.finer(context.parts(self.seconds, pieces), self.seconds, most), division
 
     def rows(self, fewest_pixels: int) -> RowWalk:
         is_full = reaches(fewest_pixels if self.is_worth_fixing else least(fewest_pixels), self.tile.rows)

@@ -257,5 +257,6 @@ def winograd_kernels(product: QuantizedProduct, context: Context) -> list[Kernel
         totals_start=totals_start,
         totals_pitch=totals_pitch,
     )
-    cut = Cut(parts, splits_panels, tiling.panel_count, band, width, 4 * (totals_start + 16 * totals_pitch))
+    room_size = 4 * (totals_start + 16 * totals_pitch)
+    cut = Cut(parts, winograd_seconds(product), splits_panels, tiling.panel_count, band, width, room_size)
     return banded_kernels(product, rows, tiles, cut, context)

@@ -4,7 +4,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from neurun_py.ir.symbolic import is_open
+from neurun_py.ir.symbolic import formula, is_open
+from neurun_py.ir.symbolic.terms import select
 from neurun_py.kernels.matmul.quantized.product import QuantizedProduct
 from neurun_py.kernels.quantized.bytewise import Bytewise
 from neurun_py.kernels.rule import Context
@@ -13,7 +14,7 @@ from neurun_py.simd import Kernel, Pointer, Subkernel, call, parameters, scratch
 
 @parameters
 class BandedProduct(Kernel):
-    stage: Subkernel  # takes a worker's room, an image, and a band's first row and count of rows
+    stage: Subkernel  # takes a thread's room, an image, and a band's first row and count of rows
     tiles: Subkernel  # takes the room, the band's output, its image and pixels, and the first and last panel
     panels: int
     epilogue: Subkernel  # called only where `has_epilogue`
@@ -26,16 +27,16 @@ class BandedProduct(Kernel):
     width: int
     band: int  # the rows of a band
     room: Pointer
-    room_size: int  # for each worker
+    room_size: int  # for each thread
     splits_panels: int  # whether workers share out the panels, or else the rows
 
-    def run(self, worker: int, workers: int) -> None:
+    def run(self, worker: int, workers: int, thread: int) -> None:
         row, stop, first_panel, last_panel = 0, self.batch * self.height, 0, self.panels
         if self.splits_panels:
             first_panel, last_panel = share(self.panels, worker, workers)
         else:
             row, stop = share(stop, worker, workers)
-        room = self.room + worker * self.room_size
+        room = self.room + thread * self.room_size
         while row < stop:
             image, first = row // self.height, row % self.height
             count = min(min(self.band, stop - row), self.height - first)
@@ -49,11 +50,18 @@ class BandedProduct(Kernel):
 
 class Cut(NamedTuple):
     parts: int
+    seconds: float  # on one thread
     splits_panels: int  # 1 or 0
     panels: int
     band: int  # rows
     width: int  # the pixels of a row, as the tiles count them
-    room_size: int  # bytes for each worker
+    room_size: int  # bytes for each thread
+
+
+@formula
+def _efficient_parts(splits_panels: int, panels: int, rows: int, band: int) -> int:
+    """Each part stages its rows for itself, and may end in a short band."""
+    return select(splits_panels, panels // 4, rows // (3 * band))
 
 
 def banded_kernels(
@@ -61,6 +69,7 @@ def banded_kernels(
 ) -> list[Kernel]:
     y, epilogue = product.result_bytes(context), product.epilogue
     row_step = product.steps[0] if product.steps else product.size[1]
+    pieces = _efficient_parts(cut.splits_panels, cut.panels, product.batch * product.size[0], cut.band)
     kernel = BandedProduct(
         stage=stage,
         tiles=tiles,
@@ -77,7 +86,7 @@ def banded_kernels(
         room=scratch(cut.parts * cut.room_size, np.uint8),
         room_size=cut.room_size,
         splits_panels=cut.splits_panels,
-        parts=cut.parts,
+        parts=context.finer(cut.parts, cut.seconds, pieces),
     )
     if epilogue and (is_open(cut.splits_panels) or cut.splits_panels):
         return [kernel, Bytewise(function=epilogue, x=y, y=y, size=product.y.type.size * cut.splits_panels)]

@@ -229,7 +229,8 @@ def sliding_kernels(product: QuantizedProduct, context: Context) -> list[Kernel]
     lanes, y = vectors * LANES, product.result_bytes(context)
     channels = np.minimum(np.arange(0, product.channels, lanes), product.channels - lanes)[:, None] + np.arange(lanes)
     key = product.key("sliding", window, product.staged_zero(QUADS))
-    parts = context.parts(sliding_seconds(product), product.batch * ceil_div(product.size[0], 2))
+    seconds, pairs = sliding_seconds(product), product.batch * ceil_div(product.size[0], 2)
+    parts = context.parts(seconds, pairs)
     kernel = SlideWindows(
         window=window,
         vectors=vectors,
@@ -249,7 +250,7 @@ def sliding_kernels(product: QuantizedProduct, context: Context) -> list[Kernel]
         top=product.before[0],
         left=product.before[1],
         dilation=product.dilation[0],
-        parts=parts,
+        parts=context.finer(parts, seconds, pairs),
     )
     if not product.epilogue:
         return [kernel]

@@ -178,7 +178,7 @@ def tiled_kernels(
             start=tiles.sums_start,
         )
         room_size += (4 * (pixels.size + tiling.shape.rows) // 64 + 1) * 64
-    cut = Cut(parts, splits_panels, tiling.panel_count, band, width, room_size)
+    cut = Cut(parts, tiling.seconds, splits_panels, tiling.panel_count, band, width, room_size)
     return [*fill_offsets, *fill_origins, *banded_kernels(product, stage, tiles, cut, context)]
 
 
