@@ -18,6 +18,7 @@ def describe_step(step: PlannedStep) -> dict[str, Any]:
         "op": op.name,
         "node": sources[0].index if sources else None,
         "name": sources[0].name if sources else "",
+        **({"module": sources[0].module} if sources and sources[0].module else {}),
         "backend": placement.backend,
         "layout": placement.layout.value,
         "fused": [source.index for source in sources[1:]],

@@ -37,7 +37,7 @@ def boxes(program: Program) -> list[Box]:
     result = list(made_by.values())
     for number, step in enumerate(program.plan.steps):
         own = facts.sources(step)[:1] if step.backend else []
-        name = f"{own[0].index} {printable(own[0].name)}".strip() if own else ""
+        name = f"{own[0].index} {printable(own[0].module or own[0].name)}".strip() if own else ""
         arrivals = [(made_by[operand], operand) for operand in step.group.inputs]
         result.append(Box(f"step{number}", facts.step_title(step), name, colours[step.backend], step, None, arrivals))
         made_by |= dict.fromkeys(step.group.outputs, result[-1])

@@ -83,7 +83,8 @@ def explain(node: Node) -> list[tuple[str, str]]:
     """Where a node comes from, what its attributes are, and why it runs where it does."""
     if isinstance(node.op, ops.Permute):
         return [("Moves", printable(f"{wording.size(node.output.type.nbytes)} from {facts.place(node)}"))]
-    details = [("Node", _sources(node.sources) or "inserted"), ("Attrs", _attributes(node.op))]
+    modules = ", ".join(dict.fromkeys(source.module for source in node.sources if source.module))
+    details = [("Node", _sources(node.sources) or "inserted"), ("Module", modules), ("Attrs", _attributes(node.op))]
     if node.placement:
         details.append(("Reason", node.placement.reason))
         details += [("Refused", f"{backend}: {why}") for backend, why in node.placement.refusals]

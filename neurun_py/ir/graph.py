@@ -25,6 +25,7 @@ class Source:
 
     index: int
     name: str
+    module: str = ""  # the path of the PyTorch module that it was exported from, as `encoder.layer.3.output`
 
 
 @dataclass(frozen=True, slots=True)
@@ -111,7 +112,8 @@ def describe_node(operation: str, sources: Sequence[Source]) -> str:
     if not sources:
         return f"an inserted {operation}"
     name = f' "{printable(sources[0].name)}"' if sources[0].name else ""
-    return f"node {sources[0].index} ({printable(operation)}{name})"
+    module = f" in {printable(sources[0].module)}" if sources[0].module else ""
+    return f"node {sources[0].index} ({printable(operation)}{name}{module})"
 
 
 class Graph:

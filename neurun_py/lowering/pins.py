@@ -7,6 +7,8 @@ from neurun_py.config import Config
 from neurun_py.errors import ConfigError, printable
 from neurun_py.ir import Graph, Pin, Source, ops
 
+_DEEPEST_MODULE = 32
+
 
 def type_pin(config: Config, op: ops.Op) -> Pin | None:
     backend = config.ops.get(op.name)
@@ -49,9 +51,12 @@ def match_node_pins(sources: Collection[Source], config: Config, model: str) -> 
     ranges = {key: span for key in config.nodes if key not in names and (span := _range(key))}
     pins = {}
     for source in sources:
-        keys = [key for key in (by_index.get(source.index), source.name) if key is not None and key in config.nodes]
+        modules = _modules_around(source)
+        # Digits alone are an index, though the children of a `Sequential` have such names.
+        named = (by_index.get(source.index), source.name, *(path for path in modules if not _is_index(path)))
+        keys = [key for key in named if key is not None and key in config.nodes]
         keys += [key for key, span in ranges.items() if source.index in span]
-        keys += [glob for glob in globs if fnmatchcase(source.name, glob)]
+        keys += [glob for glob in globs if any(fnmatchcase(name, glob) for name in (source.name, *modules))]
         for key in keys:
             unmatched.pop(key, None)
         if keys:
@@ -62,6 +67,13 @@ def match_node_pins(sources: Collection[Source], config: Config, model: str) -> 
             f"{config.origin}: nodes: no node of {model} matches {listed}; `neurun dump --explain` lists them"
         )
     return pins
+
+
+def _modules_around(source: Source) -> list[str]:
+    """From the innermost outwards."""
+    parts = source.module.split(".", _DEEPEST_MODULE)
+    paths = (".".join(parts[:count]) for count in range(len(parts), 0, -1))
+    return [path for path in paths if path]
 
 
 def _range(key: int | str) -> range | None:

@@ -1,6 +1,7 @@
 """From protobuf messages to a `FileGraph`. It runs once for a model, so it does all that needs no shapes."""
 
 import itertools
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NoReturn
@@ -131,6 +132,13 @@ def _names(names: Sequence[str]) -> tuple[str, ...]:
     return tuple(map(text, names))
 
 
+def _module(proto: pb.NodeProto) -> str:
+    """PyTorch's exporter lists the modules around a node, and then its name: `['', 'layer', 'layer.3', 'relu']`."""
+    listed = next((entry.value for entry in proto.metadata_props if entry.key == "pkg.torch.onnx.name_scopes"), "")
+    scopes = re.findall("'[^']*'|\"[^\"]*\"", text(listed))
+    return scopes[-2][1:-1] if len(scopes) > 1 else ""
+
+
 class _Parser:
     def __init__(self, data_files: DataFiles, functions: Sequence[pb.FunctionProto], main_nodes: int) -> None:
         self._data_files = data_files
@@ -176,7 +184,7 @@ class _Parser:
         folded: list[Source] = []
         for position, proto in enumerate(protos):
             index = next(self._inner_indices) if context.depth and not context.caller else position
-            sources = context.caller or (Source(index, text(proto.name)),)
+            sources = context.caller or (Source(index, text(proto.name), _module(proto)),)
             try:
                 node = self._node(proto, sources, context)
                 if node.kind == "Constant" and not node.lacking and (tensor := _literal(node)):
