@@ -61,7 +61,9 @@ from neurun_py.simd import (
 )
 from neurun_py.simd.widening import widened
 
-_CHUNK = 96  # keys, in whole tiles
+CHUNK = 96  # keys, in whole tiles
+# An encoder's scores stay in the second-level cache, which is as quick and spares the rounding of a rescale.
+LONGEST_CHUNK = 16 * CHUNK
 _FILLED_AT_ONCE = 64  # positions
 
 
@@ -77,13 +79,13 @@ class Rows:
 
 
 @unrolled
-def space_size(keys: Rows, values: Rows) -> int:
+def space_size(keys: Rows, values: Rows, chunk: int) -> int:
     """For a thread: a block's queries, its results and its scores of one chunk, each with a column for a query.
 
     Then comes a chunk of keys or values as floats, where those are bytes.
     """
-    floats = _CHUNK * round_up(max(keys.depth, values.depth), LANES) if keys.data.dtype.kind != "f" else 0
-    return (round_up(keys.depth, SQUARE) + values.depth + _CHUNK) * TILE_COLUMNS + floats
+    floats = chunk * round_up(max(keys.depth, values.depth), LANES) if keys.data.dtype.kind != "f" else 0
+    return (round_up(keys.depth, SQUARE) + values.depth + chunk) * TILE_COLUMNS + floats
 
 
 @parameters
@@ -237,14 +239,15 @@ class AttendBlocks(Kernel):
     values: Rows
     y: Rows
     bias_varies: bool = static()  # from query to query
+    chunk: int  # of the keys
     space: Pointer
 
     def run(self, worker: int, workers: int, thread: int) -> None:
         heads, queries, keys, values = self.heads, self.queries, self.keys, self.values
-        panel, blocks = self.space + thread * space_size(keys, values), ceil_div(heads.count, TILE_COLUMNS)
+        panel, blocks = self.space + thread * space_size(keys, values, self.chunk), ceil_div(heads.count, TILE_COLUMNS)
         results = panel + round_up(keys.depth, SQUARE) * TILE_COLUMNS
         scores, limits = results + values.depth * TILE_COLUMNS, _room_for_limits()
-        room = scores + _CHUNK * TILE_COLUMNS
+        room = scores + self.chunk * TILE_COLUMNS
         begin, end = share(heads.batch * heads.heads * blocks, worker, workers)
         for number in range(begin, end):
             row, query = number // blocks, number % blocks * TILE_COLUMNS
@@ -263,8 +266,8 @@ class AttendBlocks(Kernel):
                 store(results + index * TILE_COLUMNS, zeros(TILE_COLUMNS))
 
             peak, total = before_any_key(heads, head, TILE_COLUMNS)
-            for key in range(first, stop, _CHUNK):
-                size = min(stop - key, _CHUNK)
+            for key in range(first, stop, self.chunk):
+                size = min(stop - key, self.chunk)
                 _score(heads, keys, _as_floats(keys, _row(keys, item, group, key), size, room), size, panel, scores)
                 for index in range(0, size, SQUARE):
                     if key + index < low or key + min(index + SQUARE, size) > high:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from neurun_py.contract import CompiledStep, Options, buffer
 from neurun_py.ir import Node, Operand, ops
-from neurun_py.ir.symbolic import is_open, typical
+from neurun_py.ir.symbolic import is_open, smaller, typical
 from neurun_py.ir.tensor import FLOAT32, INT64
 from neurun_py.kernels.attention import linear, prompt, rotary, scatter, token
 from neurun_py.kernels.attention.heads import VIEW_WORDS, Cache, Fill, Heads, Source, Survey, Update
@@ -19,7 +19,7 @@ from neurun_py.kernels.matmul.strided import (
 from neurun_py.kernels.nest import dense_strides
 from neurun_py.kernels.rule import CYCLE, MACS_PER_SECOND, Context, IsFree, Rule, memory_seconds
 from neurun_py.semantics.attention import MISPLACED
-from neurun_py.simd import LANES, Fixed, Kernel, Pointer, ceil_div, scratch
+from neurun_py.simd import LANES, Fixed, Kernel, Pointer, ceil_div, round_up, scratch
 from neurun_py.simd.kernel import Capacity
 
 # A row of queries, keys or values is unrolled.
@@ -157,6 +157,7 @@ def _for_prompt(nodes: Sequence[Node], heads: Heads, fill: Fill | None, context:
     blocks = heads.batch * heads.heads * ceil_div(heads.count, TILE_COLUMNS)
     parts = context.parts(_seconds(node), blocks)
     keys, values = (_cache_rows(x, nodes, context) for x in _keys_and_values(node))
+    chunk = prompt.CHUNK if fill else smaller(round_up(heads.length, prompt.CHUNK), prompt.LONGEST_CHUNK)
     attend = prompt.AttendBlocks(
         heads=heads,
         queries=_strided_rows(read_through(node.inputs[0], nodes), context),
@@ -164,7 +165,8 @@ def _for_prompt(nodes: Sequence[Node], heads: Heads, fill: Fill | None, context:
         values=values,
         y=_strided_rows(written_through(node.outputs[0], nodes), context),
         bias_varies=node.inputs[3].shape[2] != 1,
-        space=scratch(parts * prompt.space_size(keys, values), FLOAT32),
+        chunk=chunk,
+        space=scratch(parts * prompt.space_size(keys, values, chunk), FLOAT32),
         parts=context.finer(parts, _seconds(node), blocks),
     )
     if not fill:
