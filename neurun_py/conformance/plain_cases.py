@@ -64,6 +64,7 @@ def _matrices() -> Iterator[Case]:
     weights, bias = constant(11, 37), constant(11)
     yield single(ops.FullyConnected(), Values((1, 37)), weights, bias)
     yield single(ops.FullyConnected(clamp=(0, 6)), Values((3, 5, 37)), weights, bias, note="batch and activation")
+    yield single(ops.FullyConnected(), Values((3, 601)), constant(11, 601), bias, note="few deep rows")
     yield single(ops.BatchMatMul(), Values((2, 5, 7)), Values((2, 7, 9)))
     both = ops.BatchMatMul(transpose_lhs=True, transpose_rhs=True)
     yield single(both, Values((2, 3, 7, 5)), Values((3, 9, 7)), note="transposed and broadcast")
@@ -114,6 +115,14 @@ def _along_axes() -> Iterator[Case]:
     for kind in (ops.Softmax, ops.LogSoftmax, ops.L2Normalization, ops.CumSum):
         yield single(kind(axis=3), IMAGE)
     yield single(ops.Softmax(axis=1, beta=0.5), replace(IMAGE, low=-300, high=300), note="inner axis, large values")
+    # A device cuts a long line into pieces.
+    line, counts = Values((1, 9001), low=0), Values((2, 1001, 3), INT32, -9, 9)
+    yield single(ops.ReduceSum(axes=(0, 1)), Values((3, 11001), low=0), note="a long line")
+    yield single(ops.Mean(axes=(0,)), Values((9001, 3), low=0), note="long columns")
+    yield single(ops.ArgMin(axes=(1,)), line, note="a long line")
+    yield single(ops.ArgMax(axes=(1,), last=True), counts, note="long lines with ties")
+    yield single(ops.ReduceSum(axes=(1,)), counts, note="long lines of integers")
+    yield single(ops.CumSum(axis=1, exclusive=True, reverse=True), counts, note="long lines of integers")
     yield single(ops.TopK(axis=3, k=4), IMAGE)
     yield single(ops.LRN(axis=3, before=2, after=2, bias=1.0, alpha=0.1, beta=0.75), IMAGE)
     for kind in declared(ops.Normalization):

@@ -36,6 +36,7 @@ def _cases(dtype: np.dtype) -> Iterator[Case]:
     yield product(ops.DepthwiseConv2D, x, (1, 3, 3, 12), 3, padding=SAME)
     yield product(ops.TransposeConv2D, x, (10, 3, 3, 12), 0, stride=(2, 2))
     yield product(ops.FullyConnected, replace(x, shape=(3, 37)), (11, 37), 0)
+    yield product(ops.FullyConnected, replace(x, shape=(1, 601)), (11, 601), 0, "one deep row, rounding once")
     matrices = replace(x, shape=(2, 5, 7)), replace(x, shape=(2, 7, 9))
     yield case(ops.BatchMatMul(rescale=Rescale.from_scales([0.003])), *matrices, quantization=result)
 
@@ -51,6 +52,10 @@ def _cases(dtype: np.dtype) -> Iterator[Case]:
     yield case(mean, x, quantization=result)
     yield case(ops.ArgMax(axes=(3,)), x)
     yield case(ops.Softmax(axis=3), x, quantization=Quantization((1 / 256,), (low,)))
+    line = replace(x, shape=(2, 301))
+    mean = ops.Mean(axes=(1,), rescale=Rescale.from_scales([0.5 / 301 / result.scale]))
+    yield case(mean, line, note="long lines", quantization=result)
+    yield case(ops.Softmax(axis=1), line, note="long lines", quantization=Quantization((1 / 256,), (low,)))
 
     yield case(ops.MaxPool2D(window=(3, 3), stride=(2, 2), padding=SAME), x)
     yield case(ops.AveragePool2D(window=(3, 3), stride=(2, 2), padding=SAME), x)

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from neurun_py import conformance
 from neurun_py.backends import Group, WeightStore
-from neurun_py.backends.opencl import driver, programs, tiles
+from neurun_py.backends.opencl import programs, steps, tiles
 from neurun_py.backends.registry import BackendSet
 from neurun_py.config import Config
 from support.opencl import GPU_TILES, fence_buffers
@@ -26,7 +26,7 @@ TILES = {
 def main(tile_name, which):
     logging.disable(logging.WARNING)
     config = replace(Config(), options={"opencl": {"device": "Oclgrind", **TILES[tile_name]}})
-    cases, asked, build = conformance.cases(), set(), driver.Device.kernel
+    cases, asked, launch = conformance.cases(), set(), steps.Builder.launch
     if which == "barrier":
         programs.LINES.text = programs.LINES.text.replace("barrier(CLK_LOCAL_MEM_FENCE);", "")
         cases = [case for case in cases if case.title == "Softmax"]
@@ -34,11 +34,12 @@ def main(tile_name, which):
         tiles.Tiles.slack = 1
         cases = cases[:1]
 
-    def noting(device, source, name, defines):
-        asked.add((name, "QUANTIZED" in source.defines, defines.get("WINDOWED")))
-        return build(device, source, name, defines)
+    def noting(builder, source, name, fields, *others, **defines):
+        forms = *map(defines.get, ("WINDOWED", "SHARES_DEPTH", "PACKED")), fields.get("pieces", 1) > 1
+        asked.add((name, "QUANTIZED" in source.defines, *forms))
+        launch(builder, source, name, fields, *others, **defines)
 
-    driver.Device.kernel = noting
+    steps.Builder.launch = noting
     fence_buffers(setattr)
     backend = BackendSet(config=config)["opencl"]
     for case in cases:
@@ -51,7 +52,7 @@ def main(tile_name, which):
             verdict = conformance.judge(case, backend, 1e-4, config=config)
             assert verdict.status == "passed", (case.title, verdict)
     sources = "".join(path.read_text() for path in Path(programs.__file__).parent.glob("*.cl"))
-    unreached = set(re.findall(r"^KERNEL (\w+)", sources, re.MULTILINE)) - {name for name, _, _ in asked}
+    unreached = set(re.findall(r"^KERNEL (\w+)", sources, re.MULTILINE)) - {name for name, *_ in asked}
     assert not unreached, unreached
 
 

@@ -27,9 +27,10 @@ class _Memory(Pool):
     def __init__(self, device: driver.Device, limit: int, sizes: tiles.Tiles) -> None:
         super().__init__(device, limit, sizes.slack)
         self.tiles = sizes
+        self.most_bytes = min(MOST_BYTES, device.largest_buffer - sizes.slack)
 
     def transposer(self, tensor: TensorType, permutation: Permutation) -> Step | None:
-        if not 0 < tensor.nbytes <= MOST_BYTES:
+        if not 0 < tensor.nbytes <= self.most_bytes:
             return None
         x, y = Operand(0, "", tensor), Operand(1, "", tensor.transposed(permutation))
         b = Builder(self, self.tiles, WeightStore(), [x])
@@ -81,7 +82,12 @@ class OpenclBackend(Backend):
             self.memory.close()
 
     def refusal(self, node: Node) -> str | None:
-        return refusal(node)
+        if reason := refusal(node):
+            return reason
+        tensors = (x.type.nbytes for x in (*node.inputs, *node.outputs))
+        if (nbytes := max(products.packed_bytes(node, self.memory.tiles), *tensors)) > self.memory.most_bytes:
+            return f"it needs a buffer of {nbytes} bytes, and the device's largest has {self.memory.most_bytes}"
+        return None
 
     def cost(self, node: Node) -> float:
         op, x, size = node.op, node.inputs[0], node.outputs[0].type.size
@@ -100,7 +106,9 @@ class OpenclBackend(Backend):
             multiplies / MULTIPLIES_PER_SECOND[kind] + 4 * sum(x.type.size for x in touched) / BYTES_PER_SECOND[kind]
         )
         slowdown = QUANTIZED_SLOWDOWN[kind] if x.quantization else 1
-        return LAUNCH_SECONDS + slowdown * seconds / int(self._device.device.max_compute_units)
+        # A processor runs a group as a loop on one core, so there a part of a group is no slower than a whole one.
+        groups = max(lines.work_groups(node, self.memory.tiles), kind == "CPU")
+        return LAUNCH_SECONDS + slowdown * seconds / min(int(self._device.device.max_compute_units), groups)
 
     def absorbs(self, producer: Node, consumer: Node) -> bool:
         return bool(self._tail(producer, {consumer}))
@@ -119,7 +127,7 @@ class OpenclBackend(Backend):
         assert not isinstance(rule, str), rule
         b = Builder(self.memory, self.memory.tiles, weights, group.inputs)
         rule.build(b, head.op, head, tail)
-        # A driver may hold queued work back until a flush. The host is about to do other things, or to wait.
+        # The host is about to do other things, or to wait.
         leaves = any(isinstance(user.op, ops.Permute) for x in group.outputs for user in x.consumers)
         return b.step(group.outputs, flushes=leaves)
 

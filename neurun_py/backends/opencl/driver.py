@@ -52,6 +52,8 @@ class Device:
         is_gpu, is_cpu = device.type & cl.device_type.GPU, device.type & cl.device_type.CPU
         self.kind = "GPU" if is_gpu else "CPU" if is_cpu else "accelerator"
         self.divides_exactly = bool(device.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT)
+        self.largest_buffer: int = device.max_mem_alloc_size
+        self.most_argument_bytes: int = device.max_parameter_size
         self._programs: dict[tuple[Source, str], Any] = {}
         self._lock = threading.Lock()
 
@@ -67,6 +69,11 @@ class Device:
             return "it has no little-endian 64-bit integers"
         return None
 
+    @property
+    def takes_parameters_in_memory(self) -> bool:
+        """The full profile promises room for the arguments of every kernel. The embedded one promises 256 bytes."""
+        return self.most_argument_bytes < 1024
+
     @functools.cached_property
     def context(self) -> Any:
         return cl.Context([self.device])
@@ -79,9 +86,10 @@ class Device:
         options = " ".join([*flags, *(f"-D{key}={int(x)}" for key, x in sorted(defines.items()))])
         with self._lock:
             if (source, options) not in self._programs:
+                text = source.text_by_pointer if self.takes_parameters_in_memory else source.text
                 try:
                     with warnings.catch_warnings(action="ignore", category=cl.CompilerWarning):  # remarks on unrolling
-                        self._programs[source, options] = cl.Program(self.context, source.text).build(options)
+                        self._programs[source, options] = cl.Program(self.context, text).build(options)
                 except cl.Error as error:
                     log = " ".join(str(error).split())[:LONGEST_LOG]
                     raise DeviceError(f"{self.name} could not build {source.name}: {log}") from None

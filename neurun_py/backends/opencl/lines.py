@@ -10,12 +10,15 @@ from neurun_py.backends.opencl import quantization
 from neurun_py.backends.opencl.elementwise import affine, type_name, unknown_type
 from neurun_py.backends.opencl.movement import transposed
 from neurun_py.backends.opencl.programs import LINES, MIXED
-from neurun_py.backends.opencl.rules import builds, not_floats, wrong_type
+from neurun_py.backends.opencl.rules import builds, is_float, not_floats, wrong_type
 from neurun_py.backends.opencl.steps import Buffer, Builder
+from neurun_py.backends.opencl.tiles import Tiles
 from neurun_py.ir import Node, Operand, Shape, ops
+from neurun_py.ir.arithmetic import ceil_div
 from neurun_py.ir.graph import is_bytes
 from neurun_py.semantics.quantized.softmax import exponentials
 
+_LEAST_STEPS = 64  # of a work-item along a piece of a line, or a further launch would cost more than it gains
 _FOLDS = {ops.Mean: "TOTAL", ops.ReduceSum: "TOTAL", ops.ReduceMax: "LARGEST", ops.ReduceMin: "SMALLEST"}
 _INTEGER_FOLDS = {
     ops.ReduceSum: "ADD",
@@ -37,13 +40,23 @@ def _as_columns(b: Builder, x: Operand, axes: Sequence[int]) -> tuple[Buffer, in
     return transposed(b, b.read(x), x.shape, _moved_last(x.shape, axes), x.dtype), length, 1
 
 
+def _cut(length: int, lines: int, busy: int, least: int) -> dict[str, int]:
+    """Into enough pieces for `busy` workers, each of `least` or more. Their results make a line no longer than one."""
+    piece = ceil_div(length, max(min(ceil_div(busy, lines), length // least, math.isqrt(length)), 1))
+    return {"length": length, "piece": piece, "pieces": ceil_div(length, piece)}
+
+
 def _fold(b: Builder, fold: str, x: Buffer, shape: tuple[int, int, int], y: int, divisor: int = 1) -> int:
     """Along the middle axis."""
-    outer, length, inner = shape
-    fields = {"length": length, "inner": inner, "vectors": b.vectors(inner), "fold": fold, "divisor": divisor}
-    items = outer * b.vectors(inner) * b.tiles.work_group
-    b.launch(LINES, "reduce_columns" if inner > 1 else "reduce_lines", fields, [x, y], items, GROUP=b.tiles.work_group)
-    return y
+    (outer, length, inner), group = shape, b.tiles.work_group
+    vectors, least = b.vectors(inner), _LEAST_STEPS * group * (1 if inner > 1 else b.tiles.width)
+    fields = _cut(length, outer * vectors, b.tiles.busy_groups, least)
+    pieces = fields["pieces"]
+    target = y if pieces == 1 else b.scratch(4 * outer * pieces * inner)
+    fields |= {"inner": inner, "vectors": vectors, "divisor": divisor if pieces == 1 else 1}
+    kernel = "reduce_columns" if inner > 1 else "reduce_lines"
+    b.launch(LINES, kernel, {**fields, "fold": fold}, [x, target], outer * pieces * vectors * group, GROUP=group)
+    return y if pieces == 1 else _fold(b, fold, target, (outer, pieces, inner), y, divisor)
 
 
 @builds(*_FOLDS, unless=not_floats)
@@ -55,12 +68,8 @@ def reduce(b: Builder, op: ops.Reduction, node: Node, _: Sequence[Node]) -> None
 
 @builds(ops.DynamicQuantize)
 def dynamic_quantize(b: Builder, op: ops.Op, node: Node, _: Sequence[Node]) -> None:
-    """Each extreme is folded over the rows and then among them, so that many work-groups share the work."""
-    (x,), extremes = node.inputs, []
-    rows = math.prod(x.shape[:-1])
-    for fold in ("SMALLEST", "LARGEST"):
-        of_rows = _fold(b, fold, b.read(x), (rows, x.type.size // rows, 1), b.scratch(4 * rows))
-        extremes.append(_fold(b, fold, of_rows, (1, rows, 1), b.scratch(4)))
+    (x,) = node.inputs
+    extremes = [_fold(b, fold, b.read(x), (1, x.type.size, 1), b.scratch(4)) for fold in ("SMALLEST", "LARGEST")]
     b.launch(MIXED, "quantize_dynamically", {"items": x.type.size}, [b.read(x), *extremes, *map(b.write, node.outputs)])
 
 
@@ -117,18 +126,68 @@ def normalization(b: Builder, op: ops.Normalization | ops.GroupNorm, node: Node,
         affine(b, (standard, y.shape), scale, offset, y)
 
 
-def _on_columns(b: Builder, kernel: str, node: Node, axes: Sequence[int], *tables: Buffer, **fields: Any) -> None:
-    (x,), y = node.inputs, node.output
-    buffer, length, inner = _as_columns(b, x, axes)
-    fields |= {"items": x.type.size // length, "length": length, "inner": inner}
-    b.launch(MIXED, kernel, {**fields, "type_x": type_name(x), "type_y": type_name(y)}, [buffer, b.write(y), *tables])
+class _Columns:
+    """A node's input as lines, for the kernels that take a `Column`."""
+
+    def __init__(self, b: Builder, node: Node, axes: Sequence[int]) -> None:
+        (x,), self._b = node.inputs, b
+        self._x, length, inner = _as_columns(b, x, axes)
+        self._lines, self._y = x.type.size // length, node.output
+        self._fields: dict[str, Any] = {"inner": inner, "type_x": type_name(x), **_column_cut(node, length, b.tiles)}
+
+    @property
+    def pieces(self) -> int:
+        return int(self._fields["pieces"])
+
+    def partials(self, kernel: str, *buffers: Buffer | None, **fields: Any) -> int | None:
+        """An int64 for each piece. None where a line is one piece."""
+        if self.pieces == 1:
+            return None
+        results = self._b.scratch(8 * self._lines * self.pieces)
+        self._launch(kernel, [results, *buffers], fields | {"type_y": "INT64"})
+        return results
+
+    def fold_pieces(self, function: str) -> None:
+        """From here on, a line holds the folds of its pieces, and is whole."""
+        if (results := self.partials("fold_integers", function=function)) is not None:
+            self._x = results
+            self._fields |= {"type_x": "INT64", "length": self.pieces, "piece": self.pieces, "pieces": 1}
+
+    def finish(self, kernel: str, *buffers: Buffer | None, **fields: Any) -> None:
+        fields |= {"type_y": type_name(self._y), "partials": self.pieces if self.pieces > 1 else 0}
+        self._launch(kernel, [self._b.write(self._y), *buffers], fields)
+
+    def _launch(self, kernel: str, buffers: list[Buffer | None], fields: dict[str, Any]) -> None:
+        fields = self._fields | fields
+        self._b.launch(MIXED, kernel, {**fields, "items": self._lines * fields["pieces"]}, [self._x, *buffers])
+
+
+def _column_cut(node: Node, length: int, tiles: Tiles) -> dict[str, int]:
+    # A running sum of floats keeps its order: in another, its rounding would drift from the peers' along the line.
+    keeps_order = isinstance(node.op, ops.CumSum) and is_float(node.output)
+    busy = 1 if keeps_order else tiles.busy_groups * tiles.map_group
+    return _cut(length, node.inputs[0].type.size // length, busy, _LEAST_STEPS)
+
+
+def work_groups(node: Node, tiles: Tiles) -> float:
+    """How many can work on the node at once, where its lines limit that. A part of one has idle work-items."""
+    op, x = node.op, node.inputs[0]
+    if not isinstance(
+        op, ops.Reduction | ops.Softmax | ops.LogSoftmax | ops.L2Normalization | ops.CumSum | ops.Normalization
+    ):
+        return math.inf
+    length = math.prod(x.shape[axis] for axis in getattr(op, "axes", None) or [getattr(op, "axis", 0)])
+    lines = x.type.size // length
+    if is_float(x) and not isinstance(op, ops.ArgReduction | ops.CumSum):
+        return math.inf if isinstance(op, ops.Reduction) else lines
+    return lines * _column_cut(node, length, tiles)["pieces"] / tiles.map_group
 
 
 @builds(ops.ArgMax, ops.ArgMin, unless=unknown_type)
 def arg_extreme(b: Builder, op: ops.ArgReduction, node: Node, _: Sequence[Node]) -> None:
-    _on_columns(
-        b, "arg_extreme", node, op.axes, wanted="ABOVE" if isinstance(op, ops.ArgMax) else "BELOW", last=op.last
-    )
+    columns = _Columns(b, node, op.axes)
+    fields = {"wanted": "ABOVE" if isinstance(op, ops.ArgMax) else "BELOW", "last": op.last}
+    columns.finish("arg_extreme", columns.partials("arg_extreme", None, **fields), pieces=1, **fields)
 
 
 def _not_integers(node: Node) -> str | None:
@@ -143,12 +202,16 @@ def _not_integers(node: Node) -> str | None:
 
 @builds(*_INTEGER_FOLDS, unless=_not_integers)
 def fold_integers(b: Builder, op: ops.Reduction, node: Node, _: Sequence[Node]) -> None:
-    _on_columns(b, "fold_integers", node, op.axes, function=_INTEGER_FOLDS[type(op)])
+    columns, function = _Columns(b, node, op.axes), _INTEGER_FOLDS[type(op)]
+    columns.fold_pieces(function)
+    columns.finish("fold_integers", function=function)
 
 
 @builds(ops.CumSum, unless=lambda node: wrong_type(node) if node.output.quantization else unknown_type(node))
 def running_sum(b: Builder, op: ops.CumSum, node: Node, _: Sequence[Node]) -> None:
-    _on_columns(b, "running_sum", node, [op.axis], exclusive=op.exclusive, reverse=op.reverse)
+    columns = _Columns(b, node, [op.axis])
+    sums = columns.partials("fold_integers", function="ADD")
+    columns.finish("running_sum", sums, exclusive=op.exclusive, reverse=op.reverse)
 
 
 def _not_bytes(node: Node) -> str | None:
@@ -160,7 +223,10 @@ def _not_bytes(node: Node) -> str | None:
 def quantized_sum(b: Builder, op: ops.Summation, node: Node, _: Sequence[Node]) -> None:
     assert op.rescale
     fields = {"rescale": quantization.rescale_fields(op.rescale), "range": quantization.value_range(node.output)}
-    _on_columns(b, "quantized_sum", node, op.axes, zero=quantization.stored_zero(node.inputs[0]), **fields)
+    (x,), columns = node.inputs, _Columns(b, node, op.axes)
+    zeros = quantization.stored_zero(x) * (x.type.size // node.output.type.size)
+    columns.fold_pieces("ADD")
+    columns.finish("quantized_sum", zeros=zeros % (1 << 32), **fields)
 
 
 @builds(ops.Softmax, unless=_not_bytes)
@@ -168,4 +234,7 @@ def quantized_softmax(b: Builder, op: ops.Softmax, node: Node, _: Sequence[Node]
     """The output's type spans 0 to 1, whatever its scale says."""
     bounds, table = quantization.bounds(node.output), b.table(exponentials(node).astype(np.int32))
     fields = {"bits": 8 * node.output.dtype.itemsize, "range": {"zero": bounds["low"], **bounds}}
-    _on_columns(b, "quantized_softmax", node, [op.axis], table, **fields)
+    columns = _Columns(b, node, [op.axis])
+    peaks = columns.partials("fold_integers", function="MAXIMUM")
+    sums = columns.partials("quantized_softmax", table, peaks, None, partials=columns.pieces, gives_sums=True)
+    columns.finish("quantized_softmax", table, peaks, sums, **fields)

@@ -18,6 +18,8 @@ from neurun_py.ir import TensorType
 
 # A small tensor that lives long would otherwise hold a large block, and the next large tensor would need another.
 MOST_OVERSIZE = 3
+# A driver may hold queued work back until a flush, and a phone's does. So the device would idle while the host queues.
+LAUNCHES_PER_FLUSH = 8
 _SIZE = attrgetter("size")
 
 
@@ -58,6 +60,7 @@ class Pool(Memory):
         self.held_bytes = 0
         self._limit = min(limit or device.device.global_mem_size, device.device.global_mem_size)
         self._free: list[Block] = []  # by size
+        self._unflushed = 0  # launches
         self._kernels: dict[Hashable, Any] = {}
         self._writes: deque[Any] = deque()  # their events keep the host's arrays alive
 
@@ -67,6 +70,12 @@ class Pool(Memory):
         if key not in self._kernels:
             self._kernels[key] = self.device.kernel(source, name, defines)
         return self._kernels[key]
+
+    def note_launches(self, count: int, flushes: bool) -> None:
+        self._unflushed += count
+        if flushes or self._unflushed >= LAUNCHES_PER_FLUSH:
+            self.queue.flush()
+            self._unflushed = 0
 
     def take(self, size: int) -> Block:
         """The smallest free block that fits. Else the next smaller makes way for a new one, so that few pile up."""

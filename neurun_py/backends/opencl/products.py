@@ -13,6 +13,7 @@ from neurun_py.backends.opencl.movement import transposed
 from neurun_py.backends.opencl.programs import IMAGES, PRODUCT
 from neurun_py.backends.opencl.rules import builds, is_float, wrong_type
 from neurun_py.backends.opencl.steps import Buffer, Builder
+from neurun_py.backends.opencl.tiles import Tiles
 from neurun_py.ir import Node, Operand, ops
 from neurun_py.ir.arithmetic import ceil_div
 from neurun_py.ir.graph import is_bytes
@@ -21,6 +22,8 @@ from neurun_py.semantics.digits import needs_finite_weights
 BAND = 8  # as in product.cl
 # What a panel costs beside its own vectors, in vectors: it loads the inputs once more.
 PANEL_OVERHEAD = 0.6
+IDLE_FILL = 1 / 8  # where the tiles fill no more of the device, a group shares the depth of each
+LEAST_SHARE = 8  # steps along the depth, for each work-item of such a group
 
 
 def _objection(node: Node) -> str | None:
@@ -60,10 +63,22 @@ def _bias(b: Builder, node: Node) -> Buffer:
     return b.read(bias) if bias.dtype.itemsize == 4 else b.packed("int32", lambda x: x.astype(np.int32), bias)
 
 
-def _vectors(b: Builder, channels: int) -> int:
+def _vectors(tiles: Tiles, channels: int) -> int:
     """Of a panel: the count that wastes least."""
-    needed = b.vectors(channels)
-    return min(range(b.tiles.vectors, 0, -1), key=lambda count: ceil_div(needed, count) * (count + PANEL_OVERHEAD))
+    needed = ceil_div(channels, tiles.width)
+    return min(range(tiles.vectors, 0, -1), key=lambda count: ceil_div(needed, count) * (count + PANEL_OVERHEAD))
+
+
+def packed_bytes(node: Node, tiles: Tiles) -> int:
+    """Of a node's weights on the device: each group's channels fill whole panels, and a hybrid model's are floats."""
+    if not isinstance(node.op, ops.Convolution | ops.FullyConnected):
+        return 0
+    (x, weights, _), channels = node.inputs, node.output.shape[-1]
+    groups = getattr(node.op, "groups", 1)
+    if isinstance(node.op, ops.DepthwiseConv2D):
+        groups = 1 if channels == x.shape[-1] else x.shape[-1]
+    panel = _vectors(tiles, channels // groups) * tiles.width
+    return groups * ceil_div(channels // groups, panel) * panel * (weights.type.size // channels) * x.dtype.itemsize
 
 
 def _launch(
@@ -71,14 +86,17 @@ def _launch(
 ) -> None:
     """`buffers` are the input, the weights and the bias. Each row of `parts` is a `Part`."""
     x, (x_buffer, weights, bias) = node.inputs[0], buffers
-    vectors = _vectors(b, fields["channels"])
+    vectors = _vectors(b.tiles, fields["channels"])
     panels = ceil_div(b.vectors(fields["channels"]), vectors)
     rows = 1 if fields["rows"] == 1 else b.tiles.rows
+    is_windowed, group, row_tiles = "window" in fields, b.tiles.work_group, ceil_div(fields["rows"], rows)
+    is_idle = row_tiles * panels * len(parts) <= IDLE_FILL * b.tiles.busy_groups * group
+    shares_depth = group > 1 and is_idle and not is_windowed and fields["depth"] >= LEAST_SHARE * group
     band = BAND if rows > 1 else 1
+    items = row_tiles * panels * group if shares_depth else ceil_div(row_tiles, band) * band * panels
     end = epilogue(b, node, tail, bias)
     fields |= {"panels": panels, "epilogue": end.fields, "x": quantization.encoding(x)}
     fields["w"] = {"flip": quantization.flip_of(node.inputs[1])} if is_bytes(x) else {}
-    is_windowed = "window" in fields
     padding = None
     if is_windowed:
         longest = fields["depth"] * (fields["window"]["columns"] if fields.get("joins_columns") else 1)
@@ -88,12 +106,14 @@ def _launch(
         "product",
         fields,
         [x_buffer, weights, end.y, b.table(parts.astype(np.int32)), padding, *end.buffers],
-        items=ceil_div(fields["rows"], rows * band) * band * panels,
+        items=items,
         parts=len(parts),
-        GROUP=b.tiles.work_group,
+        GROUP=group,
         ROWS=rows,
         VECTORS=vectors,
         WINDOWED=is_windowed,
+        SHARES_DEPTH=shares_depth,
+        PACKED=not isinstance(node.op, ops.BatchMatMul),
     )
 
 
@@ -103,7 +123,7 @@ def _with_packed_weights(
     """The weights become [group, panel, tap and depth, channel of the panel]."""
     x, y, is_depthwise = node.inputs[0], node.output, isinstance(node.op, ops.DepthwiseConv2D)
     channels, depth = y.shape[-1] // groups, x.shape[-1] // groups
-    panel = _vectors(b, channels) * b.tiles.width
+    panel = _vectors(b.tiles, channels) * b.tiles.width
     panels, length = ceil_div(channels, panel), node.inputs[1].type.size // y.shape[-1]
 
     def arrange(weights: np.ndarray) -> np.ndarray:
@@ -177,7 +197,7 @@ def batch_matmul(b: Builder, op: ops.BatchMatMul, node: Node, tail: Sequence[Nod
         return np.broadcast_to(numbers, batch).ravel() * math.prod(x.shape[-2:])
 
     fields = {"rows": rows, "depth": depth, "channels": columns, "x_stride": depth, "y_stride": columns}
-    fields |= {"w_panel": _vectors(b, columns) * b.tiles.width, "w_step": columns}
+    fields |= {"w_panel": _vectors(b.tiles, columns) * b.tiles.width, "w_step": columns}
     parts = np.stack([starts(lhs), starts(rhs), starts(node.output), *np.zeros((3, math.prod(batch)), int)], 1)
     buffers = side(lhs, op.transpose_lhs), side(rhs, op.transpose_rhs), b.table(np.zeros(columns, np.int32))
     _launch(b, node, tail, fields, buffers, parts)

@@ -20,7 +20,7 @@ Buffer = Block | int
 
 class _Launch(NamedTuple):
     kernel: Any
-    parameters: bytes
+    parameters: bytes | None  # None where they are the first of the buffers
     buffers: Sequence[tuple[int, Buffer | None]]  # each with its index among the arguments
     work: tuple[int, int]
     group: tuple[int, int]
@@ -53,13 +53,13 @@ class Step:
                     else:
                         blocks.append(pool.take(size))
                 for kernel, parameters, buffers, work, group in self.launches:
-                    kernel.set_arg(0, parameters)
+                    if parameters:
+                        kernel.set_arg(0, parameters)
                     for index, buffer in buffers:
                         block = blocks[buffer] if isinstance(buffer, int) else buffer
                         kernel.set_arg(index, block and block.buffer)
                     cl.enqueue_nd_range_kernel(pool.queue, kernel, work, group)
-                if self.flushes:
-                    pool.queue.flush()
+                pool.note_launches(len(self.launches), self.flushes)
                 results = []
                 for result, tensor in self.results:
                     blocks[result].users += 1
@@ -114,7 +114,10 @@ class Builder:
         """A kernel over `items` work-items, by default the field of that name, for each of `parts`."""
         size = defines.setdefault("GROUP", self.tiles.map_group)
         kernel = self._pool.kernel(source, name, {"WIDTH": self.tiles.width, **defines})
-        arguments = source.parameters(name, fields), list(enumerate(buffers, 1))
+        parameters, numbered = source.parameters(name, fields), list(enumerate(buffers, 1))
+        arguments: tuple[bytes | None, Any] = parameters, numbered
+        if self._pool.device.takes_parameters_in_memory:
+            arguments = None, [(0, self.table(np.frombuffer(parameters, np.uint8))), *numbered]
         groups = ceil_div(fields["items"] if items is None else items, size)
         self._launches.append(_Launch(kernel, *arguments, (groups * size, parts), (size, 1)))
 

@@ -15,6 +15,7 @@ class Tiles:
     vectors: int  # the most vectors of channels of a work-item
     work_group: int  # work-items of a product, or those that share a line of a reduction
     map_group: int  # work-items of any other kernel
+    busy_groups: int = 0  # so many work-groups keep the whole device busy
 
     @property
     def slack(self) -> int:
@@ -22,6 +23,7 @@ class Tiles:
         return 4 * self.width * self.vectors
 
 
+GROUPS_PER_UNIT = 16
 _GROUPS = ("work_group", "map_group")
 _ALLOWED = {
     "width": (4, 8, 16),
@@ -49,6 +51,7 @@ def _defaults(device: Device) -> Tiles:
         width = max(size for size in _ALLOWED["width"] if size <= max(device.device.native_vector_width_float, 4))
         tiles = Tiles(width, rows=6, vectors=4 if width == 16 else 2, work_group=1, map_group=32)
     most = 1 << (_largest_group(device).bit_length() - 1)
+    tiles = replace(tiles, busy_groups=GROUPS_PER_UNIT * device.device.max_compute_units)
     return replace(tiles, work_group=min(tiles.work_group, most), map_group=min(tiles.map_group, most))
 
 

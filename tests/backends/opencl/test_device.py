@@ -13,8 +13,11 @@ import neurun_py
 from neurun_py import BackendError, ConfigError, InputError, timing
 from neurun_py.backends import opencl
 from neurun_py.backends.opencl import driver, programs, tiles
+from neurun_py.backends.registry import BackendSet
 from neurun_py.compiler import shaped_steps
+from neurun_py.ir import Graph, TensorType, ops
 from neurun_py.session import inside
+from support.backends import config_for
 from support.commands import DIGITS, neurun, python
 from support.compare import assert_close, assert_equal
 from support.onnx_builder import OnnxBuilder
@@ -112,6 +115,40 @@ def test_a_full_device_fails_one_run_and_loses_no_memory():
         with pytest.raises(BackendError, match=r"backend opencl .* is full: it has no room for"):
             session.run(np.ones(too_many, np.float32))
     assert_equal(session.run(np.ones(130_000, np.float32)), {"t0": np.full(130_000, -1, np.float32)})
+
+
+def test_a_node_beyond_the_largest_buffer_goes_to_the_next_backend(monkeypatch):
+    monkeypatch.setattr(driver.chosen(""), "largest_buffer", 10_000)
+    b = OnnxBuilder()
+    session = b.check(b.Neg(b.input((9,), "x", ["n"])), config={"backends": ["opencl", "reference"]})
+    for length, backend in ((2000, "opencl"), (3000, "reference"), (2001, "opencl")):
+        assert_equal(session.run(np.ones(length, np.float32)), {"t0": np.full(length, -1, np.float32)})
+        assert [step["backend"] for step in session.describe()["steps"] if step["op"] == "Neg"] == [backend]
+    b = OnnxBuilder()  # the weights take 4,000 bytes in the file, and a whole vector for each row on the device
+    (step,) = b.load(b.MatMul(b.input((1, 1000)), b.noise(1000, 1)), config=config_for("opencl")).describe()["steps"]
+    assert "and the device's largest has" in step["refusals"]["opencl"]
+
+
+def test_the_queue_is_flushed_every_few_launches(monkeypatch):
+    b, flushes = OnnxBuilder(), []
+    x = b.input((2, 5))
+    for _ in range(40):
+        x = b.Softmax(x)
+    session = b.check(x, config=ALONE)
+    monkeypatch.setattr(driver.cl.CommandQueue, "flush", lambda _: flushes.append(1))
+    session.run(b.feed)
+    assert len(flushes) == 5
+
+
+def test_a_node_with_one_line_is_not_priced_as_spread_over_the_device(monkeypatch):
+    backend = BackendSet()["opencl"]
+    monkeypatch.setattr(backend._device, "kind", "GPU")
+
+    def cost(*shape):
+        graph = Graph()
+        return backend.cost(graph.add(ops.CumSum(axis=1), [graph.add_input("x", TensorType(shape, np.dtype("f4")))]))
+
+    assert cost(1, 1 << 20) > 30 * cost(1 << 10, 1 << 10)
 
 
 def test_weights_that_do_not_fit_name_their_node():

@@ -6,12 +6,12 @@ import numpy as np
 import pytest
 
 import neurun_py
-from neurun_py.backends.opencl import driver
+from neurun_py.backends.opencl import driver, elementwise, programs, tiles
 from support import random_onnx, random_tflite
 from support.commands import ROOT, neurun, python
 from support.compare import assert_close
 from support.onnx_builder import OnnxBuilder, operations
-from support.opencl import ALONE, fence_buffers
+from support.opencl import ALONE, GPU_TILES, fence_buffers
 from support.shared import TEST_SCALE, seeds
 
 WHERE_IT_CAN = {"backends": ["opencl", "reference"]}
@@ -24,7 +24,7 @@ def _fenced(monkeypatch):
 
 def test_the_check_passes_and_takes_no_fewer_cases():
     _, passed, _, failed, *_ = neurun("check", "opencl").split()
-    assert int(failed) == 0 and int(passed) >= 181
+    assert int(failed) == 0 and int(passed) >= 194
 
 
 @pytest.mark.parametrize("dtype", ["float32", "int8", "uint8"])
@@ -102,6 +102,52 @@ def test_quantising_beside_ties_on_a_device_whose_division_is_not_exact(monkeypa
         x = np.concatenate([ties, np.nextafter(ties, np.inf), np.nextafter(ties, -np.inf), np.float32([0, 1e-40])])
         y = b.QuantizeLinear(b.input(x), scale, np.int8(0))
         b.check(y, *b.DynamicQuantizeLinear(b.input(x), outputs=3), config=ALONE, tolerance=0)
+
+
+def test_a_floor_after_a_quotient_or_a_root_on_such_a_device(monkeypatch):
+    """Its `/` and `sqrt` are made as bad as the specification lets them be."""
+    monkeypatch.setattr(driver.chosen(""), "divides_exactly", False)
+    coarse = programs.Source("floats", "elementwise")
+    coarse.text = coarse.text.replace("a / b", "a / b * 0.9999998f").replace("= sqrt(x)", "= sqrt(x) * 0.9999998f")
+    monkeypatch.setattr(elementwise, "ELEMENTWISE", coarse)
+    b = OnnxBuilder()
+    quotients, divisors = b.rng.integers(1, 2000, (2, 203)).astype(np.float32)
+    results = b.Div(b.input(quotients * divisors), b.input(divisors)), b.Sqrt(b.input(quotients**2))
+    b.check(*map(b.Floor, results), config=ALONE, tolerance=0)
+
+
+def test_long_lines_and_deep_rows_are_shared_out(monkeypatch):
+    launched, enqueue = [], driver.cl.enqueue_nd_range_kernel
+    monkeypatch.setattr(driver.cl, "enqueue_nd_range_kernel", lambda *x: launched.append(x[2][0]) or enqueue(*x))
+    monkeypatch.setattr(tiles, "GROUPS_PER_UNIT", 256)
+    values = np.random.default_rng(0).integers(-50, 50, 1 << 18)
+    with_nans = np.where(np.arange(len(values)) % 70_001 == 70_000, np.nan, values).astype(np.float32)
+    graphs = [
+        lambda b: b.ArgMax(b.input(values.astype(np.float32)), select_last_index=1),
+        lambda b: b.ReduceSum(b.input(values.astype(np.float32))),
+        lambda b: b.CumSum(b.input(values), 0),
+        lambda b: b.MatMul(b.input((1, 1024)), b.noise(1024, 100)),
+    ]
+    for make in graphs:
+        launched.clear()
+        b = OnnxBuilder()
+        b.check(make(b), config=ALONE | {"options": {"opencl": GPU_TILES}})
+        assert max(launched) >= 512
+    b = OnnxBuilder()
+    assert list(b.load(b.ArgMin(b.input(with_nans)), config=ALONE).run(b.feed).values()) == [70_000]
+
+
+def test_a_device_with_little_room_for_arguments(monkeypatch):
+    """The embedded profile promises 256 bytes."""
+    device, set_arg, sizes = driver.Device(driver.chosen("").device), driver.cl.Kernel.set_arg, [0]
+    device.most_argument_bytes = 256
+    monkeypatch.setattr(driver, "chosen", lambda _: device)
+    monkeypatch.setattr(
+        driver.cl.Kernel, "set_arg", lambda *x: sizes.append(len(x[2]) if type(x[2]) is bytes else 8) or set_arg(*x)
+    )
+    b = OnnxBuilder()
+    b.check(b.Less(b.Neg(b.input((3, 5))), b.input((5,))), config=ALONE)
+    assert max(sizes) == 8
 
 
 def under_oclgrind(*words):

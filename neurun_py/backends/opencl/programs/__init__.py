@@ -22,6 +22,12 @@ class Source:
         folder = Path(__file__).parent
         return "".join(f'#line 1 "{name}.cl"\n{(folder / f"{name}.cl").read_text()}' for name in self._files)
 
+    @property
+    def text_by_pointer(self) -> str:
+        """Each kernel's first argument is a buffer that holds its parameters."""
+        pointer = r"\1global const \2 *given,\3 const \2 p = *given;"
+        return re.sub(r"(KERNEL \w+\(\s*)const (\w+) p,([^{]*\{)", pointer, self.text)
+
     @functools.cached_property
     def _declarations(self) -> str:
         return re.sub(r"//.*", "", self.text)

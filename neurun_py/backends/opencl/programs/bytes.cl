@@ -13,6 +13,7 @@ typedef struct {
 } Epilogue;
 
 typedef uchar stored;
+typedef VECTOR(uchar) storedv;
 typedef uint number;  // totals wrap in 32 bits
 typedef uintv numberv;
 
@@ -20,9 +21,9 @@ typedef uintv numberv;
     global const uchar *table, global const Rescale *rescales, global const uint *weight_zeros
 #define EPILOGUE_ARGUMENTS bias, residual, table, rescales, weight_zeros
 #define DECODED(value, encoding) (uint)(((value) ^ (encoding).flip) - (encoding).zero)
-#define LOAD_FLIPPED(pointer, encoding) (VECTOR(convert_uint)(LOAD(pointer)) ^ (uint)(encoding).flip)
-#define LOAD_DECODED(pointer, encoding) (LOAD_FLIPPED(pointer, encoding) - (uint)(encoding).zero)
-#define LOAD_WEIGHTS(pointer, encoding, channel) (LOAD_FLIPPED(pointer, encoding) - LOAD(weight_zeros + (channel)))
+#define FLIPPED(values, encoding) (VECTOR(convert_uint)(values) ^ (uint)(encoding).flip)
+#define LOAD_DECODED(pointer, encoding) (FLIPPED(LOAD(pointer), encoding) - (uint)(encoding).zero)
+#define DECODED_WEIGHTS(values, encoding, channel) (FLIPPED(values, encoding) - LOAD(weight_zeros + (channel)))
 
 // Finishes the totals of `count` channels from `channel` on, whose place in the output is `at`.
 HELPER void finish(
@@ -35,7 +36,9 @@ HELPER void finish(
     uint totals[WIDTH];
     STORE(total, totals);
     ROLLED for (int lane = 0; lane < min(count, WIDTH); lane++) {
-        int value = in_range(rescaled((int)totals[lane], rescales[channel + lane]), e->range);
+        uint own;
+        PICK(own, totals, WIDTH, lane);
+        int value = in_range(rescaled((int)own, rescales[channel + lane]), e->range);
         if (e->has_residual) {
             value = combined(value, (residual[at + lane] ^ e->residual_flip) - e->residual_flip, &e->sum);
         }

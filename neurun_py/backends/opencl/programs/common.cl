@@ -81,3 +81,50 @@ HELPER floatv clipped(floatv x, float low, float high) {
     x = x < low ? (floatv)low : x;
     return x > high ? (floatv)high : x;
 }
+
+// Correctly rounded, as quantising or a Floor needs it. Where the device's division is not, the mantissas divide as integers.
+HELPER float quotient_of(float a, float b) {
+    if (DIVIDES_EXACTLY || !isnormal(a) || !isnormal(b)) return a / b;
+    const uint x = as_uint(a), y = as_uint(b), divisor = (y & 0x7fffff) | 0x800000;
+    const ulong dividend = (ulong)((x & 0x7fffff) | 0x800000) << 27;
+    const uint bits = (uint)(dividend / divisor) | (dividend % divisor != 0);
+    const float magnitude = ldexp(convert_float_rte(bits), (int)(x >> 23 & 255) - (int)(y >> 23 & 255) - 27);
+    return (x ^ y) >> 31 ? -magnitude : magnitude;
+}
+
+HELPER floatv quotients_of(floatv a, floatv b) {
+#if DIVIDES_EXACTLY
+    return a / b;
+#else
+    float dividends[WIDTH], divisors[WIDTH];
+    STORE(a, dividends);
+    STORE(b, divisors);
+    UNROLLED for (int lane = 0; lane < WIDTH; lane++) dividends[lane] = quotient_of(dividends[lane], divisors[lane]);
+    return LOAD(dividends);
+#endif
+}
+
+// Such a device's root may be 3 ulp off too. One step of Newton's method makes that of a square exact.
+HELPER floatv roots_of(floatv x) {
+    const floatv root = sqrt(x);
+    return DIVIDES_EXACTLY ? root : select(root, root + fma(-root, root, x) / (root + root), isnormal(x));
+}
+
+// `array[index]`. An index that is not constant would move a GPU's array from its registers to slow memory.
+#define PICK(value, array, count, index) \
+    if (count * sizeof(value) > 256) value = array[index]; \
+    else UNROLLED for (int each = 0; each < count; each++) if (!each || each == index) value = array[each]
+
+// Every work-item of a group calls it, and gets the fold of all their `x`. `shared` has room for one from each.
+#define FOLD_GROUP(x, shared, folded) \
+    if (GROUP > 1) { \
+        const int me = get_local_id(0); \
+        shared[me] = x; \
+        for (int apart = GROUP / 2; apart > 0; apart /= 2) { \
+            barrier(CLK_LOCAL_MEM_FENCE); \
+            if (me < apart) shared[me] = folded(shared[me], shared[me + apart]); \
+        } \
+        barrier(CLK_LOCAL_MEM_FENCE); \
+        x = shared[0]; \
+        barrier(CLK_LOCAL_MEM_FENCE); \
+    }

@@ -14,7 +14,7 @@ HELPER floatv applied(int function, floatv a, floatv b) {
     case ADD: return a + b;
     case SUB: return a - b;
     case MUL: return a * b;
-    case DIV: return a / b;
+    case DIV: return quotients_of(a, b);
     case MAXIMUM: return LARGER(a, b);
     case MINIMUM: return SMALLER(a, b);
     case SQUARED_DIFFERENCE: return (a - b) * (a - b);

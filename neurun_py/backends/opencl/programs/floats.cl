@@ -28,6 +28,7 @@ typedef struct {
 
 typedef float stored;
 typedef float number;
+typedef floatv storedv;
 typedef floatv numberv;
 
 // Not `restrict`: inlined, that leaves an intrinsic which Oclgrind cannot run.
@@ -35,7 +36,7 @@ typedef floatv numberv;
 #define EPILOGUE_ARGUMENTS bias, residual, slopes
 #define DECODED(value, encoding) (value)
 #define LOAD_DECODED(pointer, encoding) LOAD(pointer)
-#define LOAD_WEIGHTS(pointer, encoding, channel) LOAD(pointer)
+#define DECODED_WEIGHTS(values, encoding, channel) (values)
 
 HELPER floatv sigmoid(floatv x) { return 1.0f / (1.0f + exp(-x)); }
 
@@ -72,9 +73,9 @@ HELPER floatv activated(floatv x, const Activation *f, global const float *slope
     case CEIL: return ceil(x);
     case EXP: return exp(x);
     case LOG: return log(x);
-    case SQRT: return sqrt(x);
-    case RSQRT: return 1.0f / sqrt(x);
-    case RECIPROCAL: return 1.0f / x;
+    case SQRT: return roots_of(x);
+    case RSQRT: return quotients_of(1.0f, roots_of(x));
+    case RECIPROCAL: return quotients_of(1.0f, x);
     case SIN: return sin(x);
     case COS: return cos(x);
     case ERF: return erf(x);

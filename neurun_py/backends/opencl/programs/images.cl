@@ -26,7 +26,8 @@ KERNEL depthwise(
         if (in_y >= g.height) continue;
         global const stored *row = x + (image * g.height + in_y) * g.width * p.channels + channel;
         ROLLED for (int tap_x = 0; tap_x < g.columns; tap_x++) {
-            const numberv weights = LOAD_WEIGHTS(w + (tap_y * g.columns + tap_x) * p.channels + channel, p.w, channel);
+            const storedv own = LOAD(w + (tap_y * g.columns + tap_x) * p.channels + channel);
+            const numberv weights = DECODED_WEIGHTS(own, p.w, channel);
             const int in_x = left + tap_x * g.dilation_x;
             if (is_inside) {
                 global const stored *pixel = row + in_x * p.channels;
@@ -49,10 +50,11 @@ KERNEL depthwise(
         }
         return;
     }
-    numberv done[ROWS];
+    numberv done[ROWS], total;
     UNROLLED for (int r = 0; r < ROWS; r++) done[r] = totals[r];
     ROLLED for (int r = 0; r < min(ROWS, g.out_width - first); r++, at += p.channels) {
-        finish(done[r], y, at, channel, p.channels - channel, false, &p.epilogue, EPILOGUE_ARGUMENTS);
+        PICK(total, done, ROWS, r);
+        finish(total, y, at, channel, p.channels - channel, false, &p.epilogue, EPILOGUE_ARGUMENTS);
     }
 }
 
@@ -64,7 +66,7 @@ HELPER intv clamped(intv x, int low, int high) { return clamp(x, (intv)low, (int
 HELPER void store_bytes(intv value, global uchar *y, int count) {
     int values[WIDTH];
     STORE(value, values);
-    for (int lane = 0; lane < min(count, WIDTH); lane++) y[lane] = values[lane];
+    UNROLLED for (int lane = 0; lane < WIDTH; lane++) if (lane < count) y[lane] = values[lane];
 }
 #endif
 
@@ -116,8 +118,8 @@ KERNEL pool(const Pool p, global const stored *restrict x, global stored *restri
     }
     store_bytes(clamped(total, p.low, p.high), y, p.channels - channel);
 #else
-    if (p.function != LARGEST) total /= (float)count;
-    if (p.function == ROOT_MEAN_SQUARE) total = sqrt(total);
+    if (p.function != LARGEST) total = quotients_of(total, (float)count);
+    if (p.function == ROOT_MEAN_SQUARE) total = roots_of(total);
     store_lanes(clipped(total, p.low, p.high), y, p.channels - channel);
 #endif
 }

@@ -6,25 +6,17 @@ enum Scaling { SOFTMAX, LOG_SOFTMAX, CENTRED_NORM, RMS_NORM, L2_NORM };
 constant int LANES[16] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
 
 #define FOLDED(fold, a, b) ((fold) == TOTAL ? (a) + (b) : (fold) == LARGEST ? LARGER(a, b) : SMALLER(a, b))
-#define ALONG_LINE(at) for (int at = get_local_id(0) * WIDTH; at < p.length; at += GROUP * WIDTH)
+#define ALONG(at, length) for (int at = get_local_id(0) * WIDTH; at < length; at += GROUP * WIDTH)
+#define ALONG_LINE(at) ALONG(at, p.length)
 
 HELPER float neutral(int fold) { return fold == TOTAL ? 0.0f : fold == LARGEST ? -INFINITY : INFINITY; }
 
 HELPER floatv first_lanes(floatv x, int count, float otherwise) { return LOAD(LANES) < count ? x : (floatv)otherwise; }
 
-// Every work-item calls it, and gets the result.
+#define FOLDED_HERE(a, b) FOLDED(fold, a, b)
+
 HELPER floatv fold_group(int fold, floatv x, local floatv *shared) {
-#if GROUP > 1
-    const int me = get_local_id(0);
-    shared[me] = x;
-    for (int apart = GROUP / 2; apart > 0; apart /= 2) {
-        barrier(CLK_LOCAL_MEM_FENCE);
-        if (me < apart) shared[me] = FOLDED(fold, shared[me], shared[me + apart]);
-    }
-    barrier(CLK_LOCAL_MEM_FENCE);
-    x = shared[0];
-    barrier(CLK_LOCAL_MEM_FENCE);
-#endif
+    FOLD_GROUP(x, shared, FOLDED_HERE);
     return x;
 }
 
@@ -42,40 +34,43 @@ HELPER float fold_all(int fold, floatv x, local floatv *shared) {
     return FOLDED(fold, two.x, two.y);
 }
 
-// The input is [outer, length, inner].
+// The input is [outer, length, inner], and the output [outer, pieces, inner]. A line is cut into pieces of `piece`.
 typedef struct {
-    int length, inner, vectors, fold;
+    int length, inner, vectors, pieces, piece, fold;
     float divisor;
 } Reduce;
 
 KERNEL reduce_lines(const Reduce p, global const float *restrict x, global float *restrict y) {
     local floatv shared[GROUP];
-    x += get_group_id(0) * p.length;
+    const int outer = get_group_id(0) / p.pieces, first = get_group_id(0) % p.pieces * p.piece;
+    const int length = min(p.piece, p.length - first);
+    x += outer * p.length + first;
     floatv own = neutral(p.fold);
-    ALONG_LINE(at) {
-        const floatv value = first_lanes(LOAD(x + at), p.length - at, neutral(p.fold));
+    ALONG(at, length) {
+        const floatv value = first_lanes(LOAD(x + at), length - at, neutral(p.fold));
         own = FOLDED(p.fold, own, value);
     }
     const float result = fold_all(p.fold, own, shared);
-    if (!get_local_id(0)) y[get_group_id(0)] = result / p.divisor;
+    if (!get_local_id(0)) y[get_group_id(0)] = quotient_of(result, p.divisor);
 }
 
 KERNEL reduce_columns(const Reduce p, global const float *restrict x, global float *restrict y) {
     local floatv shared[GROUP];
-    const int outer = get_group_id(0) / p.vectors, column = get_group_id(0) % p.vectors * WIDTH;
-    x += outer * p.length * p.inner + column;
+    const int row = get_group_id(0) / p.vectors, column = get_group_id(0) % p.vectors * WIDTH;
+    const int first = row % p.pieces * p.piece, length = min(p.piece, p.length - first);
+    x += (row / p.pieces * p.length + first) * p.inner + column;
     floatv own = neutral(p.fold);
     // Stretches are folded on their own first, which keeps the rounding of a long sum small.
-    for (int start = get_local_id(0); start < p.length; start += 256 * GROUP) {
+    for (int start = get_local_id(0); start < length; start += 256 * GROUP) {
         floatv stretch = neutral(p.fold);
-        for (int at = start; at < min(p.length, start + 256 * GROUP); at += GROUP) {
+        for (int at = start; at < min(length, start + 256 * GROUP); at += GROUP) {
             const floatv value = LOAD(x + at * p.inner);
             stretch = FOLDED(p.fold, stretch, value);
         }
         own = FOLDED(p.fold, own, stretch);
     }
     own = fold_group(p.fold, own, shared);
-    if (!get_local_id(0)) store_lanes(own / p.divisor, y + outer * p.inner + column, p.inner - column);
+    if (!get_local_id(0)) store_lanes(quotients_of(own, p.divisor), y + row * p.inner + column, p.inner - column);
 }
 
 typedef struct {

@@ -25,16 +25,6 @@ HELPER void put(global uchar *y, int type, int at, long value) {
 
 HELPER float real(long bits) { return as_float((int)bits); }
 
-// Correctly rounded, as quantising needs it. Where the device's own division is not, the mantissas divide as integers.
-HELPER float quotient_of(float a, float b) {
-    if (DIVIDES_EXACTLY || !isnormal(a) || !isnormal(b)) return a / b;
-    const uint x = as_uint(a), y = as_uint(b), divisor = (y & 0x7fffff) | 0x800000;
-    const ulong dividend = (ulong)((x & 0x7fffff) | 0x800000) << 27;
-    const uint bits = (uint)(dividend / divisor) | (dividend % divisor != 0);
-    const float magnitude = ldexp(convert_float_rte(bits), (int)(x >> 23 & 255) - (int)(y >> 23 & 255) - 27);
-    return (x ^ y) >> 31 ? -magnitude : magnitude;
-}
-
 enum Mapping {
     ADD, SUB, MUL, DIV, MOD, FLOOR_DIV, FLOOR_MOD, MAXIMUM, MINIMUM, NEG, ABS, AND, OR, NOT, WHERE, COMPARE,
     CAST, QUANTIZE, DEQUANTIZE, REQUANTIZE, LOOKUP, COMBINE
@@ -119,28 +109,33 @@ KERNEL check_domain(const Domain p, global const uchar *restrict a, global const
     if (p.is_root ? first < p.zero : second == p.zero || (p.overflows && second == -1 && first == least)) *failed = 1;
 }
 
-// The input is [outer, length, inner], and a work-item takes one line.
+// The input is [outer, length, inner], and a work-item takes one piece of a line. Where a line has several, an earlier
+// launch leaves a partial result for each, as [outer, partials, inner].
 typedef struct {
-    int items, length, inner, type_x, type_y;
+    int items, length, inner, pieces, piece, partials, type_x, type_y;
     int wanted, last;  // of an extreme: the outcome that beats the best so far, and whether a tie does too
     int function, exclusive, reverse;  // of a fold or a running sum
-    int zero, bits;
+    int bits, gives_sums;  // of a softmax
+    uint zeros;  // the sum of a line's zero points
     Rescale rescale;
     Range range;
 } Column;
 
-#define START_OF_LINE \
-    const uint item = get_global_id(0); \
+#define START_OF_PIECE \
+    const int item = get_global_id(0); \
     if (item >= p.items) return; \
-    const int start = item / p.inner * p.length * p.inner + item % p.inner
+    const int outer = item / p.inner / p.pieces, piece = item / p.inner % p.pieces, column = item % p.inner; \
+    const int start = outer * p.length * p.inner + column, first = piece * p.piece, end = min(first + p.piece, p.length)
 #define VALUE(index) fetch(x, p.type_x, start + (index) * p.inner)
+#define PARTIAL(results, index) results[(outer * p.partials + (index)) * p.inner + column]
 
-// A NaN beats any number.
-KERNEL arg_extreme(const Column p, global const uchar *restrict x, global uchar *restrict y) {
-    START_OF_LINE;
-    long best = VALUE(0);
-    int found = 0;
-    for (int index = 1; index < p.length; index++) {
+// A NaN beats any number. Given the places of the pieces' extremes, it chooses among those.
+KERNEL arg_extreme(const Column p, global const uchar *restrict x, global uchar *restrict y, global const long *restrict places) {
+    START_OF_PIECE;
+    int found = p.partials ? PARTIAL(places, 0) : first;
+    long best = VALUE(found);
+    for (int step = first + 1; step < (p.partials ? p.partials : end); step++) {
+        const int index = p.partials ? PARTIAL(places, step) : step;
         const long value = VALUE(index);
         int result = outcome(value, best, p.type_x);
         if (result == UNORDERED) result = !isnan(real(best)) ? p.wanted : isnan(real(value)) ? EQUAL : UNORDERED;
@@ -153,9 +148,9 @@ KERNEL arg_extreme(const Column p, global const uchar *restrict x, global uchar 
 }
 
 KERNEL fold_integers(const Column p, global const uchar *restrict x, global uchar *restrict y) {
-    START_OF_LINE;
-    long total = VALUE(0);
-    for (int index = 1; index < p.length; index++) {
+    START_OF_PIECE;
+    long total = VALUE(first);
+    for (int index = first + 1; index < end; index++) {
         const long value = VALUE(index);
         if (p.function == ADD) total = (ulong)total + value;
         else total = p.function == MAXIMUM ? max(total, value) : min(total, value);
@@ -163,11 +158,14 @@ KERNEL fold_integers(const Column p, global const uchar *restrict x, global ucha
     put(y, p.type_y, item, total);
 }
 
-KERNEL running_sum(const Column p, global const uchar *restrict x, global uchar *restrict y) {
-    START_OF_LINE;
+KERNEL running_sum(const Column p, global const uchar *restrict x, global uchar *restrict y, global const long *restrict sums) {
+    START_OF_PIECE;
     long total = 0;
-    for (int step = 0; step < p.length; step++) {
-        const int index = p.reverse ? p.length - 1 - step : step;
+    for (int other = 0; other < p.partials; other++) {
+        if (p.reverse ? other > piece : other < piece) total = (ulong)total + PARTIAL(sums, other);
+    }
+    for (int step = first; step < end; step++) {
+        const int index = p.reverse ? first + end - 1 - step : step;
         const long value = VALUE(index);
         const long next = p.type_x == FLOAT32 ? as_int(real(total) + real(value)) : (long)((ulong)total + value);
         put(y, p.type_y, start + index * p.inner, p.exclusive ? total : next);
@@ -176,9 +174,9 @@ KERNEL running_sum(const Column p, global const uchar *restrict x, global uchar 
 }
 
 KERNEL quantized_sum(const Column p, global const uchar *restrict x, global uchar *restrict y) {
-    START_OF_LINE;
-    uint total = 0;
-    for (int index = 0; index < p.length; index++) total += VALUE(index) - p.zero;
+    START_OF_PIECE;
+    uint total = -p.zeros;
+    for (int index = first; index < end; index++) total += VALUE(index);
     put(y, p.type_y, item, in_range(rescaled((int)total, p.rescale), p.range));
 }
 
@@ -195,17 +193,25 @@ HELPER long one_over_one_plus(long x) {
 }
 
 // `weights` has the Q0 exponential of each distance below the peak. Their sum is in Q12.
+// A line in pieces takes three launches: one for the pieces' peaks, one that `gives_sums`, and one for the results.
 KERNEL quantized_softmax(
-    const Column p, global const uchar *restrict x, global uchar *restrict y, global const int *restrict weights
+    const Column p, global const uchar *restrict x, global uchar *restrict y, global const int *restrict weights,
+    global const long *restrict peaks, global const long *restrict sums
 ) {
-    START_OF_LINE;
-    long peak = VALUE(0), sum = 0;
-    for (int index = 1; index < p.length; index++) peak = max(peak, VALUE(index));
-    for (int index = 0; index < p.length; index++) sum += shift_right(weights[peak - VALUE(index)], 12);
+    START_OF_PIECE;
+    long peak = VALUE(first), sum = 0;
+    if (p.partials) for (int other = 0; other < p.partials; other++) peak = max(peak, PARTIAL(peaks, other));
+    else for (int index = first + 1; index < end; index++) peak = max(peak, VALUE(index));
+    if (p.partials && !p.gives_sums) for (int other = 0; other < p.partials; other++) sum += PARTIAL(sums, other);
+    else for (int index = first; index < end; index++) sum += shift_right(weights[peak - VALUE(index)], 12);
+    if (p.gives_sums) {
+        put(y, INT64, item, sum);
+        return;
+    }
     sum = clamp(sum, 1L, (long)INT_MAX);
     const int zeros = clz((int)sum);
     const long inverse = one_over_one_plus((sum << zeros) - (1L << 31));
-    for (int index = 0; index < p.length; index++) {
+    for (int index = first; index < end; index++) {
         const long share = shift_right(high_product(inverse, weights[peak - VALUE(index)]), 12 - zeros + 31 - p.bits);
         put(y, p.type_y, start + index * p.inner, in_range(share, p.range));
     }

@@ -1,9 +1,15 @@
 // Convolutions and matrix products. A work-item keeps ROWS x VECTORS vectors of totals in registers.
 // With WINDOWED, a row is an output pixel and the depth is walked once for each tap. Nothing is unfolded into memory.
+// With SHARES_DEPTH, where there are too few tiles to fill the device, a whole work-group sums one tile.
+// With PACKED, each vector of weights is aligned.
 
 #define PANEL (VECTORS * WIDTH)
 // So many tiles of rows lie side by side in a work-group, which then shares both its inputs and its weights.
-#define BAND (ROWS > 1 ? 8 : 1)
+#define BAND (ROWS > 1 && !SHARES_DEPTH ? 8 : 1)
+#define SHARERS (SHARES_DEPTH ? GROUP : 1)
+#define SUM(a, b) ((a) + (b))
+// Some compilers load a vector lane by lane unless its type says that it is aligned.
+#define LOAD_WEIGHTS(pointer) (PACKED ? *(global const storedv *)(pointer) : LOAD(pointer))
 
 typedef struct {
     int rows, depth, channels, panels;
@@ -26,17 +32,18 @@ KERNEL product(
     const Product p, global const stored *restrict x, global const stored *restrict w, global stored *restrict y,
     global const Part *restrict parts, global const stored *restrict padding, EPILOGUE_BUFFERS
 ) {
-    const uint item = get_global_id(0), band = item / BAND / p.panels;
+    const int sharer = get_local_id(0) % SHARERS;
+    const uint item = get_global_id(0) / SHARERS, band = item / BAND / p.panels;
     const int panel = item / BAND - band * p.panels, first = (band * BAND + item % BAND) * ROWS;
     if (first >= p.rows) return;
     const Part part = parts[get_global_id(1)];
     const int channel = part.channel + panel * PANEL;
     x += part.x;
-    w += part.w + panel * p.w_panel;
+    w += part.w + panel * p.w_panel + sharer * p.w_step;
 
     numberv totals[ROWS][VECTORS];
     UNROLLED for (int v = 0; v < VECTORS; v++) {
-        const numberv start = LOAD(bias + channel + v * WIDTH);
+        const numberv start = sharer ? (numberv)0 : LOAD(bias + channel + v * WIDTH);
         UNROLLED for (int r = 0; r < ROWS; r++) totals[r][v] = start;
     }
 
@@ -85,15 +92,25 @@ KERNEL product(
     const int depth = p.depth;
     {
 #endif
-        ROLLED for (int k = 0; k < depth; k++, w += p.w_step) {
+        ROLLED for (int k = sharer; k < depth; k += SHARERS, w += SHARERS * p.w_step) {
             numberv weights[VECTORS];
-            UNROLLED for (int v = 0; v < VECTORS; v++) weights[v] = LOAD_WEIGHTS(w + v * WIDTH, p.w, channel + v * WIDTH);
+            UNROLLED for (int v = 0; v < VECTORS; v++) {
+                weights[v] = DECODED_WEIGHTS(LOAD_WEIGHTS(w + v * WIDTH), p.w, channel + v * WIDTH);
+            }
             UNROLLED for (int r = 0; r < ROWS; r++) {
                 const number value = DECODED(rows[r][k], p.x);
                 UNROLLED for (int v = 0; v < VECTORS; v++) totals[r][v] += value * weights[v];
             }
         }
     }
+
+#if SHARES_DEPTH
+    local numberv shared[GROUP];
+    UNROLLED for (int r = 0; r < ROWS; r++) UNROLLED for (int v = 0; v < VECTORS; v++) {
+        FOLD_GROUP(totals[r][v], shared, SUM);
+    }
+    if (sharer) return;
+#endif
 
     const int left = p.channels - panel * PANEL;
     if (IS_BRIEF(p.epilogue) && !p.spread_y && first + ROWS <= p.rows && (left >= PANEL || left % WIDTH == 0)) {
@@ -120,7 +137,9 @@ KERNEL product(
         int at = part.y + row * p.y_stride + panel * PANEL;
         ROLLED for (int v = 0; v < VECTORS && v * WIDTH < left; v++, at += WIDTH) {
             const int count = left - v * WIDTH;
-            finish(done[v * ROWS + r], y, at, channel + v * WIDTH, count, false, &p.epilogue, EPILOGUE_ARGUMENTS);
+            numberv total;
+            PICK(total, done, ROWS * VECTORS, v * ROWS + r);
+            finish(total, y, at, channel + v * WIDTH, count, false, &p.epilogue, EPILOGUE_ARGUMENTS);
         }
     }
 }
