@@ -69,7 +69,7 @@ def generate(
     decoder: neurun_py.Session, prompt: list[int], context: dict[str, Any], temperature: float, seed: int | None
 ) -> Iterator[int]:
     """The stream keeps the caches and other states, and supplies the mask and the positions."""
-    stream, rng, ids = decoder.stream(), np.random.default_rng(seed), prompt
+    stream, rng, ids = decoder.stream(last_logits=True), np.random.default_rng(seed), prompt
     while True:
         logits = stream.run({"input_ids": [ids], **context})["logits"][0, -1]
         # The largest after Gumbel noise is a draw from the softmax.

@@ -5,6 +5,8 @@ from typing import Any, NamedTuple
 
 from neurun_py.executable.specs import TensorSpec
 
+LOGITS = "logits"
+
 
 class Variant(NamedTuple):
     """Which model is made of a file."""
@@ -14,6 +16,7 @@ class Variant(NamedTuple):
     # With a state, variables are further outputs, and these are inputs too: each a name and the name of its type.
     state: tuple[tuple[str, str], ...] | None = None
     subgraph: int | None = None  # of a .tflite, as LiteRT's `Interpreter` runs it
+    last_logits: bool = False  # whether the output `LOGITS` is needed only for the last position
 
 
 class Interface(NamedTuple):

@@ -15,6 +15,7 @@ from neurun_py.passes.lift_elementwise import lift_elementwise
 from neurun_py.passes.move_permute_up import move_permute_up
 from neurun_py.passes.permutation_elimination import permutation_elimination
 from neurun_py.passes.permute_as_reshape import permute_as_reshape
+from neurun_py.passes.select_rows_early import select_rows_early
 from neurun_py.passes.simplify import fold_constants, remove_dead, remove_identities
 from neurun_py.passes.squash_equal_siblings import squash_equal_siblings
 from neurun_py.passes.tabulate import quantize_before_move, tabulate
@@ -55,6 +56,7 @@ BEFORE_LOWERING: tuple[Pass, ...] = (
     separate_pool,
     column_as_row,
     convolve_before_resize,
+    select_rows_early,
     tie_weights,
 )
 

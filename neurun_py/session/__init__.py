@@ -85,15 +85,16 @@ class Session:
             self._plans, latest.plan, inputs if type(inputs) is dict else {self.inputs[0].name: inputs}, results
         )
 
-    def stream(self, feedback: Mapping[str, str] | None = None) -> "Stream":
+    def stream(self, feedback: Mapping[str, str] | None = None, *, last_logits: bool = False) -> "Stream":
         """The model with a state that carries over from run to run: its variables and key-value caches.
 
-        `feedback` maps further outputs to the inputs that they become in the next run.
+        `feedback` maps further outputs to the inputs that they become in the next run. With `last_logits`, the output
+        `logits` has only the last position, and the others are not computed.
         """
         from neurun_py.session.feedback import pairs_of
         from neurun_py.session.stream import Stream
 
-        return Stream(self._loaded, pairs_of(self._loaded, feedback))
+        return Stream(self._loaded, pairs_of(self._loaded, feedback), last_logits)
 
     def lir(self, verbose: bool = False) -> str:
         """The plan as text: that of the latest shapes, where there are open dimensions."""

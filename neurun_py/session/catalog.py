@@ -66,6 +66,7 @@ class Catalog(ABC):
 
     def interface(self, variant: Variant) -> Interface:
         """It raises what is wrong with the model, or with the config for it."""
+        variant = variant._replace(last_logits=False)
         return self.fact(("interface", variant), lambda: self.compiler.interface(variant))
 
     def plans(self, variant: Variant, specs: Sequence[TensorSpec] = ()) -> Plans:

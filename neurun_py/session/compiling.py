@@ -25,6 +25,7 @@ from neurun_py.executable.records import Executable, Lazy
 from neurun_py.executable.specs import TensorSpec
 from neurun_py.files import ModelFiles
 from neurun_py.frontends import Model, ValueNeeded
+from neurun_py.frontends.last_logits import LastLogits
 from neurun_py.lowering.pins import match_node_pins
 
 if TYPE_CHECKING:
@@ -84,7 +85,9 @@ class ModelCompiler:
         )
 
     def first_stage(self, variant: Variant, specs: Sequence[TensorSpec]) -> StageCompiler:
-        return StageCompiler(self.model(variant), self.config, self.backends, self.weights, specs)
+        model = self.model(variant._replace(last_logits=False))
+        model = LastLogits(model) if variant.last_logits else model
+        return StageCompiler(model, self.config, self.backends, self.weights, specs)
 
     def compile(
         self, stage: Lazy[StageCompiler], feed: Feed, has_values: bool

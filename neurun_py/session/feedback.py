@@ -164,6 +164,10 @@ def decoder_inputs(
     return {name: value.astype(wanted[name].dtype) for name, value in values.items()}, whole
 
 
+def is_one_token(inputs: Any) -> bool:
+    return isinstance(inputs, Mapping) and _batch_and_length({}, inputs)[1:] == (1,)
+
+
 def _batch_and_length(specs: Mapping[str, TensorSpec], given: Mapping[str, Any]) -> tuple[int, ...]:
     """Of a decoder's new tokens. Other models have none."""
     for name, rank in TOKENS.items():

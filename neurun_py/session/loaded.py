@@ -1,5 +1,6 @@
 """The inside of a `Session`, which the command and the adapters work with too."""
 
+import copy
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
@@ -7,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from neurun_py.errors import ConfigError, InputError, ModelError, UnfitInputError, printable
-from neurun_py.executable.interface import Variant
+from neurun_py.executable.interface import LOGITS, Variant
 from neurun_py.executable.specs import TensorSpec, shape_problem
 from neurun_py.runtime import chain
 from neurun_py.runtime.plans import Chosen, placeholder
@@ -48,6 +49,7 @@ class LoadedModel:
         self.variables = Variables(catalog, self.variant, self.inputs) if interface.variables else None
         self._overridable = frozenset(spec.name for spec in interface.overridable)
         self._overridden: dict[tuple[str, ...], LoadedModel] = {}
+        self._with_last_logits: LoadedModel | None = None
         self._likely = self.inputs  # for a look at the plan before any input has come
         self._plan_declared_shapes()
 
@@ -70,6 +72,22 @@ class LoadedModel:
             variant = LoadedModel(self.catalog, self.shapes, self.variant.outputs, names)
             self._overridden = dict([*self._overridden.items(), (names, variant)][-MOST_VARIANTS:])
         return variant
+
+    @property
+    def has_logits(self) -> bool:
+        """Whether it takes tokens, and may give logits for each. A file need not declare their shape."""
+        takes_tokens = any(spec.dtype.kind == "i" or spec.name == "inputs_embeds" for spec in self.inputs)
+        return takes_tokens and any(x.name == LOGITS and len(x.shape) not in (1, 2) for x in self.interface.outputs)
+
+    def with_last_logits(self) -> "LoadedModel":
+        """The same with plans of its own, which all streams that ask for that share."""
+        if not self._with_last_logits:
+            other = copy.copy(self)
+            other.variant = variant = self.variant._replace(last_logits=True)
+            other.plans = self.catalog.plans(variant, self.inputs)
+            other.variables = self.variables and Variables(self.catalog, variant, self.inputs)
+            self._with_last_logits = other
+        return self._with_last_logits
 
     def checked(self, feed: Any, resized: Collection[str] = ()) -> dict[str, np.ndarray]:
         """`resized` inputs may have any sizes."""

@@ -6,12 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from neurun_py.errors import InputError, printable
+from neurun_py.errors import ConfigError, InputError, printable
+from neurun_py.executable.interface import LOGITS
 from neurun_py.executable.specs import Shape
 from neurun_py.runtime import chain
 from neurun_py.runtime.binding import Binding
 from neurun_py.runtime.caches import Caches
-from neurun_py.session.feedback import DERIVED, Pair, decoder_inputs, first_values
+from neurun_py.session.feedback import DERIVED, Pair, decoder_inputs, first_values, is_one_token
 from neurun_py.session.loaded import LoadedModel
 from neurun_py.session.variables import RUNS_BEFORE_OWN_BINDING, State
 
@@ -32,8 +33,11 @@ class _Checkpoint:
 class Stream:
     """A session's model with a state of its own. Calls from several threads take turns."""
 
-    def __init__(self, loaded: LoadedModel, pairs: Sequence[Pair]) -> None:
-        self._loaded, self._pairs = loaded, list(pairs)
+    def __init__(self, loaded: LoadedModel, pairs: Sequence[Pair], last_logits: bool = False) -> None:
+        if last_logits and (not loaded.has_logits or any(pair.output.name == LOGITS for pair in pairs)):
+            needed = f'tokens as an input, and an output "{LOGITS}" of [batch, positions, tokens] that is not fed back'
+            raise ConfigError(f"{loaded.origin}: last_logits: it needs {needed}")
+        self._loaded, self._pairs, self._last_logits = loaded, list(pairs), last_logits
         kept = {pair.output.name for pair in self._pairs if pair.is_cache}
         self._returned = [spec.name for spec in loaded.outputs if spec.name not in kept]
         fed = {pair.input.name for pair in self._pairs}
@@ -65,6 +69,10 @@ class Stream:
         if not isinstance(inputs, Mapping) and len(self._required) == 1:
             inputs = {self._required[0]: inputs}
         loaded = self._loaded.taking(inputs)
+        is_overridden = loaded is not self._loaded
+        # For one token, the plain plans are the same.
+        if self._last_logits and not is_one_token(inputs):
+            loaded = loaded.with_last_logits()
         completed, mask = self._completed(now, inputs)
         feed, plans, variables = loaded.checked(completed), loaded.plans, loaded.interface.variables
         kept: State = {}
@@ -78,6 +86,11 @@ class Stream:
         except InputError:  # a kernel may have refused to overwrite rows of a cache
             results = chain.run(plans, feed)
 
+        # No plan could cut those that come out of a loop.
+        is_wide = self._last_logits and results[LOGITS].ndim > 2 and results[LOGITS].shape[-2] > 1
+        if is_wide:
+            results[LOGITS] = results[LOGITS][..., -1:, :].copy()
+
         sources = {name: name for name in variables if name in results}  # the output for each part of the state
         for pair in self._pairs:
             name = pair.input.name
@@ -90,7 +103,7 @@ class Stream:
         after = _Checkpoint(kept, mask)
 
         # A binding would not count a decoder's positions.
-        if mask is None and loaded is self._loaded and self._is_steady(inputs, feed, kept):
+        if mask is None and not (is_overridden or is_wide) and self._is_steady(inputs, feed, kept):
             after.shapes = tuple(array.shape for array in feed.values())
             after.repeats = now.repeats + 1 if now and now.shapes == after.shapes else 1
             if after.repeats == RUNS_BEFORE_OWN_BINDING and (binding := plans.own_binding(feed)):

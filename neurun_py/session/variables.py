@@ -25,7 +25,7 @@ class Variables:
 
     def initial(self, feed: Feed) -> State:
         """Those that have a value before a first run on this feed."""
-        catalog, variant = self._catalog, self._variant
+        catalog, variant = self._catalog, self._variant._replace(last_logits=False)
         interface, shapes = catalog.interface(variant), {name: array.shape for name, array in feed.items()}
         is_resized = interface.resizable and any(shapes[spec.name] != spec.shape for spec in interface.inputs)
         name = "initial state", variant, is_resized

@@ -11,10 +11,10 @@ import numpy as np
 from neurun_py.compiler.symbols import LARGEST, sizes_at
 from neurun_py.errors import ConfigError, UnfitInputError, printable
 from neurun_py.executable.ranges import Feed, fixed_sizes
-from neurun_py.ir.symbolic import ShapeRange, polynomial
+from neurun_py.ir.symbolic import ShapeRange, Trace, polynomial
 from neurun_py.runtime.plans import Plan, placeholder
 from neurun_py.session.exploring import Explorer
-from neurun_py.session.feedback import MASK, POSITIONS, TOKENS, pairs_of
+from neurun_py.session.feedback import MASK, POSITIONS, TOKENS, is_one_token, pairs_of
 from neurun_py.session.loaded import LoadedModel
 from neurun_py.session.ranges import Extents, Ranges, Sweep, bounds_of
 
@@ -92,7 +92,9 @@ class Coverage:
                         waiting.append(other)
         if not self.example:
             raise self._errors[0]
-        return self._explorer.plans
+        if not self._loaded.has_logits or self._loaded.variant.last_logits:
+            return self._explorer.plans
+        return self._explorer.plans + Coverage(self._loaded.with_last_logits(), self._given).cover(ranges)
 
     def _layouts(self, ranges: Ranges) -> Iterator[Mapping[str, Any]]:
         """Most decoders take only the one width of a mask that goes with their past and their tokens."""
@@ -124,8 +126,11 @@ class Coverage:
             if next(self._tries) > MOST_TRIES:
                 raise ConfigError(f"{plans.origin}: these ranges need more than {MOST_TRIES} plans; narrow them")
             try:
-                plan = plans.choose(feed).plan
-                served: Any = plan.compiled.get().range
+                if self._loaded.variant.last_logits and is_one_token(feed):
+                    served: Any = ShapeRange(Trace())  # a stream takes the plain plans for these
+                else:
+                    plan = plans.choose(feed).plan
+                    served = plan.compiled.get().range
                 self.example = self.example or feed
             except UnfitInputError as error:
                 served = error.shapes

@@ -116,10 +116,11 @@ def test_variables(tmp_path):
 def test_a_decoder_needs_only_the_range_of_its_tokens(tmp_path, style):
     model = Decoder(style, layers=1).model().SerializeToString()
     session = compiled(tmp_path, model, shapes={"input_ids": "1x1..20", "attention_mask": "1x1..60"})
-    ours, loaded = session.stream(), neurun_py.load(model, ONE_THREAD).stream()
-    for count in (1, 1, 5, *[1] * 30, 20, 1):
-        ids = np.arange(count)[None]
-        assert_equal(ours.run(ids), loaded.run(ids))
+    for last_logits in (False, True):
+        ours, loaded = (each.stream(last_logits=last_logits) for each in (session, neurun_py.load(model, ONE_THREAD)))
+        for count in (1, 1, 5, *[1] * 30, 20, 1):
+            ids = np.arange(count)[None]
+            assert_equal(ours.run(ids), loaded.run(ids))
     with pytest.raises(InputError, match="it was compiled for"):
         ours.run(np.arange(5)[None])
 
