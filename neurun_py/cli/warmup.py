@@ -19,7 +19,7 @@ from neurun_py.runtime import chain, processor
 from neurun_py.session import Session, inside
 from neurun_py.session.cached import open_catalog
 from neurun_py.session.ranges import Ranges, at_end, completed
-from neurun_py.session.warming import Coverage, with_decoder_inputs
+from neurun_py.session.warming import Coverage, with_decoder_inputs, with_empty_caches
 
 logger = logging.getLogger("neurun_py")
 
@@ -50,7 +50,10 @@ def _warm(arguments: argparse.Namespace, session: Session, ranges: Ranges) -> No
     given = _inputs(arguments, session, at_end(ranges, 0))
     feed = loaded.checked(given.feed(given.files[0] if given.files else None), ranges)
     coverage = Coverage(loaded, {name: array for name, array in feed.items() if name not in given.random})
-    plans = coverage.cover({name: ranges.get(name, array.shape) for name, array in feed.items()})
+    whole = {name: ranges.get(name, array.shape) for name, array in feed.items()}
+    plans = coverage.cover(whole)
+    if ranges and (first := with_empty_caches(loaded, whole)) != whole:
+        plans = coverage.cover(first)
     for plan in plans:
         plan.executable.code.get()
     if any(plan.executable.callbacks for plan in plans):

@@ -40,6 +40,8 @@ class TensorSpec:
     quantization: Quantization | None = None
     # A cache whose operator is told where to write, so that the count of its rows says nothing of the positions.
     is_buffer: bool = field(default=False, repr=False, compare=False)
+    # For a cache that slides, the rows that it gets if it starts empty.
+    window_room: int = field(default=0, repr=False, compare=False)
 
 
 def spelled(shape: Sequence[int], dtype: np.dtype) -> str:

@@ -1,13 +1,13 @@
 """The outputs that a stream feeds back as inputs, what those start from, and the inputs that follow from a cache."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
-from neurun_py.errors import ConfigError, printable
+from neurun_py.errors import ConfigError, InputError, printable
 from neurun_py.executable.specs import TensorSpec
 from neurun_py.session.loaded import LoadedModel
 
@@ -33,12 +33,14 @@ class Pair:
         """Whether it has a row for each of the decoder's own positions."""
         return self.is_cache and not any(word in self.input.name for word in (".encoder.", "conv", "recurrent", "ssm"))
 
-    def first_value(self, extents: Mapping[str, int], batch: int) -> np.ndarray:
-        """Zeros. `extents` are the named dimensions of the caller's inputs."""
+    def first_value(self, extents: Mapping[str, int], batch: int, bounds: Sequence[tuple[int, int]] = ()) -> np.ndarray:
+        """Zeros. `extents` are the named dimensions of the caller's inputs, and `bounds` a compiled model's."""
         shape = []
         for axis, extent in enumerate(self.input.shape):
             if isinstance(extent, int) or extent in extents:
                 shape.append(extents[extent] if isinstance(extent, str) else extent)
+            elif axis and bounds and bounds[axis][0] == bounds[axis][1]:
+                shape.append(bounds[axis][0])
             elif self.is_cache:
                 shape.append(0 if axis else batch)
             else:
@@ -103,7 +105,8 @@ def first_values(loaded: LoadedModel, pairs: list[Pair], given: Mapping[str, Any
     shapes = [(spec.shape, shape_of(given[spec.name])) for spec in loaded.interface.inputs if spec.name in given]
     extents = {name: size for pair in shapes for name, size in zip(*pair, strict=False) if isinstance(name, str)}
     batch = next((shape[0] for _, shape in shapes if shape), 1)
-    return {pair.input.name: pair.first_value(extents, batch) for pair in pairs}
+    bounds = loaded.interface.bounds
+    return {pair.input.name: pair.first_value(extents, batch, bounds.get(pair.input.name, ())) for pair in pairs}
 
 
 def decoder_inputs(
@@ -123,6 +126,7 @@ def decoder_inputs(
     if not tokens or not any(pair.is_cache for pair in pairs):
         return {}, None
     (batch, length), caches = tokens, [pair.input for pair in pairs if pair.has_positions]
+    caches = [spec for spec in caches if not spec.window_room] or caches
     cache = max(caches, key=lambda spec: _rows(given.get(spec.name, state[spec.name])), default=None)
     past = given.get(cache.name, state[cache.name]) if cache else None
     rows, width = _rows(past), specs[MASK].shape[-1:] if MASK in specs else ()
@@ -132,6 +136,9 @@ def decoder_inputs(
 
     if cache and cache.name in given:
         count = _used(np.any(past, axis=-1)) if is_buffer and rows else rows
+        if count and cache.window_room and wanted and MASK not in given:
+            problem = f'a sliding cache does not tell how many tokens it has seen; give "{MASK}" with it'
+            raise InputError(f'{loaded.origin}: input "{printable(cache.name)}": {problem}')
         if earlier is None or earlier.shape != (batch, count):
             earlier = np.ones((batch, count), bool)
     elif earlier is None:

@@ -1,5 +1,6 @@
 """Plans for every shape in some ranges, found without running any: for the cache, and for a compiled model."""
 
+import functools
 import itertools
 import logging
 import math
@@ -12,11 +13,12 @@ from neurun_py.compiler.symbols import LARGEST, sizes_at
 from neurun_py.errors import ConfigError, UnfitInputError, printable
 from neurun_py.executable.ranges import Feed, fixed_sizes
 from neurun_py.ir.symbolic import ShapeRange, Trace, polynomial
+from neurun_py.runtime import chain
 from neurun_py.runtime.plans import Plan, placeholder
 from neurun_py.session.exploring import Explorer
-from neurun_py.session.feedback import MASK, POSITIONS, TOKENS, is_one_token, pairs_of
+from neurun_py.session.feedback import MASK, POSITIONS, TOKENS, first_values, is_one_token, pairs_of
 from neurun_py.session.loaded import LoadedModel
-from neurun_py.session.ranges import Extents, Ranges, Sweep, bounds_of
+from neurun_py.session.ranges import Extents, Ranges, Sweep, at_end, bounds_of, is_fixed
 
 logger = logging.getLogger("neurun_py.compile")
 
@@ -40,21 +42,10 @@ def with_decoder_inputs(loaded: LoadedModel, ranges: Ranges) -> Ranges:
     if not (caches and tokens and len(tokens) > 1):
         return ranges
     (batch, new, *_), specs, whole = tokens, loaded.plans.specs, dict(ranges)
-    lengths = [ranges[pair.input.name][-2] for pair in caches if pair.has_positions and pair.input.name in ranges]
+    growing = [pair.input.name for pair in caches if pair.has_positions and not pair.input.window_room]
+    lengths = [ranges[name][-2] for name in growing if name in ranges]
     longest = bounds_of(ranges[MASK][-1])[1] - bounds_of(new)[0] if MASK in ranges else DEFAULT_PAST
     past = Sweep(0, max((bounds_of(length)[1] for length in lengths), default=longest))  # a stream starts from 0
-    pairs = (
-        pair for name, shape in ranges.items() if name in specs for pair in zip(specs[name].shape, shape, strict=False)
-    )
-    named: dict[Any, Any] = {label: extent for label, extent in pairs if isinstance(label, str)}
-    for pair in caches:
-        declared = pair.input.shape
-        shape: list[Any] = [*ranges.get(pair.input.name, ())] or [named.get(n, n) for n in declared]
-        if pair.has_positions and len(shape) > 2 and not isinstance(declared[-2], int):
-            shape[-2] = past if isinstance(shape[-2], Sweep | str | None) else shape[-2]
-        shape[0] = shape[0] if isinstance(shape[0], int | Sweep) else batch
-        if all(isinstance(extent, int | Sweep) for extent in shape):
-            whole[pair.input.name] = tuple(shape)
     if MASK in specs and len(specs[MASK].shape) == 2 and MASK not in ranges:
         width = specs[MASK].shape[1]
         whole[MASK] = (
@@ -63,7 +54,45 @@ def with_decoder_inputs(loaded: LoadedModel, ranges: Ranges) -> Ranges:
         )
     if POSITIONS in specs and POSITIONS not in ranges:
         whole[POSITIONS] = (*[n if isinstance(n, int) else 3 for n in specs[POSITIONS].shape[:-2]], batch, new)
+    pairs = (
+        pair for name, shape in ranges.items() if name in specs for pair in zip(specs[name].shape, shape, strict=False)
+    )
+    named: dict[Any, Any] = {label: extent for label, extent in pairs if isinstance(label, str)}
+    presents = functools.cache(functools.partial(_first_presents, loaded, dict(whole)))
+    sliding = functools.cache(Sweep)  # the caches of one window move together
+    for pair in caches:
+        declared, room = pair.input.shape, pair.input.window_room
+        shape: list[Any] = [*ranges.get(pair.input.name, ())] or [named.get(n, n) for n in declared]
+        if pair.has_positions and len(shape) > 2:
+            if not isinstance(declared[-2], int) and not isinstance(shape[-2], int):
+                given = shape[-2].last if isinstance(shape[-2], Sweep) else 0
+                shape[-2] = sliding(0, max(room, given)) if room else past
+            if isinstance(shape[-1], str | None) and pair.output.name in presents():
+                shape[-1] = presents()[pair.output.name].shape[-1]
+        shape[0] = shape[0] if isinstance(shape[0], int | Sweep) else batch
+        if all(isinstance(extent, int | Sweep) for extent in shape):
+            whole[pair.input.name] = tuple(shape)
     return whole
+
+
+def with_empty_caches(loaded: LoadedModel, ranges: Ranges) -> Ranges:
+    """The ranges of a stream's first run. Its caches are empty along the depth too, where the file leaves that open."""
+    caches = [pair for pair in pairs_of(loaded, None) if pair.has_positions and pair.input.shape]
+    tokens = next((ranges[name] for name in TOKENS if name in ranges), (1,))
+    return {**ranges} | {
+        pair.input.name: (tokens[0], *pair.first_value({}, 1).shape[1:])
+        for pair in caches
+        if not isinstance(pair.input.shape[-1], int)
+    }
+
+
+def _first_presents(loaded: LoadedModel, ranges: Ranges) -> Feed:
+    """Placeholders for the results of a stream's first run; none where an input's shape is unknown."""
+    specs = loaded.plans.specs
+    shapes = {name: spec.shape for name, spec in specs.items() if is_fixed(spec.shape)} | at_end(ranges, 0)
+    feed = {name: placeholder(shapes[name], specs[name].dtype) for name in specs if name in shapes}  # type: ignore[arg-type]
+    feed = first_values(loaded, pairs_of(loaded, None), feed) | feed
+    return chain.Sketch(takes_latest=False).model(loaded.plans, feed, ()) if feed.keys() == specs.keys() else {}
 
 
 class Coverage:
@@ -100,7 +129,7 @@ class Coverage:
         """Most decoders take only the one width of a mask that goes with their past and their tokens."""
         caches = [pair.input for pair in pairs_of(self._loaded, None) if pair.has_positions]
         tokens = next((ranges[name] for name in TOKENS if name in ranges), ())
-        pasts = [ranges[spec.name][-2] for spec in caches if len(ranges[spec.name]) > 2]
+        pasts = [ranges[spec.name][-2] for spec in caches if len(ranges[spec.name]) > 2 and not spec.window_room]
         has_total = pasts and len(tokens) > 1 and MASK in ranges and isinstance(width := ranges[MASK][-1], Sweep)
         if has_total and width not in pasts:
             yield {**ranges, MASK: (*ranges[MASK][:-1], Total(pasts[0], tokens[1]))}
@@ -168,14 +197,14 @@ class _Grid:
         self._ranges = ranges
         extents = [n for shape in ranges.values() for each in shape for n in (each if type(each) is Total else [each])]
         sweeps = list(dict.fromkeys(extent for extent in extents if isinstance(extent, Sweep)))
-        strides = dict.fromkeys(sweeps, 1)
-        while math.prod(counts := [len(_sizes(each, strides[each])) for each in sweeps]) > MOST_SHAPES:
+        strides, ends = dict.fromkeys(sweeps, 1), _SIZES_AT_EACH_END if len(sweeps) < 4 else _SIZES_AT_EACH_END // 4
+        while math.prod(counts := [len(_sizes(each, strides[each], ends)) for each in sweeps]) > MOST_SHAPES:
             longest = sweeps[int(np.argmax(counts))]
             if strides[longest] > longest.last:
                 raise ConfigError("--shape: the ranges have too many dimensions that move on their own")
             strides[longest] *= 2
         self.shape = tuple(counts)
-        self._axes = dict(zip(sweeps, np.ix_(*[_sizes(each, strides[each]) for each in sweeps]), strict=True))
+        self._axes = dict(zip(sweeps, np.ix_(*[_sizes(each, strides[each], ends) for each in sweeps]), strict=True))
 
     def shapes_at(self, index: int) -> dict[str, tuple[int, ...]]:
         def size(extent: Any) -> int:
@@ -206,12 +235,9 @@ class _Grid:
         return self._axes[extent] if isinstance(extent, Sweep) else extent
 
 
-def _sizes(sweep: Sweep, stride: int) -> np.ndarray:
+def _sizes(sweep: Sweep, stride: int, at_each_end: int) -> np.ndarray:
     first, stop = sweep.first, sweep.last + 1
     if (stop - first) // stride > MOST_SHAPES:
         return np.broadcast_to(0, MOST_SHAPES + 1)  # only its length is looked at
-    ends = (
-        np.arange(first, min(first + _SIZES_AT_EACH_END, stop)),
-        np.arange(max(stop - _SIZES_AT_EACH_END, first), stop),
-    )
+    ends = np.arange(first, min(first + at_each_end, stop)), np.arange(max(stop - at_each_end, first), stop)
     return np.unique(np.concatenate([*ends, np.arange(first + -first % stride, stop, stride)]))

@@ -37,3 +37,14 @@ def test_a_stream_of_a_batch_that_starts_from_given_zeros(family):
     for number, (feed, expected) in enumerate(conversation(model, settings, tokens([3, *[1] * 9], batch=2))):
         given = {name: x for name, x in feed.items() if name == "input_ids" or (name.startswith("past") and not number)}
         assert_close(stream.run(given), {"logits": expected["logits"]})
+
+
+def test_a_compiled_file_needs_no_shapes_for_its_sliding_caches_and_their_open_depth(tmp_path):
+    model, settings = exported("gpt_oss", 4)
+    shapes = {"input_ids": "1x1..3", "attention_mask": "1x1..14"}
+    neurun_py.compile(model, tmp_path / "m.neurun", {"threads": 1}, shapes=shapes)
+    session = neurun_py.load_compiled(tmp_path / "m.neurun")
+    stream = session.stream()
+    for feed, expected in conversation(model, settings, tokens([3, 1, 1, 3, *[1] * 6])):
+        assert_close(session.run(feed)["logits"], expected["logits"])
+        assert_close(stream.run(feed["input_ids"]), {"logits": expected["logits"]})

@@ -1,5 +1,6 @@
 """Key-value caches: copied once through `run`, and extended in place by a stream."""
 
+import functools
 import os
 from concurrent.futures import ThreadPoolExecutor
 
@@ -155,3 +156,57 @@ def test_a_batch_of_unequal_lengths_in_a_stream():
 
 def test_a_cache_that_another_operator_reads():
     follow(counted(read_cache=True), [(3, [3], False), (1, [4], False), (1, [5], False)])
+
+
+QUANTISED = {"k_quant_type": "PER_TENSOR", "v_quant_type": "PER_TENSOR"}
+SLIDING = {"local_window_size": 5, "sliding_window_cache": 1}
+# The type, the rows and the depth of a cache as ONNX Runtime starts it, and the attributes.
+KINDS = {
+    "shared": (np.float32, 0, 16, {}),
+    "8 bits": (np.int8, 0, 16, QUANTISED | {"kv_cache_bit_width": 8}),
+    "4 bits": (np.uint8, 0, 8, QUANTISED | {"kv_cache_bit_width": 4}),
+    "sliding": (np.float32, 5, 16, SLIDING),
+}
+PASTS = "past_key_values.0.key", "past_key_values.0.value"
+
+
+def layer(kind):
+    """A decoder of one layer. In the shared kind, a second one reads the first one's cache."""
+    (dtype, _, depth, settings), b = KINDS[kind], OnnxBuilder()
+    x = b.input((1, 1, 32), "inputs_embeds", ["batch", "count", 32])
+    mask = b.input(np.ones((1, 1), np.int64), "attention_mask", ["batch", "total"])
+    pasts = [b.input(np.zeros((1, 2, 0, depth), dtype), name, ["batch", 2, "past", "depth"]) for name in PASTS]
+    lengths = [b.Cast(n, to=6) for n in (b.Sub(b.ReduceSum(mask, [1], keepdims=0), 1), b.Gather(b.Shape(mask), 1))]
+    scales = [*[None] * 5, *np.float32([[0.125], [0.125]])] if "bits" in kind else []
+    attention = functools.partial(b.node, MS + "GroupQueryAttention", num_heads=2, kv_num_heads=2, **settings)
+    y, *caches = attention(x, x, x, *pasts, *lengths, *scales, outputs=3)
+    if kind == "shared":
+        nothing = b.Slice(x, [0], [0], [1])
+        y, *_ = attention(y, nothing, nothing, *caches, *lengths, outputs=3)
+    model = b.model(b.named(y, "y"), *map(b.named, caches, ("present.0.key", "present.0.value")))
+    for present in model.graph.output[1:]:
+        present.type.tensor_type.elem_type = model.graph.input[2].type.tensor_type.elem_type
+    return model.SerializeToString()
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_stream_carries_each_kind_of_cache(kind):
+    (dtype, rows, depth, _), model, rng = KINDS[kind], layer(kind), np.random.default_rng(0)
+    stream, peer = neurun_py.load(model).stream(), pytest.importorskip("onnxruntime").InferenceSession(model)
+    pasts, total, sizes = [np.zeros((1, 2, rows, depth), dtype)] * 2, 0, set()
+    for count in (7, *[1] * 150, 3, *[1] * 150):
+        x, total = rng.random((1, count, 32), np.float32), total + count
+        feed = {"inputs_embeds": x, "attention_mask": np.ones((1, total), np.int64)}
+        y, *pasts = peer.run(None, feed | dict(zip(PASTS, pasts, strict=True)))
+        assert_close(stream.run(x)["y"], y)
+        sizes.add(stream._now.state[PASTS[0]].nbytes)
+    assert len(sizes) == (1 if kind == "sliding" else 302)
+
+
+def test_a_stream_asks_for_the_mask_of_a_sliding_cache_that_it_is_given():
+    session, x = neurun_py.load(layer("sliding")), np.ones((1, 1, 32), np.float32)
+    feed = {"inputs_embeds": x, **dict.fromkeys(PASTS, np.ones((1, 2, 5, 16), np.float32))}
+    with pytest.raises(neurun_py.InputError, match='give "attention_mask"'):
+        session.stream().run(feed)
+    feed["attention_mask"] = np.ones((1, 9), np.int64)
+    assert_equal(session.stream().run(feed)["y"], session.run(feed)["y"])

@@ -41,7 +41,7 @@ class OnnxModel(Model):
         self.metadata = file.metadata
         self.header = file.header
         specs, buffers = (declared_spec(name, file.types[name]) for name in self._graph.inputs), buffers_of(self._graph)
-        self.inputs = tuple(replace(spec, is_buffer=spec.name in buffers) for spec in specs)
+        self.inputs = tuple(replace(x, is_buffer=x.name in buffers, window_room=buffers.get(x.name, 0)) for x in specs)
         self.any_rank = frozenset(name for name in self._graph.inputs if not _has_shape(file.types[name]))
         self.outputs = tuple(declared_spec(name, file.types.get(name)) for name in self._graph.outputs)
         self.overridable = tuple(declared_spec(name, file.types[name]) for name in file.overridable)

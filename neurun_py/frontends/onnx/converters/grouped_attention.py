@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from neurun_py.frontends.onnx.buffers import room_for
 from neurun_py.frontends.onnx.builder import Builder
 from neurun_py.frontends.onnx.converters.attention import (
     hiding,
@@ -26,8 +27,6 @@ from neurun_py.ir.ops import require
 from neurun_py.ir.symbolic import equal, larger
 from neurun_py.ir.tensor import INT8, INT32, UINT8
 
-# A sliding cache that starts empty gets room for half its window again, and at least for so many more positions.
-LEAST_SLACK = 128
 _NIBBLE_ZERO = 8
 
 
@@ -219,7 +218,7 @@ def _slide(
 ) -> tuple[Operand, Sequence[Operand], Operand]:
     """As `_extend`, for a cache that holds the latest positions."""
     node, window = step.node, op.window
-    capacity = pasts[0].shape[2] if pasts else window + max(window // 2, LEAST_SLACK)
+    capacity = pasts[0].shape[2] if pasts else room_for(window)
     require(capacity >= window, f"its cache is shorter than its window of {window}")
     earlier, evicted = (step.evicted(tokens, capacity, window) for tokens in (step.before, step.total))
     moved, rows = step.emit(ops.Sub(), evicted, earlier), step.emit(ops.Sub(), step.total, evicted)
