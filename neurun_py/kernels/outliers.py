@@ -43,7 +43,8 @@ MOST_CONTRAST = 2.0**10
 # A tap that is recovered as less than this share of its window's absolute sum was 0.
 _ROUNDING = 2.0**-21
 _TOGETHER = 4  # outputs that share a pass over the weights; a tile has a multiple of it
-_ROOM_FOR_TAPS = 9 * LANES
+MOST_TAPS = 25  # in a piece of a window
+_ROOM_FOR_TAPS = MOST_TAPS * LANES
 _ZERO = aligned(np.zeros(1, np.float32))
 
 
@@ -94,7 +95,7 @@ def _finish(finish: Finish, total: Pointer, image: Any, pixel: Any, channel: Any
 
 @parameters
 class TiledLayer:
-    """A convolution of stride 1. A signal is an image as wide as its dilation, with the window running down it."""
+    """A convolution. A signal is an image as wide as its dilation, with the window running down it."""
 
     down: int  # tiles in an image
     across: int
@@ -112,6 +113,8 @@ class TiledLayer:
     channels: int
     output_width: int
     output_plane: int
+    stride_down: int = 1
+    stride_across: int = 1
     # A transposed convolution has a set of channels for each phase. Those from `whole_phases` on lack the first tap.
     phases: int = 1
     whole_phases: int = 1
@@ -252,8 +255,8 @@ def _sources(kernel: PlainTiles, image: Any, places: Sequence[Any], row: Any, co
     """For each place, the pixel that a tap meets, and the pitch of its channels."""
     layer, sources = kernel.layer, []
     for top, left in places:
-        across = left + column - layer.left
-        pixel = (top + row) * layer.input_width + across - layer.before
+        across = left * layer.stride_across + column - layer.left
+        pixel = (top * layer.stride_down + row) * layer.input_width + across - layer.before
         exists = (across >= 0) & (across < layer.input_width) & (pixel >= 0) & (pixel < layer.input_plane)
         source = kernel.x + (image * layer.input_plane * layer.depth + pixel * layer.pixel_pitch)
         sources.append((where(exists, source, kernel.zero), where(exists, layer.channel_pitch, 0)))

@@ -40,6 +40,7 @@ def separable(b):
 
 
 SAME = {"pads": [1] * 4}
+UNEVEN = {"pads": [0, 3, 1, 1]}
 LAYERS = {
     "large tiles": ("cpu", "F(4x4", layer((2, 40, 29, 26), 40, (3, 3), **SAME)),
     "small tiles": ("cpu", "F(2x2", layer((1, 64, 7, 7), 64, (3, 3), **SAME)),
@@ -50,6 +51,9 @@ LAYERS = {
     "pruned signal": ("cpu", "F(4, 5)", layer((1, 64, 301), 64, (5,), zeros=0.7, pads=[2, 2])),
     "pieces": ("cpu", "F(4, 4)", layer((2, 64, 301), 64, (9,), is_open=True, pads=[12, 12], dilations=[3])),
     "phases": ("cpu", "F(4, 3)", transposed(7, 3, 2)),
+    "strided tiles": ("cpu", "4, 3x3) by phases", layer((2, 72, 45, 39), 104, (3, 3), strides=[2, 2], **SAME)),
+    "open strides": ("cpu", "by phases", layer((1, 72, 11, 14), 104, (3, 4), 0.7, True, strides=[1, 2], **UNEVEN)),
+    "strided signal": ("cpu", "F(1x4, 1x7)", layer((2, 72, 403), 104, (7,), strides=[3], pads=[4, 0])),
     "planar tiles": ("acl_like", "F(4x2", layer((2, 40, 29, 45), 40, (3, 3), **SAME)),
     "open planar tiles": ("acl_like", "F(4x2", layer((1, 40, 9, 14), 40, (3, 3), is_open=True, **SAME)),
     "sparse": ("acl_like", "sparse", layer((2, 64, 24, 32), 64, (1, 1), zeros=0.9)),

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from neurun_py.backends.cpu.toom_cook import to_outputs, to_positions, weight_matrix
 from neurun_py.backends.cpu.winograd import Chunks, Scheme, has_plain_weights, packed_weights
 from neurun_py.backends.cpu.winograd_marks import Marker, as_bits, mark, weighed
 from neurun_py.contract import CompiledStep, buffer
@@ -28,7 +29,6 @@ from neurun_py.simd import (
     Vector,
     aligned,
     ceil_div,
-    fma,
     load,
     parameters,
     static,
@@ -42,32 +42,6 @@ from neurun_py.simd import (
 OUTPUTS = 4
 MOST_TAPS = 5  # in one piece, which then has 8 positions. More would lose digits.
 TRANSFORM_MACS = 4  # for one transformed value
-# The polynomials are evaluated at each of these and its negative, at 0, and for an even count of positions at infinity.
-_POINTS = (1.0, 2.0, 0.5)
-
-
-@functools.cache
-def _matrices(taps: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Toom-Cook's transforms of the inputs, of the weights and of the products, each with a row for a position."""
-    count = OUTPUTS + taps - 1
-    points = np.array([sign * point for point in _POINTS[: (count - 1) // 2] for sign in (1, -1)] + [0.0])
-    others = [np.delete(points, number) for number in range(len(points))]
-    inputs, (weights, products) = np.zeros((count, count)), (np.zeros((count, size)) for size in (taps, OUTPUTS))
-    for number, (point, rest) in enumerate(zip(points, others, strict=True)):
-        inputs[number, : len(points)] = np.polynomial.polynomial.polyfromroots(rest)
-        weights[number] = point ** np.arange(taps) / np.prod(point - rest)
-        products[number] = point ** np.arange(OUTPUTS)
-    if count > len(points):
-        inputs[-1], weights[-1, -1], products[-1, -1] = np.polynomial.polynomial.polyfromroots(points), 1, 1
-    return inputs, weights, products
-
-
-def _combination(factors: Sequence[float], values: Sequence[Vector]) -> Vector:
-    terms = sorted([pair for pair in zip(factors, values, strict=True) if pair[0]], key=lambda pair: pair[0] != 1)
-    total = terms[0][1] if terms[0][0] == 1 else terms[0][1] * float(terms[0][0])
-    for factor, value in terms[1:]:
-        total = total + value if factor == 1 else total - value if factor == -1 else fma(value, float(factor), total)
-    return total
 
 
 @parameters
@@ -130,12 +104,8 @@ def _transform_input(
     kernel: SignalInput, pixels: Sequence[Pointer], target: Pointer, channel: Any, energies: Any
 ) -> list[Vector]:
     grid = kernel.grid
-    matrix, values = _matrices(grid.taps)[0], [load(pixel + channel) for pixel in pixels]
-    paired, results = (len(matrix) - 1) // 2 * 2, []
-    for plus, minus in zip(matrix[:paired:2], matrix[1:paired:2], strict=True):
-        common, opposite = _combination((plus + minus) / 2, values), _combination((plus - minus) / 2, values)
-        results += [common + opposite, common - opposite]
-    for position, value in enumerate([*results, *[_combination(row, values) for row in matrix[paired:]]]):
+    values = [load(pixel + channel) for pixel in pixels]
+    for position, value in enumerate(to_positions(values, OUTPUTS)):
         store(target + channel + position * grid.position_pitch, value)
     return weighed(kernel.marker, energies, [[value] for value in values], channel)
 
@@ -166,18 +136,13 @@ def _start(grid: SignalGrid, tile: Any) -> tuple[Any, Any]:
 @unrolled
 def _transform_output(kernel: SignalOutput, source: Pointer, y: Pointer, row: Any, first: Any, channel: Any) -> None:
     grid = kernel.grid
-    matrix = _matrices(grid.taps)[2]
-    values = [load(source + channel + position * grid.position_pitch) for position in range(len(matrix))]
-    paired, bias = (len(matrix) - 1) // 2 * 2, load(kernel.bias + channel)
-    pairs = list(zip(values[:paired:2], values[1:paired:2], strict=True))
-    sums, differences = [a + b for a, b in pairs], [a - b for a, b in pairs]
-    for step in range(OUTPUTS):
-        factors = [*matrix[:paired:2, step], *matrix[paired:, step]]
-        value = _combination(factors, [*(differences if step % 2 else sums), *values[paired:]]) + bias
+    values = [load(source + channel + position * grid.position_pitch) for position in range(OUTPUTS + grid.taps - 1)]
+    bias = load(kernel.bias + channel)
+    for step, value in enumerate(to_outputs(values, OUTPUTS)):
         column = first + step * grid.dilation * kernel.phases
         with when((column >= 0) & (column < grid.width)):
             pixel = row * grid.width + column
-            store(y + pixel * grid.channels + channel, kernel.epilogue.interleaved(value, pixel, channel))
+            store(y + pixel * grid.channels + channel, kernel.epilogue.interleaved(value + bias, pixel, channel))
 
 
 class _Layer(NamedTuple):
@@ -236,7 +201,7 @@ def _arranged(layer: _Layer, is_transposed: bool, weights: np.ndarray) -> np.nda
 def _build(layer: _Layer, scheme: Scheme, nodes: Sequence[Node], context: Context) -> CompiledStep:
     node, chunks = nodes[0], Chunks(scheme, nodes[0], context)
     x, weights, bias = node.inputs
-    is_transposed = isinstance(node.op, ops.TransposeConv2D)
+    is_transposed, transform = isinstance(node.op, ops.TransposeConv2D), weight_matrix(OUTPUTS, layer.taps)
 
     def grid(shape: Sequence[int], shift: int, pitches: dict[str, int]) -> SignalGrid:
         images, height, width, channels = shape
@@ -244,7 +209,7 @@ def _build(layer: _Layer, scheme: Scheme, nodes: Sequence[Node], context: Contex
         return SignalGrid(taps=layer.taps, channels=channels, dilation=layer.dilation, shift=shift, **sizes, **pitches)
 
     def pack(data: np.ndarray) -> np.ndarray:
-        return packed_weights(scheme, _matrices(layer.taps)[1], _arranged(layer, is_transposed, data))
+        return packed_weights(scheme, transform, _arranged(layer, is_transposed, data))
 
     epilogue, result = build_epilogue(nodes, -1, context.weights)
     recipe = "winograd signal", is_transposed, layer.phases, scheme.gemm.tile.panel_columns
@@ -283,6 +248,4 @@ def _build(layer: _Layer, scheme: Scheme, nodes: Sequence[Node], context: Contex
         whole_phases=weights.shape[2] - (layer.window - 1) * layer.phases,
         crop=layer.crop,
     )
-    return chunks.step(
-        transforms, chunks.plain(tiled, packed, _matrices(layer.taps)[1], epilogue, buffer(result)), None
-    )
+    return chunks.step(transforms, chunks.plain(tiled, packed, transform, epilogue, buffer(result)), None)
