@@ -218,12 +218,12 @@ def _build(vertical: Axis, horizontal: Axis, scheme: Scheme, nodes: Sequence[Nod
     (x, weights, bias), (top, _, left, _) = node.inputs, node.op.padding
     (_, height, width, depth), (_, output_height, output_width, channels) = x.shape, node.output.shape
     tiles = {"down": ceil_div(output_height, vertical.outputs), "across": ceil_div(output_width, horizontal.outputs)}
-    sizes: dict[str, Any] = {"vertical": tuple(vertical), "horizontal": tuple(horizontal), **tiles}
-    sizes |= {"output_height": output_height, "output_width": output_width}
+    sizes = {"output_height": output_height, "output_width": output_width, **tiles}
+    grid: Any = functools.partial(StridedGrid, vertical=vertical[:], horizontal=horizontal[:], **sizes)
     epilogue, result = build_epilogue(nodes, -1, context.weights)
     transforms = (
         StridedInput(
-            grid=StridedGrid(channels=depth, **sizes | chunks.input_pitches),
+            grid=grid(channels=depth, **chunks.input_pitches),
             marker=chunks.marker,
             padding=aligned(np.zeros(depth, np.float32)),
             height=height,
@@ -232,7 +232,7 @@ def _build(vertical: Axis, horizontal: Axis, scheme: Scheme, nodes: Sequence[Nod
             left=left,
         ),
         StridedOutput(
-            grid=StridedGrid(channels=channels, **sizes | chunks.output_pitches),
+            grid=grid(channels=channels, **chunks.output_pitches),
             bias=context.weights.address(bias),
             epilogue=epilogue,
         ),
