@@ -15,8 +15,8 @@ from peak import peak_macs_per_second
 
 import neurun_py
 from neurun_py.ir import Graph, ops
+from neurun_py.runtime import processor
 from neurun_py.session import inside
-from neurun_py.simd import TARGET
 
 Row = dict[str, Any]
 
@@ -99,7 +99,7 @@ def main() -> None:
     arguments = parser.parse_args()
 
     peak = peak_macs_per_second()
-    print(f"{TARGET.cpu} with {TARGET.tiles} tiles; one core's float32 peak is {2 * peak / 1e9:.0f} GFLOP/s")
+    print(f"Target {processor.target().name}; one core's float32 peak is {2 * peak / 1e9:.0f} GFLOP/s")
     header = ["model", "threads", "neurun-py, ms", "LiteRT or ORT", "OpenVINO", "ratio", "of peak"]
     if arguments.footprint:
         print(f"`import numba` takes {import_numba_seconds():.2f} s")

@@ -2,6 +2,7 @@
 
 import os
 import statistics
+import sys
 import time
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -9,6 +10,7 @@ from pathlib import Path
 import numpy as np
 
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+sys.modules["openvino_telemetry"] = None  # OpenVINO then takes its stub, which sends nothing
 
 Run = Callable[[Mapping[str, np.ndarray]], object]
 
