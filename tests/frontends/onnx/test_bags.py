@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from neurun_py import InputError
 from support.compare import assert_close
 from support.embedding_bags import embedding_bag
 from support.onnx_builder import operations
@@ -17,6 +18,17 @@ def test_all_bags_are_one_step(reduction, weighted, appends):
     assert "EmbeddingBag" in operations(session) and "Gather" not in operations(session)
     feed = {**b.feed, "offsets": np.int64([3, 9, 2, -5, 70, 11])}  # as a Slice takes them, though PyTorch would not
     assert_close(session.run(feed), run_onnxruntime(b.model(y), feed), 1e-5)
+
+
+@pytest.mark.parametrize("reduction", ["ReduceMean", "ReduceMax"])
+def test_bags_that_leave_out_a_padding_index_are_one_stage(reduction):
+    b, y = embedding_bag(reduction, appends=True, table=(3, 20), padding=1)
+    session = b.check(y, config={"backends": ["cpu"]})
+    assert "EmbeddingBag" in operations(session) and len(session.describe()["stages"]) == 1
+    for changes in ({"ids": np.ones(60, np.int64)}, {"offsets": np.int64([3, 9, 2, 60, 60, 11])}):
+        assert_close(session.run(b.feed | changes), run_onnxruntime(b.model(y), b.feed | changes), 1e-5)
+    with pytest.raises(InputError, match="out of range"):
+        session.run(b.feed | {"offsets": np.int64([0, 70])})
 
 
 def test_a_sequence_that_is_read_by_item_keeps_its_items():

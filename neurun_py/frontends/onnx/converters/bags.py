@@ -40,12 +40,19 @@ class _Rows(NamedTuple):
     source: Operand
     starts: Operand
     ends: Operand
+    is_within: bool = False  # whether each slice is known to lie in order within the source
 
 
 class _Appended(NamedTuple):
     """A sequence that has gained one item in each pass, or with None, in each pass before this."""
 
     items: Operand | None
+
+
+class _Listed(NamedTuple):
+    """A list that a pass has added its own number to where `chosen` holds, or with None, has not added to yet."""
+
+    chosen: Any
 
 
 class _Irregular(Exception):
@@ -63,7 +70,9 @@ def all_passes_at_once(
     """The Loop's outputs, if it is of this kind."""
     body: FileGraph = node["body"]
     kinds = {inner.kind for inner in nodes_within(body.nodes)}
-    if kinds.isdisjoint(_REDUCTIONS) or "Slice" not in kinds or not kinds <= _RULES.keys() | {"If", "Shape"}:
+    if kinds.isdisjoint(_REDUCTIONS) or kinds.isdisjoint(("Slice", "Loop")):
+        return None
+    if not kinds <= _RULES.keys() | {"If", "Loop", "Shape"}:
         return None
     if len(body.inputs) != 2 + len(states) or len(body.outputs) <= len(states):
         return None
@@ -138,6 +147,8 @@ class _Passes:
             inputs = [values[name] for name in inner.inputs]
             if inner.kind == "If":
                 results = self._branch(inner, inputs[0], values)
+            elif inner.kind == "Loop":
+                results = [None, self._filtered(inner, inputs, values)]
             elif all(x is None or isinstance(x, Operand) for x in inputs):
                 _expect(inner.kind not in ("Gather", "Div"))  # which might fail in a branch that no pass takes
                 results = [self.plain(inner, inputs)]
@@ -191,14 +202,55 @@ class _Passes:
             sides.append([own[name] for name in graph.outputs])
         return [self._either(taken, *pair) for pair in zip(*sides, strict=True)]
 
+    def _filtered(self, loop: FileNode, inputs: Sequence[Any], values: MutableMapping[str, Any]) -> _Rows:
+        """An inner loop that lists those places from a start to an end whose index is not the padding.
+
+        The test is the same in every bag. So all places that pass it are listed once, and a bag is a slice of those.
+        """
+        node, body = self.node, loop.attributes["body"]
+        _expect(len(inputs) == len(body.inputs) == 4 and len(body.outputs) == 3 and body.nodes)
+        (count, starts_at_all, start, empty), (*nodes, test), counter = inputs, body.nodes, body.inputs[2]
+        _expect(count is None and isinstance(empty, Operand) and empty.shape == (0,))
+        _expect(test.kind == "Less" and (test.outputs[0], test.inputs[0]) == body.outputs[:2])
+        body = replace(body, nodes=tuple(nodes))
+        needs = {name for inner in nodes for name in inner.needs}
+        outer = {name: values[name] for name in body.captures if name in needs}
+        _expect(test.inputs[1] in body.captures and all(isinstance(x, Operand) for x in outer.values()))
+        read = [outer.get(each.inputs[0]) for each in nodes if each.kind == "Gather" and each.inputs[1] == counter]
+        _expect(read and read[0] and read[0].shape and read[0].shape[0] > 0)
+        places = _Passes(node, read[0].shape[0])  # type: ignore[union-attr]
+        given = dict(zip(body.inputs, (None, None, _Counter(0, ()), _Listed(None)), strict=True))
+        following, listed = map(places.run(body, outer | given).get, body.outputs[1:])
+        _expect(isinstance(following, _Counter) and following == (1, ()) and isinstance(listed, _Listed))
+        assert listed
+
+        chosen = places.stacked(listed.chosen)
+        totals = node.emit(ops.CumSum(axis=0), node.cast(chosen, INT64))
+        before = node.concat([node.full((1,), 0, INT64), totals], 0)
+        # The places that are not chosen go to a spare slot at the end.
+        slots = node.emit(ops.Where(), chosen, node.emit(ops.Sub(), totals, 1), places.count)
+        room, numbers = node.full((places.count + 1,), 0, INT64), node.positions((places.count,), 0)
+        order = node.emit(ops.ScatterElements(), room, slots, numbers)
+        runs, first, end = map(self.stacked, (starts_at_all, start, values[test.inputs[1]]))
+        _expect(runs.shape == first.shape == end.shape == (self.count,))
+        _expect(runs.dtype == BOOL and first.dtype == end.dtype == empty.dtype == INT64)
+        end = node.emit(ops.Maximum(), end, node.emit(ops.Add(), first, 1))  # a loop that starts makes one pass
+        starts, ends = (
+            node.emit(ops.Gather(from_end=False), before, node.emit(ops.Where(), runs, x, 0)) for x in (first, end)
+        )
+        return _Rows(node.slice(order, {0: Span(0, places.count)}), starts, ends, is_within=True)
+
     def _either(self, taken: _Stacked, first: Any, second: Any) -> Any:
         if first is None:
             return None
+        if isinstance(first, _Listed) and isinstance(second, _Listed):
+            sides = (side.chosen or self.node.constant(False, BOOL) for side in (first, second))
+            return _Listed(self._either(taken, *sides))
         if isinstance(first, _Rows) and isinstance(second, _Rows) and first.source is second.source:
-            bounds = (
-                self.node.emit(ops.Where(), taken.values, *pair) for pair in zip(first[1:], second[1:], strict=True)
+            starts, ends = (
+                self.node.emit(ops.Where(), taken.values, *pair) for pair in zip(first[1:3], second[1:3], strict=True)
             )
-            return _Rows(first.source, *bounds)
+            return _Rows(first.source, starts, ends)
         _expect(self.stacked(first).shape == self.stacked(second).shape)
         return _Stacked(self.node.emit(ops.Where(), *self.aligned(taken, first, second)))
 
@@ -222,7 +274,7 @@ def _add(passes: _Passes, inner: FileNode, a: Any, b: Any) -> _Counter | _Stacke
 def _multiply(passes: _Passes, inner: FileNode, a: Any, b: Any) -> _Rows | _Stacked:
     if not (isinstance(a, _Rows) and isinstance(b, _Rows)):
         return _elementwise(passes, inner, a, b)
-    _expect(a[1:] == b[1:] and len(a.source.shape) == len(b.source.shape) == 2 and b.source.shape[1] == 1)
+    _expect(a[1:3] == b[1:3] and len(a.source.shape) == len(b.source.shape) == 2 and b.source.shape[1] == 1)
     _expect(equal(a.source.shape[0], b.source.shape[0]))
     return a._replace(source=passes.plain(inner, [a.source, b.source]))
 
@@ -273,6 +325,17 @@ def _slice(
     return _Rows(x, passes.bounds(start), passes.bounds(end))
 
 
+def _list(passes: _Passes, inner: FileNode, *parts: Any) -> _Listed:
+    _expect([type(part) for part in parts] == [_Listed, _Counter] and inner.attributes["axis"] == 0)
+    _expect(parts[0].chosen is None and parts[1] == (0, (1,)))
+    return _Listed(passes.node.constant(True, BOOL))
+
+
+def _size(passes: _Passes, inner: FileNode, rows: Any) -> _Stacked:
+    _expect(isinstance(rows, _Rows) and rows.is_within and len(rows.source.shape) == 1)
+    return _Stacked(passes.node.emit(ops.Sub(), rows.ends, rows.starts))
+
+
 def _made_by(x: Operand, op: ops.Op) -> Sequence[Operand]:
     return x.producer.inputs if x.producer and x.producer.op == op else ()
 
@@ -289,7 +352,7 @@ def _reduce(passes: _Passes, inner: FileNode, rows: Any, axes: Any = None) -> _S
         weights = node.full((count,), 1, table.dtype)
     lookup = _made_by(table, ops.Gather(axis=0))
     table, indices = lookup if lookup and len(lookup[1].shape) == 1 else (table, node.positions((count,), 0))
-    bags = node.emit(ops.EmbeddingBag(reduction=_REDUCTIONS[inner.kind]), table, indices, weights, *rows[1:])
+    bags = node.emit(ops.EmbeddingBag(reduction=_REDUCTIONS[inner.kind]), table, indices, weights, *rows[1:3])
     return _Stacked(node.reshape(bags, (passes.count, 1, columns)) if inner.attributes["keepdims"] else bags)
 
 
@@ -300,14 +363,16 @@ def _append(passes: _Passes, inner: FileNode, sequence: Any, item: Any, position
 
 # For a node of which some input differs from pass to pass.
 _RULES: dict[str, Callable[..., Any]] = {
-    **dict.fromkeys(("Sub", "Div", "Cast", "Equal", "Less", "Greater"), _elementwise),
+    **dict.fromkeys(("Sub", "Div", "Cast", "Equal", "Less", "Greater", "Not"), _elementwise),
     **dict.fromkeys(("Reshape", "Unsqueeze"), _reshape),
     **dict.fromkeys(_REDUCTIONS, _reduce),
     "Add": _add,
     "CastLike": _cast_like,
+    "Concat": _list,
     "Gather": _gather,
     "Identity": lambda passes, inner, x: x,
     "Mul": _multiply,
     "SequenceInsert": _append,
+    "Size": _size,
     "Slice": _slice,
 }
