@@ -23,7 +23,7 @@ class Options:
     """The settings that reach a backend."""
 
     threads: int = 1
-    precision: Literal["f32", "bf16"] = "f32"
+    precision: Literal["f32", "bf16", "int8"] = "f32"  # `Node.precision` has the config's exceptions
     fuse_steps: bool = True
     winograd: bool = True
     sparse_kernels: bool = True

@@ -13,7 +13,7 @@ from neurun_py.errors import ConfigError, UnsupportedError
 from neurun_py.ir import Graph, ops, verify
 from neurun_py.lowering.costs import CostModel
 from neurun_py.lowering.lower import lower
-from neurun_py.lowering.pins import apply_pins, notes_on_folded
+from neurun_py.lowering.pins import apply_pins, apply_precisions, match_precisions, notes_on_folded
 from neurun_py.lowering.support import Support
 from neurun_py.passes.engine import MOST_ROUNDS, Observer, Pass, run_passes, verify_after
 from neurun_py.passes.permutation_insertion import PermutationInsertionPass
@@ -73,7 +73,7 @@ def _compile(
     graph: Graph, config: Config, backends: BackendSet, observe: Observer | None, costs: CostModel | None
 ) -> Lowered:
     imported = dict.fromkeys([*graph.folded, *(source for node in graph.nodes for source in node.sources)])
-    pins = apply_pins(graph, config)
+    pins, precisions = apply_pins(graph, config), match_precisions(graph, config)
     support = Support(config, backends, graph.origin, graph.trace)
     unsettled_warnings: list[str] = []
 
@@ -82,6 +82,7 @@ def _compile(
         if unsettled := ", ".join(run_passes(graph, enabled, support, lowered, observe)):
             warning = f"the passes did not settle in {MOST_ROUNDS} rounds; still changing the graph: {unsettled}"
             unsettled_warnings.append(f"{warning}. It runs correctly, but perhaps more slowly")
+        apply_precisions(graph, config, precisions)
 
     optimise(BEFORE_LOWERING, lowered=False)
     warnings = lower(graph, support, costs or CostModel())

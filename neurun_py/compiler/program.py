@@ -19,9 +19,13 @@ from neurun_py.executable.ranges import Feed
 from neurun_py.executable.records import Executable
 from neurun_py.ir import Graph
 from neurun_py.ir.symbolic import Sizes, substituted
+from neurun_py.kernels.matmul.lists import MULTIPLIES_BYTES
 from neurun_py.runtime.cores import default_threads
 from neurun_py.runtime.executor import Executor
 from neurun_py.simd.bfloat import HAS_BFLOAT16
+
+# Those that the target has instructions for.
+PRECISIONS = ("f32", *["bf16"] * HAS_BFLOAT16, *["int8"] * MULTIPLIES_BYTES)
 
 
 class Program:
@@ -78,8 +82,9 @@ class _ProgramAt(Program):
 
 
 def options_of(config: Config) -> Options:
-    if config.precision == "bf16" and not HAS_BFLOAT16:
-        raise ConfigError(f"{config.origin}: precision: this processor has no bf16 instructions; use f32")
+    for key, wanted in (("precision", [config.precision]), ("precisions", config.precisions.values())):
+        if lacking := [each for each in wanted if each not in PRECISIONS]:
+            raise ConfigError(f"{config.origin}: {key}: this processor has no {lacking[0]} instructions; use f32")
     switches = {name: config.enabled(name) for name in BACKEND_SWITCHES}
     return Options(threads=config.threads or default_threads(), precision=config.precision, own={}, **switches)
 

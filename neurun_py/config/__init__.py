@@ -10,6 +10,7 @@ from neurun_py.config import schema
 from neurun_py.errors import ConfigError, needing_packages, printable, warn
 
 ConfigLike: TypeAlias = "str | os.PathLike[str] | Mapping[str, Any] | Config | None"
+Precision: TypeAlias = Literal["f32", "bf16", "int8"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,7 +27,8 @@ class Config:
     optimize: bool = True
     passes: Mapping[str, bool] = field(default_factory=dict)
     threads: int | None = None
-    precision: Literal["f32", "bf16"] = "f32"
+    precision: Precision = "f32"
+    precisions: Mapping[int | str, Precision] = field(default_factory=dict)
     tuned_for: str | None = None
     cache: bool = True
     origin: str = field(default="config", compare=False)  # names the file in errors
@@ -38,7 +40,7 @@ class Config:
             object.__setattr__(self, key, value)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        self.__dict__.update({"options": {}} | state)  # older pickles have no `options`
+        self.__dict__.update({"options": {}, "precisions": {}} | state)  # older pickles lack these
 
     @classmethod
     def of(cls, source: ConfigLike) -> "Config":

@@ -190,6 +190,8 @@ def typed_options(given: Mapping[str, Any], defaults: Mapping[str, Any]) -> dict
     return options
 
 
+_precision = _choice("f32", "bf16", "int8")
+
 KEYS: dict[str, Callable[[Any], Any]] = {
     "version": _version,
     "backends": _backends,
@@ -201,7 +203,8 @@ KEYS: dict[str, Callable[[Any], Any]] = {
     "optimize": _switch,
     "passes": lambda value: _entries(value, _name, _switch),
     "threads": _threads,
-    "precision": _choice("f32", "bf16"),
+    "precision": _precision,
+    "precisions": lambda value: _entries(value, _node, _precision),
     "tuned_for": _name,
     "cache": _switch,
 }

@@ -94,6 +94,7 @@ class Node:
     implied: bool = False  # an importer's adapter around the file's node, such as a transpose; pins pass it by
     pin: Pin | None = None
     placement: Placement | None = None  # None before lowering, and on a PermuteNode
+    precision: str = "f32"  # the narrowest arithmetic that the config allows for a float product
 
     @property
     def output(self) -> Operand:
@@ -176,7 +177,7 @@ class Graph:
     ) -> Node:
         """Add a node. Its outputs are inferred, or new operands of the given types, or given operands.
 
-        `like` is a node whose position, sources, pin and placement the new one takes on.
+        `like` is a node whose position, sources, pin, placement and precision the new one takes on.
         """
         sources = tuple(sources) or (like.sources if like else ())
         if outputs is None:
@@ -187,6 +188,7 @@ class Graph:
         results = tuple([out if isinstance(out, Operand) else self.new_operand(out) for out in outputs])
         if like:
             node = Node(op, tuple(inputs), results, sources, like.position, like.implied, like.pin, like.placement)
+            node.precision = like.precision
         else:
             node = Node(op, tuple(inputs), results, sources, next(self._positions), implied)
         for operand in node.inputs:

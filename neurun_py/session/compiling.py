@@ -26,7 +26,7 @@ from neurun_py.executable.specs import TensorSpec
 from neurun_py.files import ModelFiles
 from neurun_py.frontends import Model, ValueNeeded
 from neurun_py.frontends.last_logits import LastLogits
-from neurun_py.lowering.pins import match_node_pins
+from neurun_py.lowering.pins import matching_keys
 
 if TYPE_CHECKING:
     from neurun_py.frontends.tflite import TfliteModel
@@ -66,8 +66,9 @@ class ModelCompiler:
         model, whole = self.model(variant), self.model(Variant(overridden=variant.overridden))
         with self._reading():
             model.check_support()
-            if self.config.nodes and model.sources is not None and variant.subgraph is None:
-                match_node_pins(model.sources, self.config, model.origin)
+            for section in ("nodes", "precisions"):
+                if getattr(self.config, section) and model.sources is not None and variant.subgraph is None:
+                    matching_keys(model.sources, self.config, section, model.origin)
         used = {spec.name for spec in model.inputs}
         return Interface(
             inputs=model.inputs,

@@ -79,6 +79,14 @@ def exp_of_negative(x: Vector) -> Vector:
     return fma(r, _expm1_ratio(r), 1.0) * _power_of_two(bits)
 
 
+def rough_exp(x: Vector, factor: float) -> Vector:
+    """`factor * exp(x)` within 1e-4 of it, for a result that is a normal number."""
+    shifted = fma(x, 1 / _LN2, _ROUNDER)
+    coefficients = fit(lambda r: factor * 2**r, -0.5, 0.5, 3, lambda r: 2**-r)
+    mantissa = polynomial(fma(x, 1 / _LN2, _ROUNDER - shifted), coefficients)
+    return reinterpret(reinterpret(mantissa, np.int32) + (reinterpret(shifted, np.int32) << _MANTISSA_BITS), np.float32)
+
+
 def expm1_of_negative(x: Vector) -> Vector:
     """`exp(x) - 1` for `x <= 0`."""
     bits, r = _split_exponent(maximum(x, -88.0))

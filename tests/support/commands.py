@@ -71,6 +71,15 @@ def python(*words, **options):
     return Outcome(process.returncode, out, err)
 
 
+def call_with(variables, *functions):
+    """Call functions of a test's file in a new process with these variables, such as another target."""
+    path = Path(functions[0].__code__.co_filename)
+    code = f"import {path.stem} as module\n" + "".join(f"module.{each.__name__}()\n" for each in functions)
+    environment = {**os.environ, "PYTHONPATH": os.pathsep.join([str(path.parent), *sys.path]), **variables}
+    done = subprocess.run([sys.executable, "-c", code], env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+
+
 def install_plug_in(folder, monkeypatch, name, source, backend="Plug", group="neurun_py.backends"):
     """Lay out a package as pip would, with `backend` in `source` as its entry point."""
     module = f"plug_in_{name.replace('.', '_')}"

@@ -12,8 +12,9 @@ from neurun_py.backends.cpu import (
     transposed,
 )
 from neurun_py.backends.cpu.channel_scales import with_channel_scales
-from neurun_py.ir import Layout
+from neurun_py.ir import Layout, ops
 from neurun_py.kernels import rules
+from neurun_py.kernels.matmul import rounding
 
 
 class CpuBackend(CompiledBackend):
@@ -21,6 +22,7 @@ class CpuBackend(CompiledBackend):
     layouts = (Layout.NHWC,)
     rules = (
         *separable.RULES,
+        rounding.rule_for(ops.Conv2D),
         *dot_convolution.RULES,
         *map(with_channel_scales, convolution.RULES),
         *transposed.RULES,

@@ -10,6 +10,7 @@ from neurun_py.ir.symbolic import typical
 from neurun_py.ir.tensor import FLOAT32
 from neurun_py.kernels.elementwise.kernel import Input, Stage, elementwise_kernel
 from neurun_py.kernels.functions import FUNCTIONS
+from neurun_py.kernels.matmul.bfloat import uses_pairs
 from neurun_py.kernels.matmul.product import Pointwise
 from neurun_py.kernels.rule import Context, IsFree, Rule
 from neurun_py.simd import LANES, scratch
@@ -29,7 +30,7 @@ def _scaling(node: Node, is_free: IsFree) -> list[Node]:
     image, scales = _image_and_scales(product)
     per_channel = image.shape == x.shape and scales.shape[-1:] == (scales.type.size,) == x.shape[-1:]
     pays = weights.constant and weights.dtype == FLOAT32 and 2 * weights.type.size < typical(x.type.size)
-    return [product] if per_channel and pays and not image.constant else []
+    return [product] if per_channel and pays and not image.constant and not uses_pairs(node) else []
 
 
 def with_channel_scales(rule: Rule) -> Rule:
@@ -42,7 +43,7 @@ def with_channel_scales(rule: Rule) -> Rule:
     def build(nodes: Sequence[Node], context: Context) -> CompiledStep:
         if nodes[-1] is not nodes[0].inputs[0].producer:
             return rule.build(nodes, context)
-        step = rule.build(nodes[:-1], replace(context, options=replace(context.options, precision="f32")))
+        step = rule.build(nodes[:-1], context)
         *packing, kernel = step.kernels
         assert isinstance(kernel, Pointwise)
         image, scales = _image_and_scales(nodes[-1])

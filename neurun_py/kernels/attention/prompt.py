@@ -114,7 +114,7 @@ def _exp(x: Vector) -> Vector:
 
 
 @unrolled
-def _row(rows: Rows, item: Any, head: Any, position: Any) -> Pointer:
+def row_of(rows: Rows, item: Any, head: Any, position: Any) -> Pointer:
     return rows.data + ((item * rows.strides[0] + head * rows.strides[1]) * rows.capacity + position * rows.pitch)
 
 
@@ -171,13 +171,18 @@ def _mask(kernel: "AttendBlocks", bias: Pointer, count: Any, key: Any, limits: P
 
 
 @routine
-def _weigh(scores: Pointer, count: int, peak: Vector, total: Vector) -> tuple[Vector, Vector, Vector]:
-    """Turn scores into weights. It gives the new peak and total, and the factor for all that was weighed before."""
+def highest_score(scores: Pointer, count: int, peak: Vector) -> Vector:
     highest, other = peak, peak
     for index in range(0, count, 2):
         highest = max(highest, load(scores + index * TILE_COLUMNS, TILE_COLUMNS))
         other = max(other, load(scores + min(index + 1, count - 1) * TILE_COLUMNS, TILE_COLUMNS))
-    highest = max(highest, other)
+    return max(highest, other)
+
+
+@routine
+def _weigh(scores: Pointer, count: int, peak: Vector, total: Vector) -> tuple[Vector, Vector, Vector]:
+    """Turn scores into weights. It gives the new peak and total, and the factor for all that was weighed before."""
+    highest = highest_score(scores, count, peak)
     factor = _exp(peak - highest)
     total = total * factor
     for index in range(count):
@@ -243,46 +248,72 @@ class AttendBlocks(Kernel):
     space: Pointer
 
     def run(self, worker: int, workers: int, thread: int) -> None:
-        heads, queries, keys, values = self.heads, self.queries, self.keys, self.values
+        heads, keys, values = self.heads, self.keys, self.values
         panel, blocks = self.space + thread * space_size(keys, values, self.chunk), ceil_div(heads.count, TILE_COLUMNS)
         results = panel + round_up(keys.depth, SQUARE) * TILE_COLUMNS
-        scores, limits = results + values.depth * TILE_COLUMNS, _room_for_limits()
+        scores, limits = results + values.depth * TILE_COLUMNS, room_for_limits()
         room = scores + self.chunk * TILE_COLUMNS
         begin, end = share(heads.batch * heads.heads * blocks, worker, workers)
         for number in range(begin, end):
-            row, query = number // blocks, number % blocks * TILE_COLUMNS
-            item, head, count = row // heads.heads, row % heads.heads, min(heads.count - query, TILE_COLUMNS)
-            group, bias = head // (heads.heads // heads.groups), bias_row(heads, item, head, query)
-            # Some query sees each key from `first` to `stop`, and all see those from `low` to `high` with no bias.
-            first, stop, low, high = heads.length, 0 * query, 0 * query, heads.length
-            for lane in range(TILE_COLUMNS):
-                view = view_of(heads, item, head, query + min(lane, count - 1))
-                first, stop = min(first, view[FIRST]), max(stop, view[STOP])
-                low, high = max(low, view[FIRST]), min(high, view[PLAIN])
-                limits[lane], limits[TILE_COLUMNS + lane] = view[FIRST], view[STOP]
-            for index in range(0, keys.depth, SQUARE):
-                _pack_queries(queries, _row(queries, item, head, query), count, index, panel)
-            for index in range(values.depth):
-                store(results + index * TILE_COLUMNS, zeros(TILE_COLUMNS))
-
+            block, first, stop = begin_block(self, number, limits, panel, results)
+            item, head = block[0], block[1]
+            group = head // (heads.heads // heads.groups)
             peak, total = before_any_key(heads, head, TILE_COLUMNS)
             for key in range(first, stop, self.chunk):
                 size = min(stop - key, self.chunk)
-                _score(heads, keys, _as_floats(keys, _row(keys, item, group, key), size, room), size, panel, scores)
-                for index in range(0, size, SQUARE):
-                    if key + index < low or key + min(index + SQUARE, size) > high:
-                        _mask(self, bias, count, key + index, limits, scores + index * TILE_COLUMNS)
+                _score(heads, keys, _as_floats(keys, row_of(keys, item, group, key), size, room), size, panel, scores)
+                mask_chunk(self, block, key, size, limits, scores)
                 peak, total, factor = _weigh(scores, size, peak, total)
-                chunk = _as_floats(values, _row(values, item, group, key), size, room)
+                chunk = _as_floats(values, row_of(values, item, group, key), size, room)
                 _add_values(values, chunk, size, scores, results, factor)
+            end_block(self, block, results, total)
 
-            for index in range(values.depth):
-                _normalise(heads, results + index * TILE_COLUMNS, 1.0 / total)
-            for column in range(0, values.depth, TILE_COLUMNS):
-                for lane in range(0, count, SQUARE):
-                    _write(self.y, _row(self.y, item, head, query), results, lane, count, column)
+
+# Its item, its head, its first query and its count of them. All see the keys from the fifth to the sixth with no bias.
+Block = tuple[int, int, int, int, int, int]
+
+
+@routine
+def begin_block(
+    kernel: AttendBlocks, number: int, limits: Pointer, panel: Pointer, results: Pointer
+) -> tuple[Block, int, int]:
+    """Packs a block's queries and clears its results. It gives the block, and the keys that any of its queries sees."""
+    heads, queries = kernel.heads, kernel.queries
+    blocks = ceil_div(heads.count, TILE_COLUMNS)
+    row, query = number // blocks, number % blocks * TILE_COLUMNS
+    item, head, count = row // heads.heads, row % heads.heads, min(heads.count - query, TILE_COLUMNS)
+    first, stop, low, high = heads.length, 0 * query, 0 * query, heads.length
+    for lane in range(TILE_COLUMNS):
+        view = view_of(heads, item, head, query + min(lane, count - 1))
+        first, stop = min(first, view[FIRST]), max(stop, view[STOP])
+        low, high = max(low, view[FIRST]), min(high, view[PLAIN])
+        limits[lane], limits[TILE_COLUMNS + lane] = view[FIRST], view[STOP]
+    for index in range(0, queries.depth, SQUARE):
+        _pack_queries(queries, row_of(queries, item, head, query), count, index, panel)
+    for index in range(kernel.values.depth):
+        store(results + index * TILE_COLUMNS, zeros(TILE_COLUMNS))
+    return (item, head, query, count, low, high), first, stop
+
+
+@routine
+def mask_chunk(kernel: AttendBlocks, block: Block, key: int, size: int, limits: Pointer, scores: Pointer) -> None:
+    item, head, query, count, low, high = block
+    bias = bias_row(kernel.heads, item, head, query)
+    for index in range(0, size, SQUARE):
+        if key + index < low or key + min(index + SQUARE, size) > high:
+            _mask(kernel, bias, count, key + index, limits, scores + index * TILE_COLUMNS)
+
+
+@routine
+def end_block(kernel: AttendBlocks, block: Block, results: Pointer, total: Vector) -> None:
+    item, head, query, count, _, _ = block
+    for index in range(kernel.values.depth):
+        _normalise(kernel.heads, results + index * TILE_COLUMNS, 1.0 / total)
+    for column in range(0, kernel.values.depth, TILE_COLUMNS):
+        for lane in range(0, count, SQUARE):
+            _write(kernel.y, row_of(kernel.y, item, head, query), results, lane, count, column)
 
 
 @unrolled
-def _room_for_limits() -> Pointer:
+def room_for_limits() -> Pointer:
     return local(2 * TILE_COLUMNS, np.int32)

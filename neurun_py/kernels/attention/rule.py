@@ -1,12 +1,13 @@
 """The step of an Attention or a CachedAttention."""
 
 from collections.abc import Sequence
+from typing import Any
 
 from neurun_py.contract import CompiledStep, Options, buffer
 from neurun_py.ir import Node, Operand, ops
 from neurun_py.ir.symbolic import is_open, smaller, typical
 from neurun_py.ir.tensor import FLOAT32, INT64
-from neurun_py.kernels.attention import linear, prompt, rotary, scatter, token
+from neurun_py.kernels.attention import linear, prompt, rotary, rounded, scatter, token
 from neurun_py.kernels.attention.heads import VIEW_WORDS, Cache, Fill, Heads, Source, Survey, Update
 from neurun_py.kernels.matmul.strided import (
     TILE_COLUMNS,
@@ -49,13 +50,17 @@ def _is_token(node: Node) -> bool:
     return not is_open(count) and count == 1
 
 
+def _is_rounded(node: Node) -> bool:
+    return node.precision == "int8" and rounded.is_long(node)
+
+
 def _transposes(node: Node, is_free: IsFree) -> list[Node]:
     """Those that leave the rows whole, which the kernel for many queries reads and writes through."""
     if _is_token(node):
         return []
     is_short = type(node.op) is ops.Attention and typical(node.inputs[1].shape[2]) < LEAST_LONG
     nodes = trailing_transpose(node.outputs[0], is_free)
-    for operand in node.inputs[: 3 if is_short else 1]:
+    for operand in node.inputs[: 3 if is_short or _is_rounded(node) else 1]:
         before = leading_transposes(operand, node, is_free)
         nodes += before if read_through(operand, before).strides[3] == 1 else []
     return nodes
@@ -158,17 +163,23 @@ def _for_prompt(nodes: Sequence[Node], heads: Heads, fill: Fill | None, context:
     parts = context.parts(_seconds(node), blocks)
     keys, values = (_cache_rows(x, nodes, context) for x in _keys_and_values(node))
     chunk = prompt.CHUNK if fill else smaller(round_up(heads.length, prompt.CHUNK), prompt.LONGEST_CHUNK)
-    attend = prompt.AttendBlocks(
-        heads=heads,
-        queries=_strided_rows(read_through(node.inputs[0], nodes), context),
-        keys=keys,
-        values=values,
-        y=_strided_rows(written_through(node.outputs[0], nodes), context),
-        bias_varies=node.inputs[3].shape[2] != 1,
-        chunk=chunk,
-        space=scratch(parts * prompt.space_size(keys, values, chunk), FLOAT32),
-        parts=context.finer(parts, _seconds(node), blocks),
-    )
+    shared: dict[str, Any] = {
+        "heads": heads,
+        "queries": _strided_rows(read_through(node.inputs[0], nodes), context),
+        "keys": keys,
+        "values": values,
+        "y": _strided_rows(written_through(node.outputs[0], nodes), context),
+        "bias_varies": node.inputs[3].shape[2] != 1,
+        "parts": context.finer(parts, _seconds(node), blocks),
+    }
+    if _is_rounded(node):
+        rounding = rounded.rounding(
+            heads, keys, values, context.parts(memory_seconds(node), heads.batch * heads.groups)
+        )
+        space = scratch(parts * rounded.space_size(keys, values), FLOAT32)
+        return [rounding, rounded.AttendRounded(levels=rounding.levels, chunk=prompt.CHUNK, space=space, **shared)]
+    space = scratch(parts * prompt.space_size(keys, values, chunk), FLOAT32)
+    attend = prompt.AttendBlocks(chunk=chunk, space=space, **shared)
     if not fill:
         return [attend]
     groups, copiers = heads.batch * heads.groups, context.parts(memory_seconds(node))
@@ -193,7 +204,7 @@ def _build(nodes: Sequence[Node], context: Context) -> CompiledStep:
         [survey, *(_for_token if _is_token(node) else _for_prompt)(nodes, heads, fill, context)],
         borrows=[x for x in borrowed if node.inputs.count(x) == 1],
         extends=[pair for pair in zip(node.outputs[1:], pasts, strict=True) if _may_have_room(pair[0])],
-        method="one query" if _is_token(node) else "blocks of queries",
+        method="one query" if _is_token(node) else "blocks of queries" + ", precision int8" * _is_rounded(node),
         failure=MISPLACED,
     )
 

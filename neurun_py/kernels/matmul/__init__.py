@@ -9,11 +9,19 @@ Inputs times a layer's weights, which is also the core of `cpu`'s convolutions:
     product          the kernel
     packing          when weights are packed: at load, or at each run
     bfloat           `precision: bf16`
-    blocks           weights that are quantised in blocks
     experts          weights that each token chooses
     routes           the tokens of each expert, for `experts` and `blocks`
-    dynamic          8-bit weights and inputs whose zero point comes at run time
     embedding        rows of a table, which may be a layer's packed weights
+
+Integer weights, with inputs whose scales come at run time:
+
+    panels           the outer loop of all these
+    blocks           weights that are quantised in blocks
+    lists            rows of bytes, as `byte_tiles` reads them
+    byte_tiles       those times 8-bit weights
+    dynamic          the step of ONNX's dynamic quantisation
+    rounding         `precision: int8`
+    patches          the rows of a convolution, for `rounding`
 
 Two computed tensors:
 

@@ -5,7 +5,6 @@ from typing import Any
 
 import numpy as np
 
-from neurun_py.contract import Options
 from neurun_py.ir import Node, Operand
 from neurun_py.ir.tensor import FLOAT32
 from neurun_py.kernels.matmul.packing import Packer
@@ -31,11 +30,16 @@ from neurun_py.simd.bfloat import dot_pairs, to_bfloat16
 LEAST_CHANNELS = 32
 
 
-def uses_pairs(node: Node, options: Options) -> bool:
+def is_wide(node: Node) -> bool:
+    """Whether `precision: bf16` would round a layer."""
     weights = node.inputs[1]
     channels, depth = weights.shape[0], weights.shape[-1]
     wide = depth % 2 == 0 and min(channels, depth) >= LEAST_CHANNELS
-    return options.precision == "bf16" and wide and weights.constant is not None and weights.dtype == FLOAT32
+    return wide and weights.constant is not None and weights.dtype == FLOAT32
+
+
+def uses_pairs(node: Node) -> bool:
+    return node.precision == "bf16" and is_wide(node)
 
 
 @parameters

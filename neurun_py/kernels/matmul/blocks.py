@@ -5,7 +5,7 @@ operation allows it, and notes each span's scale and sum. The product then adds 
 and only that total meets the zero point and the scales.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,21 +14,13 @@ from neurun_py.contract import CompiledStep, Options, buffer
 from neurun_py.executable.arrays import aligned_empty
 from neurun_py.ir import Node, ops
 from neurun_py.ir.pieces import pieces
-from neurun_py.ir.symbolic import is_open
 from neurun_py.ir.tensor import FLOAT32, INT8
-from neurun_py.kernels import budgets
 from neurun_py.kernels.epilogue import Epilogue, build_epilogue, channel_epilogue_nodes
 from neurun_py.kernels.matmul import experts
+from neurun_py.kernels.matmul.lists import MULTIPLIES_BYTES
+from neurun_py.kernels.matmul.panels import PanelTiles, go_on_fetching, panel_product, start_fetching, tile_rows_for
 from neurun_py.kernels.matmul.routes import Routes, input_row, most_slots, sorting
-from neurun_py.kernels.matmul.tiles import (
-    STREAM_LEAD,
-    STREAMS,
-    Tile,
-    fetch,
-    fetch_next_panel,
-    spread_panels,
-    whole_panels,
-)
+from neurun_py.kernels.matmul.tiles import STREAM_LEAD, STREAMS, Tile, fetch, spread_panels, whole_panels
 from neurun_py.kernels.rule import CYCLE, MACS_PER_SECOND, Context, Rule, memory_seconds
 from neurun_py.semantics.products import NO_SUCH_EXPERT, unpacked
 from neurun_py.simd import (
@@ -37,6 +29,7 @@ from neurun_py.simd import (
     TARGET,
     Kernel,
     Pointer,
+    Subkernel,
     Vector,
     absolute,
     aligned,
@@ -106,18 +99,6 @@ def _source_row(spans: Spans, row: Any) -> Any:
     return minimum(row, spans.rows - 1) if spans.routes is None else input_row(spans.routes, row)
 
 
-@unrolled
-def _experts(spans: Spans) -> Any:
-    return 1 if spans.routes is None else spans.routes.experts
-
-
-@unrolled
-def _rows_of(spans: Spans, expert: Any) -> tuple[Any, Any]:
-    if spans.routes is None:
-        return 0 * expert, spans.rows
-    return spans.routes.starts[expert], spans.routes.stops[expert]
-
-
 @parameters
 class CutSpans(Kernel):
     x: Pointer
@@ -172,98 +153,144 @@ def _cut(kernel: CutSpans, peaks: Vector, source: Pointer, row: Any, span: Any) 
 
 
 @parameters
-class BlockProduct(Kernel):
-    spans: Spans
-    # [experts, panels, blocks], each with a row of scales, perhaps one of zero points, and its levels: see `_words`
-    weights: Pointer
+class Blocks:
+    """The packed weights."""
+
+    # [experts, panels, count], each with a row of scales, perhaps one of zero points, and its levels: see `_words`
+    data: Pointer
+    panels: int
+    count: int
     has_zeros: bool = static()
+    bits: int = static()  # 4 or 8
+    room: Pointer | None  # for each thread, a panel with a byte for each 4 bits: many rows repay taking it apart once
+
+
+@parameters
+class UnpackPanel(Subkernel):
+    spans: Spans
+    blocks: Blocks
+
+    def run(self, panel: int, expert: int, thread: int) -> None:
+        for span in range(self.spans.count):
+            _unpack(self, expert * self.blocks.panels + panel, span, thread)
+
+
+@parameters
+class BlockTiles(PanelTiles):
+    spans: Spans
+    blocks: Blocks
     codes: Pointer | None
     bias: Pointer
     y: Pointer
     channels: int
-    blocks: int
-    band: int  # the rows that stay in the cache while the panels pass
     epilogue: Epilogue
-    bits: int = static()  # 4 or 8
-    streams: int = static()  # the panels of a tile
-    room: Pointer | None  # for each worker, a panel with a byte for each level: many rows repay taking it apart once
 
-    def run(self, worker: int, workers: int) -> None:
-        spans, count = self.spans, ceil_div(self.channels, COLUMNS)
-        first, last = share(count, worker, workers)
-        gap = ceil_div(last - first, self.streams)
-        for expert in range(_experts(spans)):
-            (start, stop), base = _rows_of(spans, expert), expert * count
-            for top in range(start, stop, self.band):
-                for panel in range(base + first, base + first + gap):
-                    panels = spread_panels(panel, gap, base + last, self.streams)
-                    for span in range(_spans_to_unpack(self)):
-                        _unpack(self, panel, span, worker)
-                    for row in range(top, min(top + self.band, stop), spans.tile_rows):
-                        tile, block, left = _initial(self, panels), 0, spans.in_block
-                        for span in range(spans.count):
-                            tile = _add_span(self, tile, row, span, panels, block, worker)
-                            left -= 1
-                            if left == 0:
-                                block, left = block + 1, spans.in_block
-                        _finish(self, tile, row, stop, panels, base)
+    def run(self, first: int, stop: int, panel: int, gap: int, last: int, expert: int, thread: int) -> None:
+        spans, base = self.spans, expert * self.blocks.panels
+        panels = spread_panels(base + panel, gap, base + last, self.streams)
+        ahead, step = _start_fetching(self, base + panel, stop - first)
+        for row in range(first, stop, self.height):
+            tile, block, left = _initial(self, panels), 0, spans.in_block
+            place = row // spans.tile_rows * spans.tile_rows * spans.count + row % spans.tile_rows
+            for span in range(spans.count):
+                ahead = _go_on_fetching(self, ahead, step)
+                tile = _add_span(self, tile, place + span * spans.tile_rows, span, panels, block, thread)
+                left -= 1
+                if left == 0:
+                    block, left = block + 1, spans.in_block
+            _finish(self, tile, row, stop, panels, base)
 
 
 def _columns(table: Pointer, index: Any) -> list[Vector]:
     return [widened(load(table + (index * COLUMNS + number * LANES))) for number in range(VECTORS)]
 
 
-def _span_at(kernel: BlockProduct, table: Pointer, bits: int, panel: Any, span: Any) -> Pointer:
-    return table + (panel * kernel.spans.count + span) * (kernel.spans.length * bits // 32 * COLUMNS)
+def _level_words(kernel: Any) -> int:
+    """Of a span of a panel."""
+    return kernel.spans.length * kernel.blocks.bits // 32 * COLUMNS
 
 
-def _scales_at(kernel: BlockProduct, panel: Any, block: Any) -> Pointer:
-    levels = kernel.spans.in_block * (kernel.spans.length * kernel.bits // 8 // kernel.weights.dtype.itemsize)
-    return kernel.weights + (panel * kernel.blocks + block) * (1 + kernel.has_zeros + levels) * COLUMNS
+def _scales_at(kernel: Any, panel: Any, block: Any) -> Pointer:
+    blocks = kernel.blocks
+    levels = kernel.spans.in_block * (_level_words(kernel) * 4 // blocks.data.dtype.itemsize)
+    return blocks.data + (panel * blocks.count + block) * ((1 + blocks.has_zeros) * COLUMNS + levels)
 
 
-def _levels_at(kernel: BlockProduct, panel: Any, block: Any, span: Any) -> Pointer:
-    first = reinterpret(_scales_at(kernel, panel, block) + (1 + kernel.has_zeros) * COLUMNS, np.int32)
-    return _span_at(kernel, first, kernel.bits, 0, span - block * kernel.spans.in_block)
+def _levels_at(kernel: Any, panel: Any, block: Any, span: Any) -> Pointer:
+    first = reinterpret(_scales_at(kernel, panel, block) + (1 + kernel.blocks.has_zeros) * COLUMNS, np.int32)
+    return first + (span - block * kernel.spans.in_block) * _level_words(kernel)
 
 
-def _four_levels(levels: Pointer, bits: int, step: int) -> list[Vector]:
-    word, half = divmod(step, 8 // bits)
-    vectors = [load(levels + (word * COLUMNS + number * LANES)) for number in range(VECTORS)]
-    return [vector >> 4 * half & 0x0F0F0F0F if bits == 4 else vector for vector in vectors]
+def _room_at(kernel: Any, thread: Any, span: Any) -> Pointer:
+    return kernel.blocks.room + (thread * kernel.spans.count + span) * (2 * _level_words(kernel))
 
 
-@unrolled
-def _spans_to_unpack(kernel: BlockProduct) -> Any:
-    return 0 if kernel.room is None else kernel.spans.count
-
-
-@unrolled
-def _unpack(kernel: BlockProduct, panel: Any, span: Any, worker: Any) -> None:
-    if kernel.room is not None:
-        source = _levels_at(kernel, panel, span // kernel.spans.in_block, span)
-        target = _span_at(kernel, kernel.room, 8, worker, span)
-        for step in range(kernel.spans.length // 4):
-            store(target + step * COLUMNS, join(_four_levels(source, 4, step)))
+def _halves(levels: Pointer, word: int, half: int) -> list[Vector]:
+    """The lower or the upper four bits of each byte of a panel's row."""
+    return [load(levels + (word * COLUMNS + number * LANES)) >> 4 * half & 0x0F0F0F0F for number in range(VECTORS)]
 
 
 @unrolled
-def _initial(kernel: BlockProduct, panels: Sequence[Any]) -> Tile:
+def _unpack(kernel: UnpackPanel, panel: Any, span: Any, thread: Any) -> None:
+    source, target = _levels_at(kernel, panel, span // kernel.spans.in_block, span), _room_at(kernel, thread, span)
+    for row in range(2 * _level_words(kernel) // COLUMNS):
+        store(target + row * COLUMNS, join(_halves(source, *divmod(row, 2))))
+
+
+def _span_bytes(tiles: BlockTiles) -> int:
+    """Of a panel, with a block's scales."""
+    return 4 * _level_words(tiles) + (1 + tiles.blocks.has_zeros) * COLUMNS * tiles.blocks.data.dtype.itemsize
+
+
+@unrolled
+def _start_fetching(tiles: BlockTiles, panel: Any, rows: Any) -> tuple[Pointer, Any]:
+    return start_fetching(_scales_at(tiles, panel + 1, 0), _span_bytes(tiles), rows, tiles.height)
+
+
+@unrolled
+def _go_on_fetching(tiles: BlockTiles, ahead: Pointer, step: Any) -> Pointer:
+    return go_on_fetching(ahead, step, _span_bytes(tiles)) if tiles.spans.tile_rows > 1 else ahead
+
+
+@unrolled
+def _initial(tiles: BlockTiles, panels: Sequence[Any]) -> Tile:
     """A row for each of the input's, panel after panel."""
-    return [_columns(kernel.bias, panel) for panel in panels for _ in range(kernel.spans.tile_rows)]
+    return [_columns(tiles.bias, panel) for panel in panels for _ in range(tiles.height)]
 
 
-def _integer_totals(length: int, rows: Sequence[Pointer], levels: Pointer, bits: int) -> Tile:
+def _integer_sums(rows: Sequence[Pointer], steps: int, levels_of: Callable[[int], list[Vector]], run: int) -> Tile:
+    """`run` steps share their loads."""
     sums = [[LevelProducts(zeros(LANES, np.int32)) for _ in range(VECTORS)] for _ in rows]
-    for step in range(length // 4):
-        vectors = _four_levels(levels, bits, step)
+    for step in range(steps):
+        vectors = levels_of(step)
         for row, totals in zip(rows, sums, strict=True):
             inputs = reinterpret(row, np.int32)[step]
             for total, vector in zip(totals, vectors, strict=True):
                 total.add(vector, inputs)
-        if len(rows) > 1 and (step + 1) % (8 // bits) == 0:
+        if len(rows) > 1 and (step + 1) % run == 0:
             keep_order()
-    return [[convert(total.total(), np.float32) for total in totals] for totals in sums]
+    return [[total.total() for total in totals] for totals in sums]
+
+
+def _integer_totals(tiles: BlockTiles, rows: Sequence[Pointer], levels: Pointer) -> Tile:
+    """`levels` are those in the room, where there is one."""
+    steps, is_unpacked = tiles.spans.length // 4, tiles.blocks.room is not None
+
+    def whole(row: int) -> list[Vector]:
+        return [load(levels + (row * COLUMNS + number * LANES)) for number in range(VECTORS)]
+
+    def half(row: int) -> list[Vector]:
+        return whole(row) if is_unpacked else _halves(levels, *divmod(row, 2))
+
+    if tiles.blocks.bits == 4:
+        sums = _integer_sums(rows, steps, half, 1 if is_unpacked else 2)
+    elif WIDEST_LEVELS == 8:
+        sums = _integer_sums(rows, steps, whole, 1)
+    else:  # as two digits of four bits
+        low = _integer_sums(rows, steps, lambda step: half(2 * step), 1)
+        high = _integer_sums(rows, steps, lambda step: half(2 * step + 1), 1)
+        sums = [[a + (b << 4) for a, b in pairs] for pairs in map(zip, low, high)]
+    return [[convert(total, np.float32) for total in totals] for totals in sums]
 
 
 def _decoded(levels: Vector, codes: Pointer | None) -> Vector:
@@ -274,9 +301,10 @@ def _decoded(levels: Vector, codes: Pointer | None) -> Vector:
     return (gather_close if LANES == 16 else gather)(codes, levels)
 
 
-def _float_totals(length: int, rows: Sequence[Pointer], levels: Pointer, bits: int, codes: Pointer | None) -> Tile:
+def _float_totals(tiles: BlockTiles, rows: Sequence[Pointer], levels: Pointer) -> Tile:
+    length, bits, codes = tiles.spans.length, tiles.blocks.bits, tiles.codes
     # One row has too few totals to hide the latency of a multiply-add, so several sets of them take turns.
-    sets = [[[zeros()] * VECTORS] * len(rows)] * (_SETS if len(rows) == 1 else 1)
+    sets = [[[zeros()] * VECTORS] * len(rows)] * (_SETS if tiles.spans.tile_rows == 1 else 1)
     for index in range(length):
         word, place = divmod(index, 32 // bits)
         shift = place % 4 * 8 + place // 4 * 4
@@ -293,26 +321,21 @@ def _float_totals(length: int, rows: Sequence[Pointer], levels: Pointer, bits: i
 
 @unrolled
 def _add_span(
-    kernel: BlockProduct, tile: Tile, row: Any, span: Any, panels: Sequence[Any], block: Any, worker: Any
+    kernel: BlockTiles, tile: Tile, first: Any, span: Any, panels: Sequence[Any], block: Any, thread: Any
 ) -> Tile:
+    """`first` is the place of the first row's span."""
     spans, result = kernel.spans, []
-    places = [row * spans.count + span * spans.tile_rows + number for number in range(spans.tile_rows)]
+    places = [first + number for number in range(kernel.height)]
     rows = [spans.values + place * spans.length for place in places]
     for number, panel in enumerate(panels):
-        levels, bits = _levels_at(kernel, panel, block, span), kernel.bits
-        if len(rows) > 1:
-            following = _levels_at(kernel, panel + 1, block, span)
-            fetch_next_panel(following, spans.length * bits // 32 * COLUMNS, row // len(rows))
-        elif len(panels) > 1:
-            fetch(levels + _FETCH_AHEAD, spans.length * bits // 32 * COLUMNS)
-        if kernel.room is not None:
-            levels, bits = _span_at(kernel, kernel.room, 8, worker, span), 8
-        if spans.values.dtype == INT8:
-            sums = _integer_totals(spans.length, rows, levels, bits)
-        else:
-            sums = _float_totals(spans.length, rows, levels, bits, kernel.codes)
+        levels = (
+            _levels_at(kernel, panel, block, span) if kernel.blocks.room is None else _room_at(kernel, thread, span)
+        )
+        if len(panels) > 1:
+            fetch(levels + _FETCH_AHEAD, _level_words(kernel))
+        sums = (_integer_totals if spans.values.dtype == INT8 else _float_totals)(kernel, rows, levels)
         head = _scales_at(kernel, panel, block)
-        scales, offsets = _columns(head, 0), _columns(head, 1) if kernel.has_zeros else None
+        scales, offsets = _columns(head, 0), _columns(head, 1) if kernel.blocks.has_zeros else None
         for place, products, totals in zip(places, sums, tile[number * len(rows) :], strict=False):
             scale, shift = (splat(spans.notes[2 * place + n]) for n in (0, 1))
             real = [fma(x, scale, shift * offsets[n] if offsets else shift) for n, x in enumerate(products)]
@@ -322,10 +345,10 @@ def _add_span(
 
 
 @unrolled
-def _finish(kernel: BlockProduct, tile: Tile, first: Any, stop: Any, panels: Sequence[Any], base: Any) -> None:
+def _finish(kernel: BlockTiles, tile: Tile, first: Any, stop: Any, panels: Sequence[Any], base: Any) -> None:
     routes = kernel.spans.routes
     for index, totals in enumerate(tile):
-        panel, row = panels[index // kernel.spans.tile_rows] - base, first + index % kernel.spans.tile_rows
+        panel, row = panels[index // kernel.height] - base, first + index % kernel.height
         pixel = row if routes is None else routes.rows[row]
         for number, total in enumerate(totals):
             channel = panel * COLUMNS + number * LANES
@@ -351,7 +374,7 @@ def _words(packed: np.ndarray, bits: int, signed: bool) -> np.ndarray:
 
 
 def _packed(bits: int, signed: bool, levels: np.ndarray, scales: np.ndarray, zero_points: np.ndarray) -> np.ndarray:
-    """`BlockProduct.weights`, in the type that holds the scales and the zero points."""
+    """`Blocks.data`, in the type that holds the scales and the zero points."""
     (channels, blocks), tables = scales.shape, [scales, zero_points - 128 * signed] if zero_points.shape else [scales]
     heads = narrowest(np.stack(tables, axis=2).reshape(channels, -1))
     rows = len(tables) + levels[0].size // blocks * max(bits, 4) // bits // heads.itemsize
@@ -388,13 +411,13 @@ def _build(nodes: Sequence[Node], context: Context) -> CompiledStep:
     x, levels, scales, zero_points, bias, *choices = node.inputs
     (channels, blocks), depth, bits = scales.shape[-2:], x.shape[-1], max(op.bits, 4)
     rows, length = x.shape[0] if choices else x.type.size // depth, LONGEST_SPAN if op.block % LONGEST_SPAN == 0 else 16
-    dtype = INT8 if op.int8_inputs and bits <= WIDEST_LEVELS and not op.codes else FLOAT32
+    may_round = (op.int8_inputs or node.precision == "int8") and not op.codes
+    dtype = INT8 if may_round and (bits == 4 or MULTIPLIES_BYTES) else FLOAT32
     signed = dtype == INT8 and bits == 8 and SIGNED_LEVELS
     count = blocks * op.block // length
-    tile_rows = 1 if not is_open(rows) and rows == 1 else ROWS
+    tile_rows = tile_rows_for(rows, ROWS)
     sort = sorting(node, tile_rows, context) if choices else None
     room = most_slots(node, tile_rows) if sort else round_up(rows, tile_rows)
-    parts = context.parts((experts.seconds if sort else _seconds)(node), ceil_div(channels, COLUMNS))
     spans = Spans(
         values=scratch(room * count * length, dtype),
         notes=scratch(room * count * 2, FLOAT32),
@@ -412,28 +435,33 @@ def _build(nodes: Sequence[Node], context: Context) -> CompiledStep:
         zero=1.0 if zero_points.shape else zero_points.data.item() - 128.0 * signed,
         parts=context.parts((room if sort else rows) * depth * CYCLE / 2, rows),
     )
-    unpacks, flat = tile_rows > 1 and bits == 4 and dtype == INT8, _as_one_layer if sort else np.asarray
-    epilogue, result = build_epilogue(nodes, -1, context.weights)
-    tables, codes = (
-        (levels, scales, zero_points),
-        op.codes or (_PLAIN_CODES if (bits, dtype, tile_rows) == (4, FLOAT32, 1) else ()),
-    )
-    product = BlockProduct(
-        spans=spans,
-        weights=packed(("blocks", op.bits, signed), lambda *data: _packed(op.bits, signed, *map(flat, data)), *tables),
+    flat, panels = _as_one_layer if sort else np.asarray, ceil_div(channels, COLUMNS)
+    unpacks = tile_rows > 1 and dtype == INT8 and min(bits, WIDEST_LEVELS) == 4
+    tables = levels, scales, zero_points
+    weights = Blocks(
+        data=packed(("blocks", op.bits, signed), lambda *data: _packed(op.bits, signed, *map(flat, data)), *tables),
+        panels=panels,
+        count=blocks,
         has_zeros=bool(zero_points.shape),
+        bits=bits,
+        room=scratch(context.options.threads * count * length * bits // 16 * COLUMNS, np.int32) if unpacks else None,
+    )
+    epilogue, result = build_epilogue(nodes, -1, context.weights)
+    codes = op.codes or (_PLAIN_CODES if (bits, dtype, tile_rows) == (4, FLOAT32, 1) else ())
+    tiles = BlockTiles(
+        height=tile_rows,
+        streams=_STREAMS if tile_rows == 1 else 1,
+        spans=spans,
+        blocks=weights,
         codes=aligned(np.array(codes, FLOAT32)) if codes else None,
         bias=packed("block bias", lambda data: whole_panels(flat(data)[:, None], COLUMNS), bias),
         y=buffer(result),
         channels=channels,
-        band=max(1, budgets.MATMUL_BAND // (count * (length * dtype.itemsize + 8) * tile_rows)) * tile_rows,
         epilogue=epilogue,
-        bits=bits,
-        blocks=blocks,
-        streams=_STREAMS if tile_rows == 1 else 1,
-        room=scratch(parts * count * length // 4 * COLUMNS, np.int32) if unpacks else None,
-        parts=parts,
     )
+    seconds, row_bytes = (experts.seconds if sort else _seconds)(node), count * (length * dtype.itemsize + 8)
+    unpack = UnpackPanel(spans=spans, blocks=weights) if unpacks else None
+    product = panel_product(tiles, rows, row_bytes, panels, seconds, context, spans.routes, unpack)
     method = f"{op.bits}-bit blocks, {dtype} inputs, tile {tile_rows}x{COLUMNS}"
     return CompiledStep([*filter(None, [sort]), cut, product], method=method, failure=NO_SUCH_EXPERT if sort else "")
 

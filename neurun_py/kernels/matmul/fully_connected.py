@@ -14,6 +14,7 @@ from neurun_py.kernels.matmul.bfloat import uses_pairs
 from neurun_py.kernels.matmul.packing import LEAST_NARROWED, Packer, needs_float_layer
 from neurun_py.kernels.matmul.planning import Gemm, Layer, at_precision
 from neurun_py.kernels.matmul.product import FittedPointwise, Pointwise, describe_tile
+from neurun_py.kernels.matmul.rounding import is_rounded
 from neurun_py.kernels.matmul.skipping import is_rectified
 from neurun_py.kernels.rule import Context, Rule
 from neurun_py.simd import Kernel
@@ -36,7 +37,7 @@ def _layer(node: Node) -> Layer:
 
 def packed_weights(node: Node, context: Context) -> np.ndarray | None:
     """The constant float weights that the node's step reads, as [1, panels, depth, columns], unless it rounds them."""
-    if needs_float_layer(node) or uses_pairs(node, context.options):
+    if needs_float_layer(node) or uses_pairs(node) or is_rounded(node):
         return None
     return _layer(node).panels(pointwise_gemm(node), Packer(context))
 

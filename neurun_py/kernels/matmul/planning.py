@@ -239,7 +239,7 @@ class Layer:
 
 def at_precision(node: Node, gemm: Gemm, layer: Layer, packer: Packer) -> tuple[Pointer, Gemm, Layer]:
     """The input, sizes and weights that a product works on: in pairs of bfloat16 where the config asks for that."""
-    if not uses_pairs(node, packer.context.options):
+    if not uses_pairs(node):
         return packer.context.weights.address(node.inputs[0]), gemm, layer
     paired = replace(layer, recipe=("pairs", layer.recipe), as_matrix=lambda data: paired_array(layer.as_matrix(data)))
     paired = replace(paired, rectified=False)

@@ -139,7 +139,7 @@ def test_winograd(shape, channels, padding, size, monkeypatch):
 
 def test_bf16_is_the_float32_result_of_rounded_operands(monkeypatch):
     bfloat16 = pytest.importorskip("ml_dtypes").bfloat16
-    monkeypatch.setattr("neurun_py.compiler.program.options_of", lambda config: Options(precision="bf16"))
+    monkeypatch.setattr("neurun_py.compiler.program.PRECISIONS", ("f32", "bf16"))
     monkeypatch.setenv("NEURUN_GUARD_ARENA", "1")
     for op, x, weights in (
         (ops.FullyConnected(), values(7, 34), values(40, 34)),
@@ -149,11 +149,11 @@ def test_bf16_is_the_float32_result_of_rounded_operands(monkeypatch):
         bias, rounded = values(len(weights)), [array.astype(bfloat16).astype(np.float32) for array in (x, weights)]
         graph, feed = node_graph(op, x, weights, bias, constant=(1, 2))
         expected = interpret(*node_graph(op, *rounded, bias))
-        assert_close(build_program(graph, {"backends": ["cpu"]}).run(feed), expected, 1e-5)
+        assert_close(build_program(graph, {"backends": ["cpu"], "precision": "bf16"}).run(feed), expected, 1e-5)
 
 
 def test_bf16_is_refused_where_the_processor_lacks_it(monkeypatch):
-    monkeypatch.setattr("neurun_py.compiler.program.HAS_BFLOAT16", False)
+    monkeypatch.setattr("neurun_py.compiler.program.PRECISIONS", ("f32",))
     with pytest.raises(ConfigError, match="precision: this processor has no bf16"):
         build_program(node_graph(ops.Relu(), values(2))[0], {"precision": "bf16"})
 

@@ -5,6 +5,8 @@ import pytest
 from onnx import TensorProto
 
 import neurun_py
+from neurun_py.simd import TARGET
+from support.commands import call_with
 from support.compare import assert_equal
 from support.onnx_builder import OnnxBuilder
 
@@ -46,3 +48,22 @@ def test_the_largest_sums_on_either_side_of_each_bound(sign):
     for row in rows:
         zero = 0 if sign > 0 else 255
         check(zero + sign * row[None], zero)
+
+
+def check_sums_of_small_weights():
+    """Inputs along the weights reach the bound that their lengths give."""
+    check = layer(np.tile(np.int8([-40, 40]), (32, 16)), np.int8(0))
+    for size in (16, 50, 51, 52, 63):  # 16 * 40 * 51 is the last that fits
+        check(np.full((1, 32), size), 0)
+
+
+def check_one_of_each():
+    test_any_inputs_and_zero_points(np.uint8, 77, 45)
+    test_the_largest_sums_on_either_side_of_each_bound(1)
+    check_sums_of_small_weights()
+
+
+def test_without_vnni():
+    if not TARGET.has("avx2"):
+        pytest.skip("this machine has no AVX2")
+    call_with({"NEURUN_TARGET": "x86-64-v3"}, check_one_of_each)
