@@ -17,7 +17,7 @@ MODULES = {path.relative_to(ROOT).with_suffix("").parts: path for path in sorted
 LAYERS = (
     "errors", "executable", "runtime", "version", "wording", "timing", "interrupts", "building", "cache", "ir",
     "semantics", "config", "files", "passes", "tosa", "frontends", "simd", "contract", "kernels", "backends",
-    "lowering", "compiler", "dump", "conformance", "tuning", "session", "shipping", "__init__", "compat",
+    "lowering", "compiler", "dump", "conformance", "session", "tuning", "shipping", "__init__", "compat",
     "onnx_backend", "cli", "__main__",
 )  # fmt: skip
 LAYER_OF = {name: number for number, name in enumerate(LAYERS)}

@@ -193,6 +193,14 @@ def one_feed(arguments: argparse.Namespace, session: Session, target: Path | Non
     return feed
 
 
+def samples(arguments: argparse.Namespace, session: Session, target: Path | None = None) -> list[Feed]:
+    """The checked inputs of every run that --input gives."""
+    given = Inputs(arguments, session.inputs)
+    if target:
+        check_target(target, arguments.model, *given.paths)
+    return [inside(session).checked(feed) for feed in (map(given.feed, given.files) if given.files else [given.only()])]
+
+
 def number_or_array(argument: str) -> np.ndarray:
     """A number, or a .npy."""
     for kind in (int, float):

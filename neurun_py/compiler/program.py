@@ -13,7 +13,7 @@ from neurun_py.building import collection_paused
 from neurun_py.compiler import BACKEND_SWITCHES, Lowered, compile_graph
 from neurun_py.compiler.linking import link
 from neurun_py.compiler.plan import Plan, make_plan
-from neurun_py.config import Config, ConfigLike
+from neurun_py.config import Config, ConfigLike, Precision
 from neurun_py.errors import ConfigError
 from neurun_py.executable.ranges import Feed
 from neurun_py.executable.records import Executable
@@ -25,7 +25,8 @@ from neurun_py.runtime.executor import Executor
 from neurun_py.simd.bfloat import HAS_BFLOAT16
 
 # Those that the target has instructions for.
-PRECISIONS = ("f32", *["bf16"] * HAS_BFLOAT16, *["int8"] * MULTIPLIES_BYTES)
+_HAS: dict[Precision, bool] = {"f32": True, "bf16": HAS_BFLOAT16, "int8": MULTIPLIES_BYTES}
+PRECISIONS = tuple(filter(_HAS.get, _HAS))
 
 
 class Program:

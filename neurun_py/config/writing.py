@@ -8,8 +8,8 @@ from neurun_py.config import Config, schema
 from neurun_py.errors import printable
 
 
-def as_yaml(config: Config, heading: Sequence[str], remarks: Mapping[int, str]) -> str:
-    """The keys that differ from their defaults, under a `heading` comment. `remarks` go beside pins by index."""
+def as_yaml(config: Config, heading: Sequence[str], remarks: Mapping[str, Mapping[int, str]]) -> str:
+    """The keys that differ from their defaults, under a `heading` comment. `remarks` are by key and node."""
     lines = [_comment(line) for line in heading]
     defaults = Config()
     for key in schema.KEYS:
@@ -21,7 +21,7 @@ def as_yaml(config: Config, heading: Sequence[str], remarks: Mapping[int, str]) 
             continue
         lines.append(f"{key}:")
         for name, item in value.items():
-            remark = f" {_comment(remarks[name])}" if name in remarks else ""
+            remark = f" {_comment(remarks[key][name])}" if name in remarks.get(key, ()) else ""
             lines.append(f"  {_flow(name)}: {_flow(item)}{remark}")
     return "\n".join(lines)
 

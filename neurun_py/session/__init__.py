@@ -131,6 +131,13 @@ def config_of(session: Session) -> Config:
     return inside(session).catalog.compiler.config
 
 
+def reconfigured(session: Session, config: Config) -> Session:
+    """The same model, shapes and outputs under another config."""
+    loaded = inside(session)
+    assert isinstance(loaded.catalog, CachedCatalog)
+    return Session(loaded.catalog.for_config(config), loaded.shapes, loaded.variant.outputs)
+
+
 def _unpickle(version: int, *fields: Any) -> Session:
     if version != PICKLE_VERSION:
         raise UnsupportedError(f"the pickled session has version {version}, but this release reads {PICKLE_VERSION}")

@@ -45,6 +45,12 @@ class CachedCatalog(Catalog):
                 self._compiler = self._compiler or make(self.files, self.config, self.threads, self._weights)
         return self._compiler
 
+    def for_config(self, config: Config) -> "CachedCatalog":
+        """One for a trial, which shares the parsed model and the weights, and stores nothing."""
+        other = CachedCatalog(self.files, replace(config, cache=False, tuned_for=None, threads=self.threads))
+        other._compiler = self.compiler.for_config(other.config)
+        return other
+
     def _recall(self, key: str, compute: Callable[[], Any]) -> Any:
         value = self._store.recall(key) if self._store else None
         if value is None:

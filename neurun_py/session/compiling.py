@@ -50,6 +50,13 @@ class ModelCompiler:
         other.backends = BackendSet(replace(self.backends.options, threads=threads), self.config)
         return other
 
+    def for_config(self, config: Config) -> "ModelCompiler":
+        """Likewise, for a config with the same threads."""
+        other = copy.copy(self)
+        other.config = config
+        other.backends = BackendSet(options_of(replace(config, threads=self.backends.options.threads)), config)
+        return other
+
     @property
     def tflite(self) -> "TfliteModel":
         if not hasattr(self.whole, "subgraph"):

@@ -58,8 +58,11 @@ class Tuned:
     remarks: Mapping[int, str]  # by node index: what it is, and its time on each backend
 
 
-def tune(stages: Sequence[Workload], config: Config, seconds: float) -> Tuned:
-    """The config's pins stay. Each measurement takes about `seconds`."""
+def tune(
+    stages: Sequence[Workload], config: Config, seconds: float, accepts: Callable[[Config], bool] | None = None
+) -> Tuned:
+    """The config's pins stay. Each measurement takes about `seconds`. `accepts` must hold for the given config."""
+    given = config
     allowed = tuple(config.backends or DEFAULT_BACKENDS)
     for name in allowed:
         backend = (probed := BackendSet(options_of(config), config))[name]
@@ -100,6 +103,9 @@ def tune(stages: Sequence[Workload], config: Config, seconds: float) -> Tuned:
     contenders.append(contender("greedy for each operation", _pinned(auto, greedy)))
     contenders.append(contender("auto, from estimates", auto))
     contenders.append(contender("solved from measurements", _pinned(auto, solved)))
+
+    if accepts:  # a placement decides which convolutions are rounded
+        contenders = [each for each in contenders if accepts(each.config)] or [contender("as given", given)]
 
     logger.info("confirming end to end")
     _race(contenders, stages, seconds)

@@ -113,7 +113,7 @@ def test_one_operation_wins_over_its_family():
         ("threads: " + "9" * 5000, "threads: it takes a whole number"),
         ("fallback: maybe", "it takes true or false"),
         ("placement: best", "it takes first or auto"),
-        ("precision: f16", "it takes f32 or bf16"),
+        ("precision: f16", "it takes f32 or bf16 or int8"),
         ("- cpu", "a config is a mapping"),
         ("threads: 1\n---\nthreads: 2", "2 YAML documents"),
         ("nodes:\n  */conv: cpu", "put a glob that begins with * in quotes"),
@@ -156,7 +156,7 @@ def test_aliases_are_not_expanded(read):
 def test_written_yaml_reads_back_the_same_here_and_in_pyyaml(read):
     names = ["<script>", '"; a: b', "a\nthreads: 9", "back\\slash", "no", "12", "\x1b\u2028é"]
     config = Config(backends=["cpu"], nodes={0: "cpu", **dict.fromkeys(names, "cpu")}, fallback=True)
-    text = as_yaml(config, names, {0: names[2]})
+    text = as_yaml(config, names, {"nodes": {0: names[2]}})
     assert read(text) == Config.of(yaml.safe_load(text)) == config
 
 

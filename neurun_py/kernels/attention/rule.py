@@ -173,9 +173,8 @@ def _for_prompt(nodes: Sequence[Node], heads: Heads, fill: Fill | None, context:
         "parts": context.finer(parts, _seconds(node), blocks),
     }
     if _is_rounded(node):
-        rounding = rounded.rounding(
-            heads, keys, values, context.parts(memory_seconds(node), heads.batch * heads.groups)
-        )
+        workers = context.parts(memory_seconds(node), heads.batch * heads.groups)
+        rounding = rounded.rounding(heads, keys, values, workers)
         space = scratch(parts * rounded.space_size(keys, values), FLOAT32)
         return [rounding, rounded.AttendRounded(levels=rounding.levels, chunk=prompt.CHUNK, space=space, **shared)]
     space = scratch(parts * prompt.space_size(keys, values, chunk), FLOAT32)

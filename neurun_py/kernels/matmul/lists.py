@@ -69,10 +69,10 @@ class Lists:
     pitch: int  # from tile to tile
     rows: int
     tile_rows: int = static()
-    # For each row, where the product needs them:
-    zeros: Pointer | None  # int32
-    sums: Pointer | None  # of the inputs less their zero point
-    scales: Pointer | None
+    # Pointers to a value for each row, or None where the product needs none.
+    zeros: Any  # int32
+    sums: Any  # of the inputs less their zero point
+    scales: Any
     # The most squared length of a sum's inputs that the weights are known to leave within 16 bits. See `safe_length`.
     safe: Pointer | None
 
