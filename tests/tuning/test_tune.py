@@ -31,7 +31,7 @@ def machine(monkeypatch):
             return sum(map(step_seconds, program.plan.steps)) + penalty_for_mixing * mixed
 
         monkeypatch.setattr(Program, "profile", lambda self, *_: [step_seconds(step) for step in self.plan.steps])
-        monkeypatch.setattr(timing, "profile", lambda program, *_: program.profile())
+        monkeypatch.setattr(timing, "profile", lambda profile, *_: profile())
         monkeypatch.setattr(timing, "interleaved", lambda calls, _: [[whole(*call.args[0])] for call in calls])
 
     return install
