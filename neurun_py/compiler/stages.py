@@ -40,14 +40,14 @@ class CompiledStage:
 
     def executable(self) -> Executable:
         tape, stage = Tape(self.range.trace), self.stage
-        holds = tape.guards()
-        served = Range(self.signature, tuple(self.range.trace.inputs), self.by_value, tape.finish(), holds)  # type: ignore[arg-type]
+        inside = tape.guards()
+        served = Range(self.signature, tuple(self.range.trace.inputs), self.by_value, tape.finish(), inside)  # type: ignore[arg-type]
         guards = served.guards.initial.tobytes() + served.guards.code.tobytes()
         return self.program.executable._replace(
             name=hashlib.sha256(repr((self.signature, served.places)).encode() + guards).hexdigest()[:32],
             range=served,
             controls=tuple(stage.controls),
-            inner=tuple(Interface(model.inputs, model.outputs, model.carried) for model in stage.inner),
+            inner=tuple(Interface(model.inputs, model.outputs, model.carried, model.name) for model in stage.inner),
             rest=stage.rest,
             sequences={name: tuple(items) for name, items in stage.sequences.items()},
             why_exact=self.why_exact,
@@ -108,7 +108,7 @@ class StageCompiler:
 
     def _why_exact(self, feed: Feed) -> str:
         own = signature(self.specs, feed)
-        return next((why for each, shapes, why in self._failures if each == own and _holds(shapes, feed)), "")
+        return next((why for each, shapes, why in self._failures if each == own and holds(shapes, feed)), "")
 
     def _exact(self, feed: Feed, why: str, failed: Trace) -> CompiledStage:
         symbols = Symbols(self.specs, feed, exact=True)
@@ -156,7 +156,7 @@ class StageCompiler:
         return unfit
 
 
-def _holds(shapes: ShapeRange, feed: Feed) -> bool:
+def holds(shapes: ShapeRange, feed: Feed) -> bool:
     try:
         return shapes.holds(sizes_at(shapes.trace.inputs, feed))
     except IndexError:  # an input that is bound by value has fewer elements

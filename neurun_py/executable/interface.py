@@ -25,6 +25,7 @@ class Interface(NamedTuple):
     inputs: tuple[TensorSpec, ...]
     outputs: tuple[TensorSpec, ...]
     carried: tuple[str, ...] = ()
+    name: str = ""  # only for a later stage
     # The rest is only for a whole model.
     accepted: tuple[TensorSpec, ...] = ()
     unused: tuple[TensorSpec, ...] = ()  # inputs of the file that the chosen outputs do not need

@@ -47,6 +47,7 @@ class Model(ABC):
     """A parsed model. It is never changed, and gives the same weight the same `Constant.key` in every graph."""
 
     origin: str  # names the file in errors
+    name: str = ""  # of a later stage: equal for equal ones within a model or a body
     inputs: tuple[TensorSpec, ...]
     outputs: tuple[TensorSpec, ...]
     overridable: tuple[TensorSpec, ...] = ()  # constants for which a run may give other values

@@ -4,11 +4,12 @@ A stage takes each node that needs no result of a run. A node with bodies that c
 control, which runs after the stage, and what must wait longer is the rest. Bodies and the rest are `Part`s, which are
 cut in the same way once their inputs are known. All values go from one to the other by name.
 
-Plans are cached by a part's index in `Stage.inner`, so the order of the nodes alone must decide that of the parts and
-of their inputs. Sets here serve only to test membership.
+A body's plans are cached by its index in `Stage.inner`, and those of the rest by its `name`. So the order of the nodes
+alone must decide that of the parts and of their inputs. Sets here serve only to test membership.
 """
 
 import contextlib
+import hashlib
 import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterable, Mapping, Sequence
@@ -16,6 +17,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
 from neurun_py.errors import ModelError, UnsupportedError, printable
+from neurun_py.executable import encoding
 from neurun_py.executable.controls import Body, Control, Loop, item_name
 from neurun_py.frontends.known import NotKnown
 from neurun_py.frontends.model import Binding, Model, Stage
@@ -93,6 +95,8 @@ class Part(Model, Generic[NodeT]):
     fixed: Mapping[str, Fixed | None] = field(default_factory=dict)  # None is an argument that was left out
     folded: Sequence[Source] = ()  # nodes of the file that belong here, but are not among `nodes`
     is_first: bool = True  # of the whole model
+    left_of: Sequence[NodeT] = ()  # for the rest: all nodes of the model or the body that it belongs to
+    name: str = ""
 
     def first_stage(self, binding: Binding) -> Stage:
         try:
@@ -142,8 +146,8 @@ class Cutter(ABC, Generic[NodeT]):
     def sources(self, node: NodeT) -> Iterable[Source]: ...
 
     @abstractmethod
-    def continued(self) -> Part[NodeT]:
-        """The part with its context as it now stands."""
+    def context(self) -> dict[str, Any]:
+        """Those fields of the part that importing changes, as they now stand."""
 
     def received(self, name: str, operand: Operand) -> Operand:
         """An input of the graph, as the nodes read it."""
@@ -230,9 +234,10 @@ class Cutter(ABC, Generic[NodeT]):
         shared = {name: self._argument(name, self._part.variable_names) for name in (*captures, *assigns)}
         inputs = tuple(name for name, x in shared.items() if isinstance(x, TensorSpec))
         self._hand_on(inputs)
-        index = self._add_inner(callee, dict(arguments) | shared, [*filter(None, results), *assigns])
+        own = replace(callee, left_of=(), name="")
+        self._inner.append(_as_inner(own, dict(arguments) | shared, [*filter(None, results), *assigns]))
         passed = tuple(name for name, x in arguments if not isinstance(x, Fixed))
-        return Body(role, index, passed, tuple(results), inputs, tuple(assigns))
+        return Body(role, len(self._inner) - 1, passed, tuple(results), inputs, tuple(assigns))
 
     def spec(self, name: str) -> TensorSpec:
         """A value as an input of an inner model. Open dimensions that are equal get one name."""
@@ -325,14 +330,29 @@ class Cutter(ABC, Generic[NodeT]):
         needs = (*(name for node in self._waiting for name in self.needs(node)), *outputs)
         shared = {name: self._argument(name, by_controls) for name in needs if name in by_controls or self._has(name)}
         self._hand_on(name for name, x in shared.items() if isinstance(x, TensorSpec) and name not in by_controls)
-        return self._add_inner(replace(self.continued(), nodes=self._waiting, folded=()), shared, outputs)
-
-    def _add_inner(self, part: Part[NodeT], arguments: Mapping[str, Argument], results: Iterable[str]) -> int:
-        inputs = tuple(replace(x, name=name) for name, x in arguments.items() if isinstance(x, TensorSpec))
-        fixed = {name: x for name, x in arguments.items() if not isinstance(x, TensorSpec)}
-        outputs = tuple(map(unknown, dict.fromkeys(results)))
-        self._inner.append(replace(part, inputs=inputs, outputs=outputs, fixed=fixed, is_first=False))
+        part = replace(self._part, nodes=self._waiting, folded=(), left_of=self._part.left_of or self._part.nodes)
+        rest = _as_inner(replace(part, **self.context()), shared, outputs)
+        self._inner.append(replace(rest, name=self._name_of(rest)))
         return len(self._inner) - 1
+
+    def _name_of(self, rest: Part[NodeT]) -> str:
+        """A digest of all that tells it from any other rest of these nodes. Plans that leave the same one share it."""
+        waiting = set(map(id, rest.nodes))
+        positions = [position for position, node in enumerate(rest.left_of) if id(node) in waiting]
+        computed = {name for node in rest.left_of for name in self.gives(node)} | set(rest.variable_names)
+
+        def described(name: str, x: Fixed | None) -> Any:
+            if x is None:
+                return name
+            # Any other constant is a weight of the file, or an argument of the body.
+            value = x.constant.array() if x.constant and name in computed else None
+            return TensorSpec(name, x.type.shape, x.type.dtype, x.type.quantization), x.variable, value
+
+        fixed = list(itertools.starmap(described, rest.fixed.items()))
+        digest = hashlib.sha256()
+        for piece in encoding.encode([positions, rest.inputs, rest.outputs, fixed, self.context()], merges=True):
+            digest.update(piece)
+        return digest.hexdigest()[:32]
 
     def _account_for_nodes(self) -> None:
         """Note where the model's nodes are that the graph lacks."""
@@ -342,6 +362,13 @@ class Cutter(ABC, Generic[NodeT]):
         used = {source for node in graph.nodes for source in node.sources}
         graph.folded = [source for source in part.every_source if source in own and source not in used]
         graph.elsewhere = [source for source in part.every_source if source not in own]
+
+
+def _as_inner(part: Part[NodeT], arguments: Mapping[str, Argument], results: Iterable[str]) -> Part[NodeT]:
+    inputs = tuple(replace(x, name=name) for name, x in arguments.items() if isinstance(x, TensorSpec))
+    fixed = {name: x for name, x in arguments.items() if not isinstance(x, TensorSpec)}
+    outputs = tuple(map(unknown, dict.fromkeys(results)))
+    return replace(part, inputs=inputs, outputs=outputs, fixed=fixed, is_first=False)
 
 
 def unknown(name: str) -> TensorSpec:

@@ -113,18 +113,24 @@ class Sketch:
         while True:
             here = (*path, f"stage {number}")
             try:
-                chosen = (self._takes_latest and stage.latest) or stage.choose(_feed_of(stage, arrays))
+                chosen = (self._takes_latest and stage.latest) or self.choose(stage, _feed_of(stage, arrays))
             except NeurunError as error:
                 self.found.append(Section(here, stage, None, str(error)))
                 raise
             self.found.append(Section(here, stage, chosen))
             plan = chosen.plan
-            arrays = _joined(arrays, dict(likely_results(chosen, self.draw)), plan)
+            arrays = _joined(arrays, self.results(chosen), plan)
             for control in plan.executable.controls:
                 arrays |= self.controlled(control, arrays, self.bodies(plan, (*here, control.title)), plans.origin)
             if plan.executable.rest is None:
                 return _outputs(plans, arrays)
             stage, number = plan.inner[plan.executable.rest], number + 1
+
+    def choose(self, stage: Plans, feed: Feed) -> Chosen:
+        return stage.choose(feed)
+
+    def results(self, chosen: Chosen) -> Arrays:
+        return dict(likely_results(chosen, self.draw))
 
     def controlled(self, control: Control, arrays: Arrays, bodies: Call, origin: str) -> Arrays:
         return controls.sketch(control, arrays, bodies, origin)

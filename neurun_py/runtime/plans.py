@@ -36,14 +36,17 @@ class Plan(Executor):
         self.test = RangeTest(executable.range, owner.specs)
         self.inner, self.compiled = inner, compiled
 
-    @property
-    def held_bytes(self) -> int:
-        return super().held_bytes + sum([plans.held_bytes for plans in self.inner])
 
-    def release_arenas(self) -> None:
-        super().release_arenas()
-        for plan in [plan for plans in self.inner for plan in plans.plans]:
-            plan.release_arenas()
+def _with_inner(plans: Sequence[Plan]) -> set[Plan]:
+    """These and all that may follow them. Plans share later stages, so each counts once."""
+    found, waiting, seen = set(plans), list(plans), set()
+    while waiting:
+        for stage in waiting.pop().inner:
+            if stage not in seen:
+                seen.add(stage)
+                found.update(own := list(stage.plans))
+                waiting += own
+    return found
 
 
 class Example(NamedTuple):
@@ -101,7 +104,7 @@ class Plans:
 
     @property
     def held_bytes(self) -> int:
-        return sum([plan.held_bytes for plan in list(self.plans)])
+        return sum([plan.held_bytes for plan in _with_inner(list(self.plans))])
 
     def choose(self, feed: Feed) -> Chosen:
         """The plan for a checked feed."""
@@ -146,7 +149,7 @@ class Plans:
     def _make_latest(self, plan: Plan) -> None:
         self.plans[:] = [*[other for other in self.plans if other is not plan], plan][-MOST_PLANS:]
         if self.held_bytes > MOST_ARENA_BYTES:
-            for older in self.plans[:-1]:
+            for older in _with_inner(self.plans[:-1]) - _with_inner([plan]):
                 older.release_arenas()
         for older in self.plans[-3:-2]:  # a decoder takes turns between two plans
             older.release_spare_outputs()

@@ -33,6 +33,7 @@ class CachedCatalog(Catalog):
         self.files, self.config = files, config
         self.origin, self.threads = files.origin, config.threads or default_threads()
         self._compiler: ModelCompiler | None = None
+        self._holds_a_value = False  # of an input, in a later stage or a body
         home = self._home()
         self._weights = home and Weights(home)
         self._store = home and self._open_store(home)
@@ -66,7 +67,9 @@ class CachedCatalog(Catalog):
         self, key: str, stage: Lazy["StageCompiler"], feed: Feed, has_values: bool
     ) -> "tuple[Executable, CompiledStage] | None":
         made = self.compiler.compile(stage, feed, has_values)
-        if made and self._store and self._may_write() and not (made[0].callbacks or made[1].range.trace.pinned_values):
+        if made and made[1].range.trace.pinned_values:
+            self._holds_a_value |= bool(made[0].inner)  # they may get it as a constant
+        elif made and self._store and self._may_write() and not (made[0].callbacks or self._holds_a_value):
             return self._store.keeping(key, made[0]), made[1]
         return made
 

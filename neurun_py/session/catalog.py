@@ -2,6 +2,7 @@
 
 import functools
 import json
+import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -21,7 +22,8 @@ if TYPE_CHECKING:
     from neurun_py.session.compiling import ModelCompiler
 
 Value = TypeVar("Value")
-# Names a stage: the variant and its planned shapes, and for each level within, an executable's name and a number.
+# Names a stage. It begins with the variant and its planned shapes, and for each body within has an executable's name
+# and a number. It ends with the name of a later stage, or with "" for the first.
 Path = tuple[Any, ...]
 
 
@@ -35,6 +37,7 @@ class Catalog(ABC):
 
     def __init__(self) -> None:
         self._facts: dict[str, Any] = {}
+        self._inner: weakref.WeakValueDictionary[str, Plans] = weakref.WeakValueDictionary()
         self._warned: set[str] = set()  # a session has many plans, but gives each warning once
 
     @property
@@ -75,7 +78,7 @@ class Catalog(ABC):
         planned = [given.get(spec.name, spec) for spec in interface.inputs]
         changed = [(new.name, new.shape) for new, old in zip(planned, interface.inputs, strict=True) if new != old]
         stage = Lazy(lambda: self.compiler.first_stage(variant, planned))
-        supply = functools.partial(self._plan, (variant, changed), stage)
+        supply = functools.partial(self._plan, (variant, changed, ""), stage)
         return Plans(interface, supply, self.origin, self.threads, planned)
 
     def known_outputs(self, name: Sequence[Any], plans: Plans, feed: Feed) -> dict[str, TensorSpec]:
@@ -118,8 +121,9 @@ class Catalog(ABC):
         self._warn(executable.warnings)
         inner = []
         for number, interface in enumerate(executable.inner):
-            supply = functools.partial(self._plan, (*path, executable.name, number), _inner_stage(compiled, number))
-            inner.append(Plans(interface, supply, self.origin, self.threads))
+            own = (*path[:-1], interface.name) if interface.name else (*path, executable.name, number, "")
+            supply = functools.partial(self._plan, own, _inner_stage(compiled, number))
+            inner.append(self._inner.setdefault(key_of(own), Plans(interface, supply, self.origin, self.threads)))
         return Plan(executable, plans, inner, compiled)
 
 

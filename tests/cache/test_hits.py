@@ -161,3 +161,15 @@ def test_the_command_shows_and_clears_only_its_own_files(tmp_path, cache):
     assert "deleted" in neurun("cache", "--clear")
     assert [path.name for path in cache.rglob("*") if path.is_file()] == ["notes.txt"]
     assert_equal(session.run(None, {"x": np.ones((2, 64), "f")}), expected)
+
+
+def test_plans_share_a_later_stage_only_where_they_leave_the_same_one(tmp_path, compiled):
+    b = OnnxBuilder()
+    x, mask = b.input((2,), "x", ["n"]), b.input((3,), "mask")
+    length = b.Cast(b.Shape(x), to=onnx.TensorProto.FLOAT)  # a constant for the lengths 0 and 1
+    onnx.save(b.model(b.Add(b.Compress(mask, b.Greater(mask, 0.0), axis=0), length)), path := tmp_path / "m.onnx")
+    for size, plans in ((0, 2), (1, 2), (2, 2), (5000, 1), (0, 0), (1, 0), (7, 0), (6000, 0)):
+        feed = {"x": np.ones(size, "f"), "mask": np.float32([1, -1, 2])}
+        compiled.clear()
+        assert_close(neurun_py.load(path).run(feed), run_onnxruntime(path, feed))
+        assert len(compiled) == plans, size

@@ -79,6 +79,19 @@ def test_stages_branches_and_loops(tmp_path):
         assert_close(session.run(np.float32(x)), run_onnxruntime(model, {"x": np.float32(x)}))
 
 
+def test_every_mix_of_counts_in_a_chain_of_stages(tmp_path):
+    """As PyTorch exports `y[mask] = y[mask] * y[mask] - 4`, thrice, with an index for each use of the mask."""
+    b = OnnxBuilder()
+    y = b.input((4,), "x")
+    for limit in (0.5, -3.0, 0.0):
+        first, second, target = (b.Transpose(b.NonZero(b.Greater(y, limit))) for _ in range(3))
+        y = b.ScatterND(y, target, b.Sub(b.Mul(b.GatherND(y, first), b.GatherND(y, second)), 4.0))
+    model = b.model(y).SerializeToString()
+    session = compiled(tmp_path, model)
+    for x in np.random.default_rng(0).choice(np.float32([-5, -1, 0.2, 0.9, 3]), (60, 4)):
+        assert_close(session.run(x), run_onnxruntime(model, {"x": x}))
+
+
 def test_a_size_that_the_data_gives_may_be_large(tmp_path):
     b = OnnxBuilder()
     count = b.Cast(b.ReduceSum(b.Relu(b.input((100,), "x"))), to=onnx.TensorProto.INT64)

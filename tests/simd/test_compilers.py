@@ -2,6 +2,7 @@
 
 import logging
 import os
+import select
 import subprocess
 import sys
 import time
@@ -13,6 +14,7 @@ from neurun_py.compiler.program import build_program
 from neurun_py.ir import ops
 from neurun_py.simd import cache, compilers
 from neurun_py.simd.fingerprint import fingerprint
+from support.commands import start_python
 from support.ir_graphs import Net, feed_for
 
 
@@ -58,3 +60,25 @@ def test_no_process_starts_in_an_application_or_for_one_thread(program, monkeypa
     monkeypatch.setattr(subprocess, "Popen", lambda *_, **__: pytest.fail("a process was started"))
     with compilers.compiling_elsewhere([call.form for call in program.plan.arena.calls[0]], cores):
         pass
+
+
+ORPHANING = """
+import os, time
+from neurun_py.simd import compilers
+
+class Slow:
+    def __reduce__(self):
+        return eval, (f"open({PIPE!r}, 'w').write(__import__('time').sleep(60) or '')",)
+
+os.cpu_count, compilers.KERNELS_FOR_A_PROCESS = lambda: 2, 1
+with compilers.compiling_elsewhere([Slow()], cores=2):
+    time.sleep(60)
+"""
+
+
+@pytest.mark.skipif(not hasattr(os, "mkfifo"), reason="it needs a named pipe")
+def test_a_process_ends_with_its_killed_parent(tmp_path):
+    os.mkfifo(pipe := tmp_path / "pipe")
+    with start_python("-c", f"PIPE = {str(pipe)!r}{ORPHANING}") as parent, open(pipe) as held_by_the_child:
+        parent.kill()
+        assert select.select([held_by_the_child], [], [], 30)[0] and held_by_the_child.read() == ""

@@ -60,8 +60,8 @@ class _Cutter(Cutter[FileNode]):
     def sources(self, node: FileNode) -> list[Source]:
         return all_sources(node)
 
-    def continued(self) -> OnnxPart:
-        return replace(self._part, halves=frozenset(self._scope.halves))
+    def context(self) -> dict[str, frozenset[str]]:
+        return {"halves": frozenset(self._scope.halves)}
 
     def received(self, name: str, operand: Operand) -> Operand:
         if not operand.type.size and not is_open(operand.shape):

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 from neurun_py.executable.controls import Branch, Control, Loop
 from neurun_py.frontends.model import Binding
@@ -81,8 +82,8 @@ class _Cutter(Cutter[FileOperator]):
     def sources(self, node: FileOperator) -> list[Source]:
         return [] if self._part.callers else [self._importer.source(self._subgraph, node)]
 
-    def continued(self) -> TflitePart:
-        return replace(self._part, initialised=frozenset(self._importer.variables.initialised))
+    def context(self) -> dict[str, Any]:
+        return {"initialised": frozenset(self._importer.variables.initialised)}
 
     def declared(self, name: str) -> TensorSpec:
         return self._tensors.declared[name].open_spec
@@ -108,7 +109,8 @@ class _Cutter(Cutter[FileOperator]):
         if any(tensors[node.outputs[position]].is_resource for position in returned):
             raise Unsupported(f"{node.kind} on data that chooses between handles")
 
-        caller = replace(self.continued(), callers=(*self._part.callers, importer.caller(self._subgraph, node)))
+        callers = (*self._part.callers, importer.caller(self._subgraph, node))
+        caller = replace(self._part, **self.context(), callers=callers)
         bodies = []
         for role, callee in callees.items():
             names = [callee.tensors[index].name for index in callee.inputs]
