@@ -12,6 +12,7 @@ import neurun_py
 from neurun_py.cli import COMMANDS
 from neurun_py.config import schema
 from neurun_py.executable import limits
+from neurun_py.executable.targets import TARGETS
 from support.commands import DIGITS, ROOT, SEVEN, install_plug_in, install_toy, neurun
 
 
@@ -23,10 +24,12 @@ def blocks(name, language):
     return re.findall(rf"^```{language}\n(.*?)^```", page(name), re.MULTILINE | re.DOTALL)
 
 
-@pytest.mark.parametrize("name", ["../README", "usage", "configuration", "writing-a-backend"])
+@pytest.mark.parametrize("name", ["../README", "usage", "cache", "deploying", "configuration", "writing-a-backend"])
 def test_the_examples_run(name, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(os, "environ", dict(os.environ))
+    if name == "cache":  # it clears the cache
+        os.environ["NEURUN_CACHE_DIR"] = str(tmp_path / "cache")
     install_toy(tmp_path, monkeypatch)
     shutil.copytree(ROOT / "configs", "configs")
     shutil.copy(DIGITS, "model.tflite")
@@ -67,6 +70,10 @@ def test_the_manual_has_every_command_key_and_limit():
         str(limits.CONFIG_NESTING),
         str(limits.THREADS),
     ]
+
+
+def test_the_manual_has_every_target():
+    assert all(f"`{name}`" in page("deploying") for name in TARGETS)
 
 
 def test_the_table_of_operations_is_that_of_the_code():
