@@ -1,9 +1,10 @@
 """Draw the ratios that `run.py --json FILE` wrote: python chart.py FILE > chart.svg"""
 
 import json
-import sys
 from html import escape
 from pathlib import Path
+
+import common
 
 LEFT, UNIT, ROW, TOP = 200, 400, 26, 56
 COLOURS = ("#2b6cb0", "#90c2ee")
@@ -35,4 +36,6 @@ def chart(rows: list[dict]) -> str:
 
 
 if __name__ == "__main__":
-    print(chart(json.loads(Path(sys.argv[1]).read_text())))
+    parser = common.parser(__doc__)
+    parser.add_argument("file", type=Path)
+    print(chart(json.loads(parser.parse_args().file.read_text())))

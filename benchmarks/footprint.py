@@ -21,10 +21,6 @@ def spawn(arguments: list[str], given: bytes = b"") -> tuple[float, bytes]:
         return time.perf_counter() - started, line
 
 
-def import_numba_seconds() -> float:
-    return statistics.median(spawn(["-c", "import numba; print(flush=True)"])[0] for _ in range(5))
-
-
 def footprint(
     runtime: str, path: Path, threads: int, *feeds: Mapping[str, np.ndarray], repeats: int = 3
 ) -> tuple[float, float]:

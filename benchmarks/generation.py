@@ -19,28 +19,25 @@ import json
 import os
 import pickle
 import statistics
-import sys
 import tempfile
 import time
 from collections.abc import Iterator
 from pathlib import Path
 
+import common
 import decoding
 import generated_decoders
 import numpy as np
 from decoding import RUNTIMES, Generator, Request, timed
 from footprint import footprint, spawn, status_bytes
+from generate_text import read_settings, read_tokenizer
 from peak import memory_reader
 from runtimes import PAUSE_SECONDS
+from speak import speak
+from transcribe import log_mel, resampled
 
 import neurun_py
 from neurun_py.session import inside
-
-sys.path.append(str(Path(__file__).resolve().parents[1] / "samples"))
-
-from generate_text import read_settings, read_tokenizer
-from speak import speak
-from transcribe import log_mel, resampled
 
 MODELS = Path(os.environ.get("NEURUN_SEQUENCE_MODELS", "NEURUN_SEQUENCE_MODELS"))
 SMOLLM = {"float": "smollm/model.onnx", "int8": "smollm/model_int8.onnx", "int4": "smollm_int4/model.onnx"}
@@ -48,7 +45,7 @@ CASES = [*SMOLLM, *(f"{name}_long" for name in SMOLLM), "whisper"]
 RANDOM = [f"{family}_{weights}" for family in generated_decoders.FAMILIES for weights in generated_decoders.WEIGHTS]
 GENERATED = [name + length for name in RANDOM if not name.startswith("only") for length in ("", "_long")]
 SHORT, LONG, FURTHER = 32, 1000, 24  # tokens
-TEXT = Path(__file__).resolve().parents[1] / "LICENSE"
+TEXT = common.ROOT / "LICENSE"
 # "The old ferry leaves the harbour at seven, and on a clear morning you can see the mountains from the upper deck."
 SPOKEN = (
     "ðɪ ˈoʊld fˈɛɹi lˈiːvz ðə hˈɑːɹbɚɹ æt sˈɛvən, ænd ˌɔn ɐ klˈɪɹ mˈɔːɹnɪŋ juː kæn sˈiː ðə mˈaʊntɪnz fɹʌmðɪ ˈʌpɚ dˈɛk."  # noqa: RUF001
@@ -124,7 +121,7 @@ def stream(arguments: argparse.Namespace) -> Iterator[Row]:
             session = neurun_py.load(request.decoders[0], threads=threads)
             each = session.stream()
             each.run([request.prompt]), each.run([request.prompt[:1]])
-            nbytes = sum(array.nbytes for array in inside(session).catalog.compiler.weights._arrays.values())
+            nbytes = sum(array.nbytes for array in inside(session).plans.plans[-1].executable.arrays)
             read = memory_reader(nbytes, threads)
             for _ in range(arguments.rounds):
                 each.reset()
@@ -192,7 +189,7 @@ def external(arguments: argparse.Namespace) -> Iterator[Row]:
         _save_layers(path := Path(folder, "layers.onnx"), layers=30, width=2048)
         for batches in ([1], [8], [128], [1, 2, 8, 32, 128]):
             feeds = [{"x0": np.ones((batch, 2048), np.float32)} for batch in batches]
-            neurun_py.load(path, threads=arguments.threads[-1]).run(feeds[-1])  # it fills the kernel cache
+            footprint("neurun", path, arguments.threads[-1], *feeds, repeats=1)  # it fills the cache
             peaks = [footprint(x, path, arguments.threads[-1], *feeds, repeats=1)[1] for x in ("neurun", "onnxruntime")]
             yield [", ".join(map(str, batches)), *(round(peak / 1e6) for peak in peaks)]
 
@@ -209,24 +206,20 @@ TABLES = {table.__name__: table for table in (speed, stream, accuracy, process, 
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("tables", nargs="*", metavar="TABLE", help="by default all")
+    parser = common.parser(__doc__, TABLES, threads=[1, 2], rounds=3)
     parser.add_argument(
         "--cases",
         nargs="+",
         default=CASES,
         help=f"{', '.join(CASES)}, whisper_split, generated, PATH[_long], or one such as {GENERATED[1]}",
     )
-    parser.add_argument("--threads", type=int, nargs="+", default=[1, 2])
-    parser.add_argument("--rounds", type=int, default=3)
     arguments = parser.parse_args()
     arguments.cases = [case for name in arguments.cases for case in (GENERATED if name == "generated" else [name])]
-    if unknown := set(arguments.tables) - set(TABLES):
-        parser.error(f"there is no table {min(unknown)}")
-    for name in arguments.tables or TABLES:
-        for number, row in enumerate(TABLES[name](arguments)):
-            print("|", " | ".join(map(str, row)), "|" if number else "|\n" + "|---" * len(row) + "|", flush=True)
-        print()
+    for name in arguments.names:
+        rows = TABLES[name](arguments)
+        table = common.Table(*map(str, next(rows)))
+        for row in rows:
+            table.row(*row)
 
 
 if __name__ == "__main__":

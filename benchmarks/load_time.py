@@ -1,9 +1,12 @@
-"""Time `load` on generated ONNX models of two sizes. Linear growth gives the ratio of the sizes."""
+"""Time `load` on generated ONNX models of two sizes. Linear growth gives the ratio of the sizes.
 
-import argparse
+The fastest of the rounds counts.
+"""
+
 import functools
 import time
 
+import common
 import numpy as np
 from onnx import GraphProto, TensorProto, ValueInfoProto, helper, numpy_helper
 
@@ -66,21 +69,17 @@ def load_seconds(data: bytes) -> float:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=3, help="the fastest counts")
-    rounds = parser.parse_args().rounds
+    rounds = common.parser(__doc__, rounds=3).parse_args().rounds
     graphs = {name: (functools.partial(chain, block), 2_000, 20_000) for name, block in BLOCKS.items()}
     graphs["outputs"] = functools.partial(fan, False), 300, 3_000
     graphs["branches into a Concat"] = functools.partial(fan, True), 300, 3_000
     graphs["steps of a Scan"] = scan, 40, 4_000
-    print("| graph | sizes | small, s | large, s | ratio |\n|---|--:|--:|--:|--:|")
+    table = common.Table("graph", "sizes", "small, s", "large, s", "ratio")
     for name, (make, *sizes) in graphs.items():
         load_seconds(make(10))
         files = list(map(make, sizes))
         small, large = np.min([[load_seconds(data) for data in files] for _ in range(rounds)], axis=0)
-        print(
-            f"| {name} | {sizes[0]:,} and {sizes[1]:,} | {small:.3f} | {large:.3f} | {large / small:.1f} |", flush=True
-        )
+        table.row(name, f"{sizes[0]:,} and {sizes[1]:,}", f"{small:.3f}", f"{large:.3f}", f"{large / small:.1f}")
 
 
 if __name__ == "__main__":

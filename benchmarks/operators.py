@@ -1,17 +1,15 @@
 """Generated models around the rarer operators, at realistic sizes, against ONNX Runtime: `operators.py [NAME...]`."""
 
-import argparse
 import functools
-import sys
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
+import common
 import numpy as np
 import onnx
 from runtimes import PAUSE_SECONDS, interleaved, neurun, onnxruntime
 
-sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests"))
 from support.compare import assert_close
 from support.embedding_bags import embedding_bag
 from support.onnx_builder import OnnxBuilder
@@ -134,12 +132,8 @@ MODELS: dict[str, Callable[[], Model]] = {
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("names", nargs="*", default=list(MODELS), metavar="NAME", help=", ".join(MODELS))
-    parser.add_argument("--threads", type=int, nargs="+", default=[1, 2])
-    parser.add_argument("--rounds", type=int, default=5)
-    arguments = parser.parse_args()
-    print("| model | threads | ms | ONNX Runtime's ms | ratio |\n|---|---|---|---|---|")
+    arguments = common.parser(__doc__, MODELS, threads=[1, 2], rounds=5).parse_args()
+    table = common.Table("model", "threads", "neurun-py, ms", "ONNX Runtime, ms", "ratio")
     with tempfile.TemporaryDirectory() as folder:
         for name in arguments.names:
             (b, output), path = MODELS[name](), Path(folder, f"{name}.onnx")
@@ -149,7 +143,7 @@ def main() -> None:
                 assert_close(runs["ours"](b.feed), {output: onnxruntime(path, 1)(b.feed)[0]}, 1e-3, name)
                 jobs = {key: functools.partial(run, b.feed) for key, run in runs.items()}
                 ours, peer = interleaved(jobs, arguments.rounds, PAUSE_SECONDS).values()
-                print(f"| {name} | {threads} | {1e3 * ours:.2f} | {1e3 * peer:.2f} | {ours / peer:.2f} |", flush=True)
+                table.row(name, threads, *map(common.milliseconds, (ours, peer)), ours / peer)
 
 
 if __name__ == "__main__":

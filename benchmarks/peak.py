@@ -1,17 +1,14 @@
 """The machine's peaks: multiply-adds a second on one core, from registers alone, and bytes a second from memory."""
 
 import statistics
-import sys
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
+import common  # noqa: F401 (it puts `support` on the path)
 import numpy as np
 
 from neurun_py.simd import LANES, Kernel, Pointer, Vector, aligned, fma, load, parameters, static, store, unrolled
-
-sys.path.append(str(Path(__file__).resolve().parents[1] / "tests"))
 from support.lone_kernel import callable_of
 
 CHAINS = 12

@@ -4,13 +4,13 @@ The copy is numpy's, between the same two buffers, less the cost of calling it. 
 turn of each counts.
 """
 
-import argparse
 import itertools
 import math
 import statistics
 import time
 from collections.abc import Callable
 
+import common
 import numpy as np
 
 from neurun_py.compiler.linking import link
@@ -69,22 +69,20 @@ def ratio_to_copy(shape: Shape, permutation: Permutation, dtype: np.dtype, turns
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = common.parser(__doc__, rounds=30)
     parser.add_argument("--dtype", type=np.dtype, default="float32")
-    parser.add_argument("--turns", type=int, default=30)
     arguments = parser.parse_args()
-    print(f"{'channels':>16}", *(f"{channels:5}" for channels in CHANNELS))
+    table = common.Table("channels", *map(str, CHANNELS))
     ratios = []
     for kilobytes, to_planes in itertools.product(KILOBYTES, (True, False)):
         for channels in CHANNELS:
             side = math.isqrt(1024 * kilobytes // (channels * arguments.dtype.itemsize))
             shape = permute((1, side, side, channels), (0, 1, 2, 3) if to_planes else NHWC_TO_NCHW)
             ratios.append(
-                ratio_to_copy(shape, NHWC_TO_NCHW if to_planes else NCHW_TO_NHWC, arguments.dtype, arguments.turns)
+                ratio_to_copy(shape, NHWC_TO_NCHW if to_planes else NCHW_TO_NHWC, arguments.dtype, arguments.rounds)
             )
-        row = (f"{ratio:5.2f}" for ratio in ratios[-len(CHANNELS) :])
-        print(f"{kilobytes:5} KB to {'NCHW' if to_planes else 'NHWC'}", *row)
-    print(f"geometric mean {statistics.geometric_mean(ratios):.2f}, worst {max(ratios):.2f}")
+        table.row(f"{kilobytes} KB to {'NCHW' if to_planes else 'NHWC'}", *ratios[-len(CHANNELS) :])
+    print(f"\ngeometric mean {statistics.geometric_mean(ratios):.2f}, worst {max(ratios):.2f}")
 
 
 if __name__ == "__main__":

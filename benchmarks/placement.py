@@ -1,10 +1,14 @@
-"""Time each model on each backend alone, placed greedily, by `auto` and by `neurun tune`, as a Markdown table."""
+"""Time each model on each backend alone, placed greedily, by `auto` and by `neurun tune`.
+
+The model `half_pruned` is generated.
+"""
 
 import argparse
 import functools
 from collections import Counter
 from collections.abc import Callable, Mapping
 
+import common
 import numpy as np
 import runtimes
 from models import Case, cases
@@ -56,34 +60,34 @@ def shares(program: Program) -> str:
     return ", ".join(f"{count} {backend}" for backend, count in counts.most_common())
 
 
-def row(name: str, build: Callable[[], Graph], feed: Mapping[str, np.ndarray], arguments: argparse.Namespace) -> str:
-    tuned = tuning.tune([tuning.Workload(build, feed)], Config(threads=arguments.threads), arguments.seconds)
+def cells(
+    build: Callable[[], Graph], feed: Mapping[str, np.ndarray], threads: int, arguments: argparse.Namespace
+) -> list[object]:
+    tuned = tuning.tune([tuning.Workload(build, feed)], Config(threads=threads), arguments.seconds)
     cpu, acl_like, greedy, auto, _ = (contender.programs[0] for contender in tuned.contenders)
     # The tuner chose its winner by timing, so the winner is timed afresh like the rest.
     programs = {"cpu": cpu, "acl_like": acl_like, "greedy": greedy, "auto": auto, "tuned": tuned.winner.programs[0]}
     jobs = {title: functools.partial(program.run, feed) for title, program in programs.items()}
     seconds = runtimes.interleaved(jobs, arguments.rounds, 0)
     ratio = seconds["auto"] / min(seconds["cpu"], seconds["acl_like"])
-    cells = [name, *(f"{1e3 * value:.3g}" for value in seconds.values()), f"{ratio:.2f}", shares(auto)]
-    return f"| {' | '.join(cells)} |"
+    return [*map(common.milliseconds, seconds.values()), ratio, shares(auto)]
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("models", nargs="*", help=f"files, parts of names, or {GENERATED} (default: all)")
-    parser.add_argument("--threads", type=int, default=1)
-    parser.add_argument("--rounds", type=int, default=9)
+    parser = common.parser(__doc__, models=True, threads=[1], rounds=9)
     parser.add_argument("--seconds", type=float, default=0.5, help="for each of the tuner's measurements")
     arguments = parser.parse_args()
-    print("| model | cpu ms | acl_like ms | greedy ms | auto ms | tuned ms | auto / better single | auto's layers |")
-    print("|---|--:|--:|--:|--:|--:|--:|---|")
     named = [name for name in arguments.models if name != GENERATED]
-    for case in cases(named) if named or not arguments.models else []:
-        feed = case.feed()
-        print(row(case.name, importer(case, feed), feed, arguments), flush=True)
+    feeds = {case: case.feed() for case in (cases(named) if named or not arguments.models else [])}
+    models = {case.name: (importer(case, feed), feed) for case, feed in feeds.items()}
     if GENERATED in arguments.models or not arguments.models:
-        feed = {"image": np.random.default_rng(0).random((1, 112, 112, 3), np.float32)}
-        print(row(GENERATED, half_pruned, feed, arguments))
+        models[GENERATED] = half_pruned, {"image": np.random.default_rng(0).random((1, 112, 112, 3), np.float32)}
+    times = [f"{title}, ms" for title in ("cpu", "acl_like", "greedy", "auto", "tuned")]
+    table = common.Table("model", "threads", *times, "auto / better single", "auto's layers")
+    for name in list(models):
+        build, feed = models.pop(name)
+        for threads in arguments.threads:
+            table.row(name, threads, *cells(build, feed, threads, arguments))
 
 
 if __name__ == "__main__":

@@ -2,14 +2,18 @@
 
 import argparse
 import functools
+import importlib.util
 import json
+import math
 import statistics
 import sys
 from pathlib import Path
 from typing import Any
 
+import common
+import mnn_peer
 import runtimes
-from footprint import footprint, import_numba_seconds
+from footprint import footprint
 from models import Case, cases
 from peak import peak_macs_per_second
 
@@ -19,6 +23,9 @@ from neurun_py.runtime import processor
 from neurun_py.session import inside
 
 Row = dict[str, Any]
+
+# Beside the runtime that the file was made for.
+PEERS = {"openvino": "OpenVINO", "mnn": "MNN"}
 
 
 def multiply_adds(graph: Graph) -> int:
@@ -42,11 +49,16 @@ def measure(case: Case, threads: int, arguments: argparse.Namespace) -> Row:
     )
     peer_name, peer = runtimes.native_peer(case.path)
     runs = {"ours": session.run, "native": peer(case.path, threads)}
-    if not arguments.no_openvino:
+    expected = dict(zip([spec.name for spec in session.outputs], runs["native"](feed), strict=True))
+    others = {
+        "openvino": lambda: runtimes.openvino(case.path, threads, {name: x.shape for name, x in feed.items()}),
+        "mnn": lambda: mnn_peer.runner(case.path, threads, feed, expected),
+    }
+    for name in arguments.peers:
         try:
-            runs["openvino"] = runtimes.openvino(case.path, threads, {name: x.shape for name, x in feed.items()})
-        except RuntimeError:
-            print(f"{case.name}: OpenVINO does not load it", file=sys.stderr)
+            runs[name] = others[name]()
+        except RuntimeError as error:
+            print(f"{case.name}: left out {PEERS[name]}: {str(error).strip().splitlines()[-1]}", file=sys.stderr)
     jobs = {name: functools.partial(run, feed) for name, run in runs.items()}
     seconds = runtimes.interleaved(jobs, arguments.rounds, runtimes.PAUSE_SECONDS if threads > 1 else 0)
     row = {"model": case.name, "quantized": case.quantized, "threads": threads, "peer": peer_name, **seconds}
@@ -58,17 +70,14 @@ def measure(case: Case, threads: int, arguments: argparse.Namespace) -> Row:
     return row
 
 
-def table_line(row: Row, peak: float) -> str:
-    def milliseconds(name: str) -> str:
-        return f"{1e3 * row[name]:.3g}" if name in row else "-"
-
+def cells(row: Row, peak: float) -> list[object]:
+    times = [common.milliseconds(row[name]) if name in row else None for name in ("ours", "native", *PEERS)]
     share = row["macs"] / row["ours"] / row["threads"] / peak
-    cells = [row["model"], row["threads"], *map(milliseconds, ("ours", "native", "openvino"))]
-    cells += [f"{row['ratio']:.2f}", f"{share:.0%}"]
+    found = [row["model"], row["threads"], *times, row["ratio"], f"{share:.0%}"]
     if "start" in row:
-        cells += [f"{row['start']:.2f} / {row['native_start']:.2f}"]
-        cells += [f"{row['memory'] / 1e6:.0f} / {row['native_memory'] / 1e6:.0f}"]
-    return f"| {' | '.join(map(str, cells))} |"
+        found += [f"{row['start']:.2f} / {row['native_start']:.2f}"]
+        found += [f"{row['memory'] / 1e6:.0f} / {row['native_memory'] / 1e6:.0f}"]
+    return found
 
 
 def summary(rows: list[Row]) -> list[str]:
@@ -78,6 +87,10 @@ def summary(rows: list[Row]) -> list[str]:
         parts = []
         for peer, ratios in (
             ("the fastest peer", [row["ratio"] for row in chosen]),
+            (
+                "the fastest but MNN",
+                [row["ours"] / min(row["native"], row.get("openvino", math.inf)) for row in chosen],
+            ),
             ("LiteRT or ONNX Runtime", [row["ours"] / row["native"] for row in chosen]),
         ):
             parts.append(f"{statistics.geometric_mean(ratios):.2f} of {peer} (worst {max(ratios):.2f})")
@@ -88,28 +101,26 @@ def summary(rows: list[Row]) -> list[str]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("models", nargs="*", help="files, or parts of names; all shared and large models by default")
-    parser.add_argument("--threads", type=int, nargs="+", default=[1, 2])
+    parser = common.parser(__doc__, models=True, threads=[1, 2], rounds=9)
     parser.add_argument("--backend", help="this backend alone, instead of the default placement")
-    parser.add_argument("--rounds", type=int, default=9)
-    parser.add_argument("--no-openvino", action="store_true")
+    parser.add_argument("--peers", nargs="*", choices=PEERS, default=list(PEERS), help="beside LiteRT or ONNX Runtime")
     parser.add_argument("--no-footprint", dest="footprint", action="store_false", help="skip start time and memory")
     parser.add_argument("--json", type=Path, help="write the rows here too; chart.py draws them")
     arguments = parser.parse_args()
+    for name, module in (("openvino", "openvino"), ("mnn", "MNN")):
+        if name in arguments.peers and not importlib.util.find_spec(module):
+            parser.error(f"{module} is not installed; install it, or leave it out of --peers")
 
     peak = peak_macs_per_second()
     print(f"Target {processor.target().name}; one core's float32 peak is {2 * peak / 1e9:.0f} GFLOP/s")
-    header = ["model", "threads", "neurun-py, ms", "LiteRT or ORT", "OpenVINO", "ratio", "of peak"]
+    header = ["model", "threads", "neurun-py, ms", "LiteRT or ORT", *PEERS.values(), "ratio", "of peak"]
     if arguments.footprint:
-        print(f"`import numba` takes {import_numba_seconds():.2f} s")
         header += ["start, s", "memory, MB"]
-    print(f"\n| {' | '.join(header)} |\n|{'---|' * len(header)}")
-    rows = []
+    table, rows = common.Table(*header), []
     for case in cases(arguments.models):
         for threads in arguments.threads:
             rows.append(measure(case, threads, arguments))
-            print(table_line(rows[-1], peak), flush=True)
+            table.row(*cells(rows[-1], peak))
     print("", *summary(rows), sep="\n")
     if arguments.json:
         arguments.json.write_text(json.dumps(rows, indent=1))

@@ -6,13 +6,13 @@ import os
 import time
 from collections.abc import Callable
 
+import common
 import numpy as np
 from models import cases
 from runtimes import PAUSE_SECONDS, interleaved
 
 import neurun_py
 
-ROUNDS = 9
 BUSY_SECONDS = 1.0
 
 
@@ -23,9 +23,9 @@ def job(name: str, threads: int, shape: tuple[int, ...] | None = None) -> Callab
     return functools.partial(neurun_py.load(case.path, threads=threads, shapes={key: x.shape}).run, x)
 
 
-def report(title: str, changed: Callable[[], object], plain: Callable[[], object]) -> None:
-    seconds = interleaved({"changed": changed, "plain": plain}, ROUNDS, PAUSE_SECONDS)
-    print(f"| {title} | {seconds['changed'] / seconds['plain']:.2f} |", flush=True)
+def ratio(changed: Callable[[], object], plain: Callable[[], object], rounds: int) -> float:
+    seconds = interleaved({"changed": changed, "plain": plain}, rounds, PAUSE_SECONDS)
+    return seconds["changed"] / seconds["plain"]
 
 
 def mean_seconds(name: str, threads: int, start: Callable[[], object]) -> float:
@@ -46,20 +46,20 @@ def two_processes(name: str, threads: int) -> float:
 
 
 def main() -> None:
-    cores = os.cpu_count() or 1
-    print("| time of | over the time of the plain case |\n|---|---|")
+    cores, rounds = os.cpu_count() or 1, common.parser(__doc__, rounds=9).parse_args().rounds
+    table = common.Table("time of", "over the time of the plain case")
     for name, shape in (
         ("resnet8_f32", (32, 32, 3)),
         ("mobilenet_vww_f32", (96, 96, 3)),
         ("resnet8_int8", (32, 32, 3)),
     ):
-        report(f"{name}, batch 10 over batch 1", job(name, 1, (10, *shape)), job(name, 1))
+        table.row(f"{name}, batch 10 over batch 1", ratio(job(name, 1, (10, *shape)), job(name, 1), rounds))
     large, small = (job("ocr_detection", 1, (1, 3, *size)) for size in ((640, 1600), (320, 320)))
-    report("ocr_detection, ten times the pixels", large, small)
+    table.row("ocr_detection, ten times the pixels", ratio(large, small, rounds))
     for name in ("mobilenet_vww_f32", "hand_landmark_f16"):
         crowded, plain = (mean_seconds(name, threads, lambda: None) for threads in (4 * cores, cores))
-        print(f"| {name}, {4 * cores} threads over {cores} | {crowded / plain:.2f} |")
-        print(f"| {name}, two busy processes over twice one | {two_processes(name, cores) / (2 * plain):.2f} |")
+        table.row(f"{name}, {4 * cores} threads over {cores}", crowded / plain)
+        table.row(f"{name}, two busy processes over twice one", two_processes(name, cores) / (2 * plain))
     job("mobilenet_vww_f32", cores)()
     time.sleep(0.1)
     before = time.process_time()

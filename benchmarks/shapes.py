@@ -1,4 +1,4 @@
-"""Requests of shapes that neither runtime has seen: `python benchmarks/shapes.py [TASK ...] [--requests 60]`.
+"""Requests of shapes that neither runtime has seen: `python benchmarks/shapes.py [NAME ...] [--requests 60]`.
 
 After a dozen requests of warm-up, the runtimes take turns of a few requests each. The figure is our total time over
 ONNX Runtime's, with any planning and compiling that a request sets off. NEURUN_SEQUENCE_MODELS names the folder with
@@ -12,6 +12,7 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
+import common
 import numpy as np
 from runtimes import PAUSE_SECONDS, neurun, onnxruntime
 from workloads import TASKS, Feed, Task
@@ -44,24 +45,22 @@ def totals(task: Task, path: Path, threads: int, arguments: argparse.Namespace) 
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("tasks", nargs="*", metavar="TASK", help=", ".join(TASKS))
+    parser = common.parser(__doc__, TASKS, threads=[1, 2])
     parser.add_argument("--requests", type=int, choices=range(TURN, 97), default=60, metavar="N")
-    parser.add_argument("--threads", type=int, nargs="+", default=[1, 2])
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--config")
     arguments = parser.parse_args()
     ratios: dict[int, list[float]] = {threads: [] for threads in arguments.threads}
-    print("| task | threads | ours, ms a request | ONNX Runtime | ratio |\n|---|---|---|---|---|")
+    table = common.Table("task", "threads", "neurun-py, ms a request", "ONNX Runtime", "ratio")
     with tempfile.TemporaryDirectory() as folder:
-        for name in arguments.tasks or TASKS:
+        for name in arguments.names:
             path = TASKS[name].path(Path(folder))
             for threads in ratios:
                 ours, peer = (1e3 * each / arguments.requests for each in totals(TASKS[name], path, threads, arguments))
                 ratios[threads].append(ours / peer)
-                print(f"| {name} | {threads} | {ours:.2f} | {peer:.2f} | {ours / peer:.2f} |")
+                table.row(name, threads, ours, peer, ours / peer)
     for threads, values in ratios.items():
-        print(f"| geometric mean | {threads} | | | {statistics.geometric_mean(values):.2f} |")
+        table.row("geometric mean", threads, "", "", statistics.geometric_mean(values))
 
 
 if __name__ == "__main__":

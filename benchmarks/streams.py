@@ -3,12 +3,12 @@
 A step takes an array and gives the outputs as new arrays. LiteRT and our `Interpreter` get the very same calls.
 """
 
-import argparse
 import functools
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import common
 import numpy as np
 from ai_edge_litert.interpreter import Interpreter as LiteRT
 from models import SHARED
@@ -47,14 +47,17 @@ def measure(path: Path, threads: int, rounds: int) -> dict[str, float]:
     return interleaved(jobs, rounds, PAUSE_SECONDS if threads > 1 else 0)
 
 
+def main() -> None:
+    arguments = common.parser(__doc__, MODELS, threads=[1, 2], rounds=15).parse_args()
+    table = common.Table("model", "threads", "LiteRT, µs", "`stream.run`, µs", "ratio", "`Interpreter`, µs", "ratio")
+    for name in arguments.names:
+        for threads in arguments.threads:
+            peer, *ours = measure(
+                SHARED / "models" / "streaming" / f"{name}.tflite", threads, arguments.rounds
+            ).values()
+            cells = [cell for seconds in ours for cell in (f"{seconds * 1e6:.1f}", seconds / peer)]
+            table.row(name, threads, f"{peer * 1e6:.1f}", *cells)
+
+
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=15)
-    rounds = parser.parse_args().rounds
-    print("| model | threads | LiteRT, µs | `stream.run`, µs | ratio | `Interpreter`, µs | ratio |")
-    print("|---" * 7 + "|")
-    for name in MODELS:
-        for threads in (1, 2):
-            peer, *ours = measure(SHARED / "models" / "streaming" / f"{name}.tflite", threads, rounds).values()
-            cells = [f"{seconds * 1e6:.1f} | {seconds / peer:.2f}" for seconds in ours]
-            print(f"| {name} | {threads} | {peer * 1e6:.1f} | {' | '.join(cells)} |")
+    main()

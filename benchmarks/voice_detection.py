@@ -5,6 +5,7 @@ Both runtimes have one thread, and take each stream in turn.
 
 import functools
 
+import common
 import numpy as np
 from models import SHARED
 from runtimes import Run, interleaved, neurun, onnxruntime
@@ -20,19 +21,17 @@ def follow(run: Run, chunks: np.ndarray, rate: int) -> None:
         _, state = results.values() if isinstance(results, dict) else results
 
 
-def voice_detection() -> None:
+def main() -> None:
+    rounds = common.parser(__doc__, rounds=5).parse_args().rounds
+    table = common.Table("task", "neurun-py, ms", "ONNX Runtime, ms", "ratio")
     path = SHARED / "models" / "tasks" / "silero_vad.onnx"
     runs = {"ours": neurun(path, 1), "peer": onnxruntime(path, 1)}
     for rate, samples in CHUNK_SAMPLES.items():
         chunks = np.random.default_rng(0).uniform(-1, 1, (CHUNKS, 1, samples)).astype(np.float32)
         jobs = {name: functools.partial(follow, run, chunks, rate) for name, run in runs.items()}
-        report(f"Silero VAD, {CHUNKS} chunks at {rate} Hz", interleaved(jobs, rounds=5, pause=0))
-
-
-def report(task: str, seconds: dict[str, float]) -> None:
-    ours, peer = seconds["ours"], seconds["peer"]
-    print(f"{task}: {ours:.3f} s against ONNX Runtime's {peer:.3f} s, a ratio of {ours / peer:.2f}")
+        ours, peer = interleaved(jobs, rounds, pause=0).values()
+        table.row(f"{CHUNKS} chunks at {rate} Hz", *map(common.milliseconds, (ours, peer)), ours / peer)
 
 
 if __name__ == "__main__":
-    voice_detection()
+    main()
