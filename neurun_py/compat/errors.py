@@ -28,6 +28,13 @@ def also(error: NeurunError, *kinds: str | type[Exception]) -> NeurunError:
     return _rebuilt(type(error), kinds, error.args).with_traceback(error.__traceback__)
 
 
+def reworded(error: NeurunError, addition: str) -> NeurunError:
+    """The same error, with more to say."""
+    separator = "\n" if "\n" in str(error) else "; "
+    error.args = (f"{error}{separator}{addition}",)
+    return error
+
+
 def invalid_argument(message: str) -> NeurunError:
     return also(BadArgument(message), "InvalidArgument")
 

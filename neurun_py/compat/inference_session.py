@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from neurun_py.compat import installation, onnx_loading, session_options
+from neurun_py.compat import fallback, installation, onnx_loading, session_options
 from neurun_py.compat.environment import PROVIDER, report
 from neurun_py.compat.errors import BadArgument, also, invalid_argument
 from neurun_py.compat.session_options import SessionOptions
@@ -87,6 +87,9 @@ class InferenceSession:
 
     # Clients derive from it, and may use any name that ONNX Runtime's class leaves free. Hence the private names.
 
+    __real: Any = None  # ONNX Runtime's own session, after a fallback
+    __make_real: Callable[[], Any] | None = None
+
     def __init__(
         self,
         path_or_bytes: str | os.PathLike[str] | bytes,
@@ -100,7 +103,19 @@ class InferenceSession:
         options = sess_options or SessionOptions()
         settings = session_options.with_options(Config.of(installation.config_or(config)), options)
         edits = onnx_loading.edits_of(options, path_or_bytes)
-        self.__adopt(onnx_loading.load(path_or_bytes, settings, edits), options, path_or_bytes)
+        self.__options = options
+        # Clients read these two of ONNX Runtime's private attributes.
+        self._model_path = os.fspath(path_or_bytes) if isinstance(path_or_bytes, str | os.PathLike) else None
+        self._model_bytes = path_or_bytes if self._model_path is None else None
+        self.__make_real = functools.partial(
+            fallback.real_session, path_or_bytes, options, providers, provider_options, **others
+        )
+        try:
+            self.__adopt(onnx_loading.load(path_or_bytes, settings, edits))
+        except NeurunError as refusal:
+            self._neurun_origin = onnx_loading.origin_of(path_or_bytes)
+            self.__fall_back(refusal)
+            return
         others.pop("enable_fallback", None)  # see `disable_fallback`
         ignored = [
             *session_options.ignored_options(options),
@@ -114,12 +129,13 @@ class InferenceSession:
                 ignored.append(f"optimized_model_filepath={options.optimized_model_filepath}")
         self.__report([*ignored, *others])
 
-    def __adopt(self, session: Session, options: Any, source: onnx_loading.Source | None) -> None:
+    def __fall_back(self, refusal: NeurunError) -> None:
+        if not self.__make_real:
+            raise refusal from None
+        self.__real = fallback.instead(refusal, fallback.ONNX_RUNTIME, self.__make_real)
+
+    def __adopt(self, session: Session) -> None:
         self.session = self.__session = session
-        self.__options = options
-        # Clients read these two of ONNX Runtime's private attributes.
-        self._model_path = os.fspath(source) if isinstance(source, str | os.PathLike) else None
-        self._model_bytes = source if self._model_path is None else None
         self._neurun_origin = self.__loaded.origin
         self.__output_names = [spec.name for spec in session.outputs]
         self.__input_types = {spec.name: spec.dtype for spec in (*session.inputs, *self.__loaded.interface.overridable)}
@@ -129,35 +145,43 @@ class InferenceSession:
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
         if "_neurun_origin" not in state:  # an older pickle
-            self.__adopt(state["session"], state["_options"], None)
+            self.__options, self._model_path, self._model_bytes = state["_options"], None, None
+            self.__adopt(state["session"])
 
     @property
     def __loaded(self) -> LoadedModel:
         return inside(self.__session)
 
     def get_inputs(self) -> list[NodeArg]:
-        return [_node_arg(spec) for spec in self.__session.inputs]
+        return self.__real.get_inputs() if self.__real else [_node_arg(spec) for spec in self.__session.inputs]
 
     def get_outputs(self) -> list[NodeArg]:
+        if self.__real:
+            return self.__real.get_outputs()
+
         def described(number: int) -> NodeArg:
             return _node_arg(self.__outputs[number])
 
         return [_Output(name, functools.partial(described, n)) for n, name in enumerate(self.__output_names)]
 
     def get_overridable_initializers(self) -> list[NodeArg]:
+        if self.__real:
+            return self.__real.get_overridable_initializers()
         return [_node_arg(spec) for spec in self.__loaded.interface.overridable]
 
     def get_modelmeta(self) -> ModelMetadata:
+        if self.__real:
+            return self.__real.get_modelmeta()
         return ModelMetadata(custom_metadata_map=dict(self.__session.metadata), **self.__loaded.interface.header)
 
     def get_session_options(self) -> Any:
         return self.__options
 
     def get_providers(self) -> list[str]:
-        return [PROVIDER]
+        return self.__real.get_providers() if self.__real else [PROVIDER]
 
     def get_provider_options(self) -> dict[str, dict[str, str]]:
-        return {PROVIDER: {}}
+        return self.__real.get_provider_options() if self.__real else {PROVIDER: {}}
 
     # Clients read ONNX Runtime's private attributes.
     _inputs_meta = _Gives(get_inputs)
@@ -171,7 +195,10 @@ class InferenceSession:
     def set_providers(
         self, providers: Sequence[Any] | None = None, provider_options: Sequence[Mapping[str, Any]] | None = None
     ) -> None:
-        self.__report(list(session_options.ignored_providers(providers, provider_options)))
+        if self.__real:
+            self.__real.set_providers(providers, provider_options)
+        else:
+            self.__report(list(session_options.ignored_providers(providers, provider_options)))
 
     def disable_fallback(self) -> None:
         """ONNX Runtime falls back from a failing provider to the CPU. With only the CPU, a run is never retried."""
@@ -181,7 +208,7 @@ class InferenceSession:
 
     def end_profiling(self) -> str:
         """No file name, as from ONNX Runtime with profiling off. `enable_profiling` is reported as not honoured."""
-        return ""
+        return self.__real.end_profiling() if self.__real else ""
 
     def run(
         self, output_names: Sequence[str] | None, input_feed: Mapping[str, Any], run_options: Any = None
@@ -203,7 +230,7 @@ class InferenceSession:
         run_options: Any = None,
     ) -> None:
         """Another thread runs the model and then `callback(results, user_data, error)`. Success is an empty error."""
-        if missing := [spec.name for spec in self.__session.inputs if spec.name not in input_feed]:
+        if missing := [spec.name for spec in InferenceSession.get_inputs(self) if spec.name not in input_feed]:
             raise invalid_argument(f'{self._neurun_origin}: no array was given for "{printable(missing[0])}"')
         feed = dict(input_feed)
 
@@ -229,6 +256,9 @@ class InferenceSession:
 
     def __run(self, names: Sequence[str] | None, feed: Mapping[str, Any], options: Any) -> list[np.ndarray]:
         """Apart from `run`, which a client's subclass may wrap."""
+        if self.__real:
+            arrays = {name: unwrapped(value) for name, value in feed.items()}
+            return self.__real.run(names, arrays, fallback.real_options(options))
         if options is not None:
             self.__heed(options)
         try:
@@ -236,8 +266,10 @@ class InferenceSession:
         except NeurunError as error:
             if isinstance(error, InputError):
                 raise also(BadArgument(*error.args), "InvalidArgument", "Fail", "RuntimeException") from None
-            kind = "NotImplemented" if isinstance(error, UnsupportedError) else "RuntimeException"
-            raise also(error, kind, "Fail") from None
+            if not isinstance(error, UnsupportedError):
+                raise also(error, "RuntimeException", "Fail") from None
+            self.__fall_back(also(error, "NotImplemented", "Fail"))  # some refusals depend on the shapes
+            return self.__run(names, feed, options)
         try:
             return [results[name] for name in names or self.__output_names]
         except KeyError as error:

@@ -33,22 +33,26 @@ _RUNNERS = ("InferenceSession", "IOBinding", "Interpreter")
 _KEPT = ("disable_telemetry_events", "enable_telemetry_events", "get_all_providers", "get_version_string")
 
 _config: "ConfigLike" = None
+_fallback = False
 _displaced: dict[str, dict[str, Any]] = {}
 _postponed: list[Callable[[], None]] = []
 _finishing = threading.RLock()
 
 
-def install(config: "ConfigLike" = None) -> None:
+def install(config: "ConfigLike" = None, fallback: bool | None = None) -> None:
     """From now on, `onnxruntime` and the `interpreter` of `ai_edge_litert` and `tflite_runtime` run on neurun-py.
 
     They need not be installed, and may have been imported already. `config` is as for `neurun_py.load`, and applies to
-    each model that is loaded from now on. A later call that gives none keeps the earlier one.
+    each model that is loaded from now on. With `fallback`, a model that neurun-py refuses runs on the real runtime,
+    with a warning. A later call keeps the earlier value of an argument that it leaves out.
     """
-    global _config
+    global _config, _fallback
     if config is not None:
         from neurun_py.config import Config
 
         _config = Config.of(config)
+    if fallback is not None:
+        _fallback = bool(fallback)
     if any(isinstance(finder, _Finder) for finder in sys.meta_path):
         return
     sys.meta_path.insert(0, _Finder())
@@ -63,6 +67,24 @@ def install(config: "ConfigLike" = None) -> None:
 
 def config_or(given: "ConfigLike") -> "ConfigLike":
     return _config if given is None else given
+
+
+def falls_back() -> bool:
+    return _fallback
+
+
+@functools.cache
+def real_interpreter_module() -> Any:
+    """A copy of LiteRT's own that nobody else sees, or None if it is not installed."""
+    import importlib.util
+
+    for name in _INTERPRETERS:
+        package = importlib.import_module(name.partition(".")[0])
+        for spec in _real_specs(name, package.__path__):
+            module = importlib.util.module_from_spec(spec)
+            spec.loader.exec_module(module)  # type: ignore[union-attr]
+            return module
+    return None
 
 
 def displaced(module: str) -> Mapping[str, Any]:
@@ -137,7 +159,7 @@ def _rebind_imported_names(module: ModuleType) -> None:
 
 class _Finder:
     def find_spec(self, name: str, path: Sequence[str] | None = None, target: Any = None) -> ModuleSpec | None:
-        if name in _WORKER_HOOKS and (spawner := next(self._real_specs(name, path), None)):
+        if name in _WORKER_HOOKS and (spawner := next(_real_specs(name, path), None)):
             spawner.loader = _AfterLoading(spawner.loader, _WORKER_HOOKS[name])  # type: ignore[assignment]
             return spawner
         if name.startswith("onnxruntime.") and finish_import() and name in sys.modules:
@@ -145,7 +167,7 @@ class _Finder:
         if name not in _STAND_INS:
             return None
         # An interpreter's module holds nothing else, and old builds of it cannot be loaded beside numpy 2.
-        real = None if name in _INTERPRETERS else next(self._real_specs(name, path), None)
+        real = None if name in _INTERPRETERS else next(_real_specs(name, path), None)
         if real is None or (real.origin is None and name in _REPLACED):  # a mere folder of that name
             is_package = any(other.startswith(f"{name}.") for other in _STAND_INS)
             return ModuleSpec(name, _StandIn(), origin="neurun-py", is_package=is_package)  # type: ignore[arg-type]
@@ -155,12 +177,13 @@ class _Finder:
 
     def find_distributions(self, context: Any = None) -> Iterator[Any]:
         """Clients ask `importlib.metadata` whether ONNX Runtime is there, and in which version."""
-        if getattr(context, "name", None) == "onnxruntime" and not any(self._real_specs("onnxruntime", None)):
+        if getattr(context, "name", None) == "onnxruntime" and not any(_real_specs("onnxruntime", None)):
             yield _distribution()
 
-    def _real_specs(self, name: str, path: Sequence[str] | None) -> Iterator[ModuleSpec]:
-        finders = (finder for finder in sys.meta_path if finder is not self and hasattr(finder, "find_spec"))
-        return filter(None, (finder.find_spec(name, path) for finder in finders))
+
+def _real_specs(name: str, path: Sequence[str] | None) -> Iterator[ModuleSpec]:
+    finders = (x for x in sys.meta_path if not isinstance(x, _Finder) and hasattr(x, "find_spec"))
+    return filter(None, (finder.find_spec(name, path) for finder in finders))
 
 
 class _StandIn:
@@ -264,7 +287,7 @@ def _follow_into_workers(spawner: Any) -> None:
 
 class _Installs:
     def __reduce__(self) -> tuple[Any, ...]:
-        return install, (_config,)
+        return install, (_config, _fallback)
 
 
 _WORKER_HOOKS: dict[str, Callable[[Any], None]] = {

@@ -1,6 +1,7 @@
 """LiteRT's `Interpreter`, over a neurun-py session."""
 
 import ctypes
+import functools
 import os
 from collections.abc import Callable, Mapping, Sequence
 from enum import Enum
@@ -8,12 +9,12 @@ from typing import Any
 
 import numpy as np
 
-from neurun_py.compat import installation
+from neurun_py.compat import fallback, installation
 from neurun_py.compat.errors import BadArgument, also
 from neurun_py.compat.listing import Listing
 from neurun_py.compat.tensors import Resources, Tensors
 from neurun_py.config import Config, ConfigLike
-from neurun_py.errors import ConfigError, NeurunError, printable, warn
+from neurun_py.errors import ConfigError, NeurunError, UnsupportedError, printable, warn
 from neurun_py.session.cached import open_catalog
 
 
@@ -34,7 +35,7 @@ class Delegate:
             ctypes.CDLL(library)
         except OSError as error:
             raise also(ConfigError(f"the delegate {library} cannot be loaded: {error}"), OSError, ValueError) from None
-        self.library = library
+        self.library, self.options = library, options
 
 
 def load_delegate(library: str, options: Mapping[str, Any] | None = None) -> Delegate:
@@ -77,16 +78,6 @@ class Interpreter:
                 f"experimental_op_resolver_type is an OpResolverType, not {experimental_op_resolver_type!r}"
             )
         settings = Config.of(installation.config_or(config))
-        try:
-            self.__file = Listing(open_catalog(source, settings, num_threads))
-        except NeurunError as error:
-            raise also(error, ValueError) from None
-        resources = Resources()
-        self._neurun_subgraphs = [
-            Tensors(self.__file, index, resources, experimental_preserve_all_tensors)
-            for index in range(len(self.__file.subgraphs))
-        ]
-        self.__main = self._neurun_subgraphs[0]
         others |= {
             "experimental_delegates": experimental_delegates,
             "experimental_disable_delegate_clustering": experimental_disable_delegate_clustering,
@@ -94,16 +85,51 @@ class Interpreter:
             "experimental_compress_quantization_zero_points": experimental_compress_quantization_zero_points,
             "experimental_disable_delegate_node_fusion": experimental_disable_delegate_node_fusion,
             "experimental_force_delegate_node_profiling": experimental_force_delegate_node_profiling,
-            "custom_op_registerers": getattr(self, "_custom_op_registerers", None),
         }
+        registerers = getattr(self, "_custom_op_registerers", None)
+        arguments = {
+            "model_path": model_path,
+            "model_content": model_content,
+            "num_threads": num_threads,
+            "experimental_op_resolver_type": experimental_op_resolver_type,
+            "experimental_preserve_all_tensors": experimental_preserve_all_tensors,
+        }
+        self.__make_real = functools.partial(fallback.real_interpreter, arguments | others, registerers)
+        self.__resized: dict[int, Sequence[int]] = {}
+        try:
+            self.__file = Listing(open_catalog(source, settings, num_threads))
+            resources = Resources()
+            self._neurun_subgraphs = [
+                Tensors(self.__file, index, resources, experimental_preserve_all_tensors)
+                for index in range(len(self.__file.subgraphs))
+            ]
+            self.__main = self._neurun_subgraphs[0]
+            if installation.falls_back():  # before the program holds a signature's runner, or a tensor
+                for index in sorted({0, *(signature.subgraph for signature in self.__file.signatures.values())}):
+                    self._neurun_subgraphs[index].check_support()
+        except NeurunError as error:
+            self.__fall_back(also(error, ValueError))
+            return
+        others["custom_op_registerers"] = registerers
         if ignored := [name for name, value in others.items() if value]:
             warn(f"{self.__file.origin}: these options of LiteRT are not honoured: {', '.join(ignored)}")
 
     def allocate_tensors(self) -> None:
-        _as_litert(self.__main.allocate)
+        try:
+            _as_litert(self.__main.allocate)
+        except UnsupportedError as refusal:
+            self.__fall_back(refusal).allocate_tensors()
+
+    def __fall_back(self, refusal: NeurunError) -> Any:
+        real = fallback.instead(refusal, fallback.LITERT, self.__make_real)
+        for resized in self.__resized.items():
+            real.resize_tensor_input(*resized)
+        fallback.hand_over(self, Interpreter, real)
+        return real
 
     def resize_tensor_input(self, input_index: int, tensor_size: Sequence[int], strict: bool = False) -> None:
         self.__main.resize(input_index, tensor_size, strict)
+        self.__resized[input_index] = list(tensor_size)
 
     def get_input_details(self) -> list[dict[str, Any]]:
         return [self.__main.details(index) for index in self.__main.inputs]
@@ -215,7 +241,10 @@ class SignatureRunner:
             raise BadArgument(f"{self._tensors.origin}: the signature takes {list(self._inputs)}, not {list(arrays)}")
         for name, array in arrays.items():
             self._tensors.resize(self._inputs[name], np.shape(array), strict=False)
-        _as_litert(self._tensors.allocate)
+        try:
+            _as_litert(self._tensors.allocate)
+        except UnsupportedError as refusal:
+            raise fallback.advised(refusal, fallback.LITERT) from None
         for name, array in arrays.items():
             self._tensors.write(self._inputs[name], array)
         _as_litert(self._tensors.invoke)

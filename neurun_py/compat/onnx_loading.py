@@ -60,7 +60,7 @@ def edits_of(options: Any, source: Source) -> ModelEdits | None:
         extents, arrays = native_options.overrides(options, dims, dict(_weights(graph)))
     except Exception as error:  # ONNX Runtime's errors have no other base
         raise invalid_argument(
-            f"{_origin(source)}: cannot read ONNX Runtime's own SessionOptions, so use those of neurun_py.compat: "
+            f"{origin_of(source)}: cannot read ONNX Runtime's own SessionOptions, so use those of neurun_py.compat: "
             + printable(str(error))
         ) from None
     by_name = {name: n for name, n in zip(names, extents, strict=False) if n is not None}
@@ -72,7 +72,7 @@ def _edited(source: Source, edits: ModelEdits) -> ModelFiles:
     import onnx
 
     # The file may be incomplete without the edits, so it cannot go through the reader first.
-    proto, origin = _parsed(source), _origin(source)
+    proto, origin = _parsed(source), origin_of(source)
     for dim in _open_dims(proto.graph):
         extent = edits.by_name.get(dim.dim_param, edits.by_denotation.get(dim.denotation.lower()))
         if extent is not None:
@@ -88,7 +88,7 @@ def _edited(source: Source, edits: ModelEdits) -> ModelFiles:
     return ModelFiles(Snapshot(proto.SerializeToString()), origin, *folders)
 
 
-def _origin(source: Source) -> str:
+def origin_of(source: Source) -> str:
     return printable(str(Path(source))) if isinstance(source, str | os.PathLike) else FROM_BYTES
 
 
@@ -102,7 +102,7 @@ def _parsed(source: Source) -> "onnx.ModelProto":
         )
     except (OSError, DecodeError, TypeError) as error:
         reason = getattr(error, "strerror", None) or error
-        raise ModelError(f"{_origin(source)}: cannot read it as ONNX: {reason}") from None
+        raise ModelError(f"{origin_of(source)}: cannot read it as ONNX: {reason}") from None
 
 
 def _open_dims(graph: "onnx.GraphProto") -> list["onnx.TensorShapeProto.Dimension"]:

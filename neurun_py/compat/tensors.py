@@ -66,6 +66,9 @@ class Tensors:
             self._allocated, self._readable, self._writable, self._binding_version = False, {}, {}, -1
         self._shapes[tensor.index] = shape
 
+    def check_support(self) -> None:
+        self._load()
+
     def allocate(self) -> None:
         if self._allocated:
             return

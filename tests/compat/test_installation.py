@@ -14,6 +14,7 @@ from support.commands import DIGITS, ROOT
 from support.compare import assert_close
 from support.onnx_builder import OnnxBuilder
 from support.peers import run_onnxruntime
+from support.tflite_builder import TfliteBuilder
 
 pytest.importorskip("onnxruntime")
 pytest.importorskip("ai_edge_litert")
@@ -157,6 +158,125 @@ def test_later_imports_get_the_adapters(hiding):
     )
     assert outcome.stdout.startswith("unsupported.onnx") and "Binarizer" in outcome.stdout
     assert outcome.stdout.split()[-1] == str(not hiding)
+
+
+def save_classifier():
+    """As skl2onnx writes a LogisticRegression."""
+    settings = {"coefficients": [1.0, 0.0, 0.0, 1.0], "intercepts": [0.0, 0.0], "post_transform": "SOFTMAX"}
+    labels = {"classlabels_strings": ["a", "b"], "domain": "ai.onnx.ml"}
+    nodes = [
+        helper.make_node("LinearClassifier", ["x"], ["label", "scores"], **settings, **labels),
+        helper.make_node("ZipMap", ["scores"], ["shares"], **labels),
+    ]
+    x = helper.make_tensor_value_info("x", TensorProto.FLOAT, ["rows", 2])
+    outputs = [helper.make_tensor_value_info("label", TensorProto.STRING, ["rows"]), onnx.ValueInfoProto(name="shares")]
+    opsets = [helper.make_opsetid("", 17), helper.make_opsetid("ai.onnx.ml", 1)]
+    graph = helper.make_graph(nodes, "classifier", [x], outputs)
+    onnx.save(helper.make_model(graph, opset_imports=opsets, ir_version=9), "classifier.onnx")
+
+
+def test_with_fallback_one_program_uses_both_runtimes_and_without_it_the_error_names_the_flag():
+    save_classifier()
+    code = """
+        import multiprocessing, numpy as np, onnxruntime as ort
+
+        class Counting(ort.InferenceSession):
+            def run(self, *arguments):
+                return "counted", *super().run(*arguments)
+
+        def classify(_):
+            options, run_options = ort.SessionOptions(), ort.RunOptions()
+            options.add_free_dimension_override_by_name("rows", 2)
+            options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_ENABLE_BASIC
+            session = Counting("classifier.onnx", options, providers=["CPUExecutionProvider"])
+            assert isinstance(session, ort.InferenceSession) and session.get_inputs()[0].shape == [2, 2]
+            x = ort.OrtValue.ortvalue_from_numpy(np.float32([[0, np.log(3)], [1, 0]]))
+            mark, labels, shares = session.run(None, {"x": x}, run_options)
+            return mark, list(labels), round(shares[0]["b"], 4)
+
+        if __name__ == "__main__":
+            check(ort.InferenceSession("model.onnx"))
+            assert classify(0) == classify(0) == ("counted", ["b", "a"], 0.75)
+            with multiprocessing.get_context("spawn").Pool(1) as pool:
+                assert pool.map(classify, [0]) == [classify(0)]
+            try:
+                ort.InferenceSession(b"\\x08damaged")
+            except Exception as error:
+                print(error)
+    """
+    launcher = "-m", "neurun_py.compat", "--config", REFERENCE
+    outcome = run(code, *launcher, "--fallback")
+    warnings = outcome.stderr.splitlines()
+    assert len(warnings) == 2 and warnings[0] == warnings[1]  # one in each process
+    assert "LinearClassifier" in warnings[0] and warnings[0].endswith("it runs on ONNX Runtime instead")
+    assert "ONNX Runtime refuses it too" in outcome.stdout
+    outcome = python(*launcher, "program.py")
+    assert outcome.returncode == 1 and "LinearClassifier" in outcome.stderr and "--fallback" in outcome.stderr
+
+
+def test_a_fallback_needs_the_real_runtime():
+    code = """
+        import neurun_py.compat
+        neurun_py.compat.install(fallback=True)
+        try:
+            neurun_py.compat.InferenceSession("unsupported.onnx")
+        except neurun_py.UnsupportedError as error:
+            print(error)
+    """
+    printed = run(code, before=HIDE_THE_PACKAGES).stdout
+    assert "Binarizer" in printed and "ONNX Runtime is not installed" in printed
+
+
+def test_an_interpreter_falls_back_to_litert():
+    b = TfliteBuilder()
+    results = [b.tensor(), b.tensor(dtype="uint8")]
+    b.op("HASHTABLE_LOOKUP", b.input([2], "int32"), [0, 1], [[2.0], [3.0]], out=results)
+    with open("refused.tflite", "wb") as file:
+        file.write(b.finish(results[0]))
+    outcome = run("""
+        import numpy as np
+        from ai_edge_litert.interpreter import Interpreter, OpResolverType
+        import neurun_py.compat
+
+        class Own(Interpreter):
+            def scores(self):
+                self.allocate_tensors()
+                (x,), (y,) = self.get_input_details(), self.get_output_details()
+                self.set_tensor(x["index"], np.ones(x["shape"], x["dtype"]))
+                self.invoke()
+                return self.get_tensor(y["index"])
+
+        def scores(path):
+            interpreter = Own(path, experimental_op_resolver_type=OpResolverType.BUILTIN_REF)
+            return interpreter.scores(), hasattr(interpreter, "_neurun_real")
+
+        expected, _ = scores("refused.tflite")
+        neurun_py.compat.install(REFERENCE)
+        try:
+            scores("refused.tflite")
+        except RuntimeError as error:
+            print(error)
+        neurun_py.compat.install(fallback=True)
+        actual, is_real = scores("refused.tflite")
+        assert is_real and actual.tolist() == expected.tolist() == [[3], [3]] and not scores(DIGITS)[1]
+    """)
+    assert "--fallback" in outcome.stdout and outcome.stderr.count("it runs on LiteRT instead") == 1
+
+
+@pytest.mark.skipif(os.name == "nt", reason="its commands are scripts with a #!")
+def test_the_launcher_starts_a_command_from_the_path(tmp_path, monkeypatch):
+    program = PRELUDE + "import onnxruntime\ncheck(onnxruntime.InferenceSession('model.onnx'))\nprint(sys.argv)"
+    scripts = {"shims/tool": "#!/bin/sh", "shims/other": "#!/bin/sh", "bin/tool": f"#!{sys.executable}{program}"}
+    for name, text in scripts.items():
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text(text)
+        (tmp_path / name).chmod(0o755)
+    os.mkdir("tool")  # a folder of that name is no program
+    monkeypatch.setenv("PATH", f"{tmp_path / 'shims'}{os.pathsep}{tmp_path / 'bin'}")
+    outcome = python("-m", "neurun_py.compat", "--config", REFERENCE, "tool", "--fallback", "x")
+    assert outcome.stdout.strip() == str([str(tmp_path / "bin" / "tool"), "--fallback", "x"]), outcome.stderr
+    outcome = python("-m", "neurun_py.compat", "other")
+    assert outcome.returncode == 2 and "other is not a Python program" in outcome.stderr
 
 
 def test_the_tools_of_onnx_runtime_keep_working():
