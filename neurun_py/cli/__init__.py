@@ -16,7 +16,7 @@ COMMANDS = {
     "run": "run a model on one input or on many",
     "dump": "show where each operation runs, as LIR text, JSON, DOT or a page",
     "bench": "time a model, whole or step by step",
-    "compare": "find the first operation at which two placements part",
+    "compare": "find the first operation at which two placements, or two runtimes, part",
     "tune": "measure, and write the fastest placement as a config",
     "warmup": "compile a model into the cache, so that later processes start at once",
     "compile": "write a model as one file that runs with numpy alone",

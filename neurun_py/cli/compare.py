@@ -1,11 +1,12 @@
-"""`neurun compare`: the first operation at which two placements part."""
+"""`neurun compare`: the first operation at which two placements, or two runtimes, part."""
 
 import argparse
 from typing import Any
 
-from neurun_py.cli import console, inputs, options
+from neurun_py.cli import against, console, inputs, options
 from neurun_py.config import Config
 from neurun_py.conformance.divergence import compare
+from neurun_py.conformance.peers import PEERS
 from neurun_py.errors import ConfigError, printable
 from neurun_py.session import config_of, inside
 from neurun_py.session.visits import visits
@@ -20,6 +21,7 @@ def declare(parser: argparse.ArgumentParser) -> None:
     side: dict[str, Any] = {"dest": "sides", "action": "extend", "nargs": "+", "default": []}
     group.add_argument("-c", "--config", type=lambda f: (f, None), metavar="FILE", help=options.CONFIG_HELP, **side)
     group.add_argument("-b", "--backend", type=lambda name: (None, name), metavar="NAME", help="one backend", **side)
+    group.add_argument("--against", choices=PEERS, help="compare one placement with this runtime, and time both")
     inputs.declare(parser)
     options.declare_tolerance(parser)
 
@@ -29,6 +31,8 @@ def execute(arguments: argparse.Namespace) -> int:
         raise ConfigError(f"compare takes two placements, not {len(arguments.sides)}")
     sides = [(printable(file or backend), options.config_from(file, backend)) for file, backend in arguments.sides]
     names, configs = zip(*[*(sides or [("default", Config())]), (REFERENCE.origin, REFERENCE)][:2], strict=True)
+    if arguments.against:
+        return _against_peer(arguments, names[0], configs[0])
     sessions = [options.open_session(arguments, config) for config in configs]
     session = sessions[0]
     feed = inputs.one_feed(arguments, session)
@@ -51,3 +55,13 @@ def execute(arguments: argparse.Namespace) -> int:
         lines.append(f"All {found.tensors} tensors agree; the outputs within {found.largest_deviation:.2g}.")
     console.result("\n".join(lines))
     return 1 if differs or parting else 0
+
+
+def _against_peer(arguments: argparse.Namespace, name: str, config: Config) -> int:
+    if len(arguments.sides) > 1 or arguments.outputs:
+        raise ConfigError("--against compares the whole model under one placement; give no second, and no --outputs")
+    session = options.open_session(arguments, config)
+    feed = inputs.one_feed(arguments, session)
+    lines, differs = against.report(session, feed, arguments.against, name, arguments.tolerance)
+    console.result("\n".join(lines))
+    return int(differs)

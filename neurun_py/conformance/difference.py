@@ -1,6 +1,7 @@
 """Whether two results are the same, and if not, where they differ most."""
 
 import math
+from collections.abc import Mapping
 
 import numpy as np
 
@@ -13,6 +14,12 @@ def deviations(actual: np.ndarray, expected: np.ndarray) -> np.ndarray:
         scale = max(1.0, float(np.abs(expected[np.isfinite(expected)]).max(initial=0)))
         apart = np.nan_to_num(np.abs(actual - expected).astype(float) / scale, nan=math.inf, posinf=math.inf)
     return np.where((actual == expected) | (np.isnan(actual) & np.isnan(expected)), 0, apart)
+
+
+def largest_deviation(actual: Mapping[str, np.ndarray], expected: Mapping[str, np.ndarray]) -> float:
+    """Among the results that have the same shape."""
+    alike = [name for name in actual if actual[name].shape == expected[name].shape]
+    return max((float(deviations(actual[name], expected[name]).max(initial=0)) for name in alike), default=0.0)
 
 
 def difference(actual: np.ndarray, expected: np.ndarray, tolerance: float) -> str | None:

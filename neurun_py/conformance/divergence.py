@@ -7,7 +7,7 @@ import numpy as np
 
 from neurun_py.compiler.program import Program, build_program
 from neurun_py.config import Config
-from neurun_py.conformance.difference import deviations, difference
+from neurun_py.conformance.difference import difference, largest_deviation
 from neurun_py.dump import facts
 from neurun_py.ir import Graph, Node, Source, ops
 
@@ -43,15 +43,13 @@ def compare(
     """
     first, second = results
     outputs = {name: difference(first[name], second[name], tolerance) for name in first}
-    alike = [name for name in first if first[name].shape == second[name].shape]
-    largest = max((float(deviations(first[name], second[name]).max(initial=0)) for name in alike), default=0.0)
     tensors, parting = 0, None
     for imported, feed in stages:
         count, parting = _parting(imported, configs, feed, tolerance, any(outputs.values()))
         tensors += count
         if parting:
             break
-    return Comparison(outputs, largest, tensors, parting)
+    return Comparison(outputs, largest_deviation(first, second), tensors, parting)
 
 
 def _parting(

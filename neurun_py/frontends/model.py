@@ -84,6 +84,10 @@ class Model(ABC):
         """The part of the model that computes these tensors, inner ones included, as its outputs."""
         raise NotImplementedError("only a whole file has parts")
 
+    def makers(self) -> dict[str, str]:
+        """The tensors that `select` can give, in running order, each with the description of its node."""
+        raise NotImplementedError("only a whole file has parts")
+
     def overriding(self, names: Collection[str]) -> "Model":
         """The model with these of its `overridable` constants as further inputs."""
         raise NotImplementedError("it has no such constants")

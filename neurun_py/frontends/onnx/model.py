@@ -75,6 +75,11 @@ class OnnxModel(Model):
         model._complete_outputs()
         return model
 
+    def makers(self) -> dict[str, str]:
+        read = {*self._graph.outputs, *(name for node in self._graph.nodes for name in node.needs)}
+        in_file = {name for node in self._file.graph.nodes for name in node.outputs}
+        return {y: str(node) for node in self._graph.nodes for y in node.outputs if y in read and y in in_file}
+
     def inferred_outputs(self) -> tuple[TensorSpec, ...]:
         """The outputs, with the types and sizes that ONNX's shape inference adds to those that the file declares."""
         inferred = _inferred_types(self._file.data)

@@ -18,6 +18,7 @@ from neurun_py.frontends.tflite.support import survey
 from neurun_py.frontends.tflite.variables import READS, WRITES, generators, initialisers, reaches, resource_variables
 from neurun_py.frontends.unsupported import MissingFeatures
 from neurun_py.ir import Graph, Shape, Source, TensorSpec
+from neurun_py.ir.graph import describe_node
 
 
 class TfliteModel(Model):
@@ -85,6 +86,10 @@ class TfliteModel(Model):
                 hint = f'; did you mean "{printable(close[0])}"?' if close else ""
                 raise ConfigError(f'{self.origin}: outputs: no tensor is called "{printable(str(name))}"{hint}')
         return TfliteModel(self.file, self._subgraph_index, [indices[name] for name in outputs])
+
+    def makers(self) -> dict[str, str]:
+        made = [(each, self.subgraph.tensors[index]) for each in self._operators for index in each.outputs]
+        return {y.name: describe_node(x.kind, [source_of(self.subgraph, x)]) for x, y in made if not y.is_resource}
 
     def initial_state(self, shapes: Mapping[str, Shape]) -> dict[str, np.ndarray]:
         """A resized layer decides the batch of its state, which therefore has no value until the first run."""
