@@ -18,7 +18,7 @@ LAYERS = (
     "errors", "executable", "runtime", "version", "wording", "timing", "interrupts", "building", "cache", "ir",
     "semantics", "config", "files", "passes", "tosa", "frontends", "simd", "contract", "kernels", "backends",
     "lowering", "compiler", "dump", "conformance", "session", "tuning", "shipping", "__init__", "compat",
-    "onnx_backend", "cli", "__main__",
+    "onnx_backend", "pytorch", "cli", "__main__",
 )  # fmt: skip
 LAYER_OF = {name: number for number, name in enumerate(LAYERS)}
 # Graphs know nothing of machine code, and kernels nothing of files and rewrites.

@@ -26,6 +26,7 @@ _DRAFT_SECONDS = 3600  # an older draft has lost its process
 # The folder may hold the user's own files too, which are never touched.
 _OURS = re.compile(r"[0-9a-f.-]+\.(kernel|stamp|fact|plan|weights|source|draft)")
 MODELS = "models"
+GRAPH = "graph-"  # begins the name of a folder there that holds a graph from PyTorch
 
 
 def root() -> Path | None:

@@ -2,18 +2,23 @@
 
 import os
 import stat
+import sys
 from pathlib import Path
+from typing import TYPE_CHECKING, TypeAlias
 
 from neurun_py.cache.snapshots import Snapshot, snapshot
 from neurun_py.errors import ModelError, printable
 from neurun_py.files.model_files import ModelFiles, check_size, format_of
+
+if TYPE_CHECKING:
+    from torch.export import ExportedProgram
 
 __all__ = ["ModelFiles", "open_model"]
 
 FROM_BYTES = "model bytes"
 ZIP_MAGIC = (b"PK\x03\x04", b"PK\x05\x06")
 
-Source = str | os.PathLike[str] | bytes | bytearray | memoryview
+Source: TypeAlias = "str | os.PathLike[str] | bytes | bytearray | memoryview | ExportedProgram"
 
 
 def open_model(source: Source, may_cache: bool = False) -> ModelFiles:
@@ -24,7 +29,7 @@ def open_model(source: Source, may_cache: bool = False) -> ModelFiles:
             raise ModelError(f"{FROM_BYTES}: it is a zip; load an nnpackage by its path")
         return ModelFiles(Snapshot(data), FROM_BYTES)
     if not isinstance(source, str | os.PathLike):
-        raise ModelError(f"a model is a path or bytes, not {type(source).__name__}")
+        return _from_pytorch(source, may_cache)
     path = Path(source)
     origin = printable(str(path))
     main = _unless_package(path, origin, may_cache)
@@ -33,6 +38,16 @@ def open_model(source: Source, may_cache: bool = False) -> ModelFiles:
 
         return nnpackage.read(path, may_cache)
     return ModelFiles(main, origin, path.parent, path.resolve().parent, may_cache)
+
+
+def _from_pytorch(source: object, may_cache: bool) -> ModelFiles:
+    torch = sys.modules.get("torch")
+    if torch and isinstance(source, torch.export.ExportedProgram):
+        from neurun_py.files import exported
+
+        return exported.read(source, may_cache)
+    advice = "; pass it through torch.export.export first" if torch and isinstance(source, torch.nn.Module) else ""
+    raise ModelError(f"a model is a path or bytes, not {type(source).__name__}{advice}")
 
 
 def _unless_package(path: Path, origin: str, may_cache: bool) -> Snapshot | None:

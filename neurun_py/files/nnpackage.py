@@ -110,6 +110,11 @@ def read(path: Path, may_cache: bool) -> ModelFiles:
     except (zipfile.BadZipFile, OSError, ValueError, NotImplementedError) as error:
         raise ModelError(f"{origin}: it is a damaged zip: {printable(str(error))}") from None
     with archive:
+        if any(name.endswith(("/archive_format", "/data.pkl")) for name in archive.namelist()):
+            raise ModelError(
+                f"{origin}: it is a file of PyTorch's, whose pickles may run code; if you trust it, open it with "
+                "torch.export.load, and give the ExportedProgram to neurun_py.load"
+            )
         return _model(_Zip(origin, archive), may_cache)
 
 

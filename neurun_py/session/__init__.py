@@ -12,7 +12,7 @@ from neurun_py.errors import UnsupportedError
 from neurun_py.executable.arrays import aligned
 from neurun_py.executable.specs import TensorSpec
 from neurun_py.executable.targets import Processor
-from neurun_py.files import ModelFiles
+from neurun_py.files import ModelFiles, Source
 from neurun_py.runtime import chain
 from neurun_py.session import report
 from neurun_py.session.cached import CachedCatalog, open_catalog
@@ -27,14 +27,14 @@ PICKLE_VERSION = 1
 
 
 def load(
-    model: str | os.PathLike[str] | bytes,
+    model: Source,
     config: ConfigLike = None,
     *,
     threads: int | None = None,
     shapes: Mapping[str, Sequence[int]] | None = None,
     outputs: Sequence[str] | None = None,
 ) -> "Session":
-    """Load a .tflite, .circle, .onnx or .tosa model, from a path or from bytes, or an nnpackage.
+    """Load a .tflite, .circle, .onnx or .tosa model, from a path or from bytes, an nnpackage, or an `ExportedProgram`.
 
     `config` is the path of a YAML file, a dict of the same keys, or a `Config`; `threads` overrides its key.
     `shapes` binds open dimensions now, or resizes the inputs of a .tflite or .circle model.
@@ -119,7 +119,10 @@ class Session:
             )
         files = catalog.files
         source = bytes(files.main.content()), files.origin, files.folder, files.resolved
-        return _unpickle, (PICKLE_VERSION, source, catalog.config, loaded.shapes, loaded.variant.outputs)
+        fields = PICKLE_VERSION, source, catalog.config, loaded.shapes, loaded.variant.outputs
+        if files.folder or not files.data_files:
+            return _unpickle, fields
+        return _unpickle, (*fields, {name: bytes(data.content()) for name, data in files.data_files.items()})
 
 
 def inside(session: Session) -> LoadedModel:
@@ -153,7 +156,15 @@ def _unpickle_compiled(content: bytes, needs: tuple[Any, ...], origin: str, thre
     )
 
 
-def _restore(source: tuple[Any, ...], config: Config, *arguments: Any) -> Session:
-    """Pickles from before there was a version name this function."""
+def _restore(
+    source: tuple[Any, ...],
+    config: Config,
+    shapes: Any = None,
+    outputs: Any = None,
+    data: Mapping[str, bytes] | None = None,
+) -> Session:
+    """Pickles from before there was a version name this function. `data` has the weights that are in no file."""
     content, *place = source
-    return Session(CachedCatalog(ModelFiles(Snapshot(content), *place), config), *arguments)
+    files = ModelFiles(Snapshot(content), *place)
+    files.data_files = {name: Snapshot(each) for name, each in (data or {}).items()}
+    return Session(CachedCatalog(files, config), shapes, outputs)

@@ -118,5 +118,7 @@ def open_catalog(model: Source, config: Config, threads: int | None = None) -> C
 
 def origin_of(home: Path) -> str | None:
     """The path from which the model of this folder was first loaded."""
+    if home.name.startswith(folder.GRAPH):
+        return "(a graph from PyTorch, without its weights)"
     about = folder.read(home / _ABOUT)
     return about and about[0]
