@@ -120,6 +120,8 @@ class StageCompiler:
     def _compiled(self, feed: Feed, symbols: Symbols, why: str, observe: Observer | None = None) -> CompiledStage:
         with collection_paused():
             stage = self._import(symbols)
+            if observe:
+                observe("import", stage.graph, "")
             program = build_program(
                 stage.graph, self.config, self.backends, self.weights, observe, lambda: self._import(symbols).graph
             )

@@ -6,16 +6,14 @@ from neurun_py.compiler.layout import Layout, tape_of
 from neurun_py.compiler.plan import PlannedStep
 from neurun_py.compiler.program import Program
 from neurun_py.compiler.stages import CompiledStage
-from neurun_py.dump import facts, text
+from neurun_py.dump import explained, facts, text
+from neurun_py.dump.changes import History
 from neurun_py.dump.description import describe_step
 from neurun_py.errors import printable
 from neurun_py.executable.ranges import Feed
 from neurun_py.executable.records import Report, Sizes, StepFacts
 from neurun_py.ir import Graph, ops
 from neurun_py.ir.symbolic import ShapeRange, Tape
-
-# Guards on sizes from here on only keep tensors within the limits, and would bury the others.
-_UNLIKELY_SIZE = 1 << 20
 
 
 def report_of(program: Program, served: ShapeRange | None = None) -> Report:
@@ -28,7 +26,7 @@ def report_of(program: Program, served: ShapeRange | None = None) -> Report:
         inputs=tuple(printable(f'# Input({operand.index}) {operand.type} "{name}"') for name, operand in inputs),
         lir=text.render(program),
         steps=json.dumps(steps),
-        conditions=tuple(served.conditions(_UNLIKELY_SIZE) if served else ()),
+        conditions=tuple(served.conditions(explained.UNLIKELY_SIZE) if served else ()),
         formulas=tape.finish(),
         arena_bytes=arena_bytes,
         facts=step_facts,
@@ -56,14 +54,6 @@ def _detections(graph: Graph) -> tuple[str, ...]:
 
 def verbose(compiled: CompiledStage, sizes: Sizes, watched_on: Feed | None = None) -> str:
     """Given a feed of that range, it builds the plan again to show each pass."""
-    passes: list[tuple[str, str, str]] = []
-
-    def observe(name: str, graph: Graph, outcome: str) -> None:
-        passes.append((name, outcome, text.render_graph(graph)))
-
-    shown = compiled if watched_on is None else compiled.compiler.again(watched_on, compiled.why_exact, observe)
-    lines = [text.render(shown.program, passes, compiled.named(sizes))]
-    if conditions := compiled.range.conditions(_UNLIKELY_SIZE):
-        lines.append(printable(f"Range    : {', '.join(conditions)}"))
-        lines += [printable(f"Exact    : {compiled.why_exact}")] * bool(compiled.why_exact)
-    return "\n".join(lines)
+    history = None if watched_on is None else History()
+    shown = compiled if watched_on is None else compiled.compiler.again(watched_on, compiled.why_exact, history)
+    return explained.render(shown.program, compiled.named(sizes), shown.range, history, compiled.why_exact)

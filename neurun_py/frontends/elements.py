@@ -1,5 +1,6 @@
 """Elementwise operations on single numbers that may be open. Each gives exactly what its definition does."""
 
+import functools
 import math
 import operator
 from collections.abc import Callable, Sequence
@@ -164,7 +165,12 @@ def _is_within_int64(value: float) -> Any:
     return abs(value) < 2.0**63
 
 
-@formula
+def _text_on_floats(kind: str, dtype: str, low: str, high: str, *values: str) -> str:
+    text = values[0] if kind == ops.Cast.__name__ else f"{kind}({','.join(values)})"
+    return f"{dtype}({text})" if (low, high) == ("-inf", "inf") else f"{dtype}(clip({text},{low},{high}))"
+
+
+@functools.partial(formula, spell=_text_on_floats)
 def _on_floats(kind: type[ops.Op], dtype: np.dtype, low: float, high: float, *values: Any) -> Any:
     result = _ON_FLOATS[kind](*values)
     if dtype.kind != "f":

@@ -44,10 +44,14 @@ def place_optimally(graph: Graph, candidates: dict[Node, Candidates], support: S
 
 
 def _reason(chosen: str, seconds: dict[str, float]) -> str:
-    estimates = ", ".join([f"{value * 1e6:.3g} us on {backend}" for backend, value in seconds.items()])
+    estimates = ", ".join([f"{_microseconds(value)} us on {backend}" for backend, value in seconds.items()])
     if seconds[chosen] <= min(seconds.values()):
         return f"auto: none is faster ({estimates})"
     return f"auto: cheapest with its neighbours and their permutes (alone, {estimates})"
+
+
+def _microseconds(seconds: float) -> str:
+    return f"{float(f'{seconds * 1e6:.3g}'):.10g}"  # three digits, and no exponent
 
 
 def _units(seconds: float) -> int:

@@ -14,6 +14,7 @@ Rule = Callable[[Node, Rewriter], bool]
 
 # Passes make work for each other. Real models settle in three rounds.
 MOST_ROUNDS = 8
+NO_CHANGE = "no change"  # the outcome that an observer is told
 
 
 class PassError(NeurunError):
@@ -77,7 +78,7 @@ def run_passes(
             if changes:
                 changing.append(each.name)
             if observe and (changes or not round_number):
-                observe(each.name, graph, each.outcome.format(changes) if changes else "no change")
+                observe(each.name, graph, each.outcome.format(changes) if changes else NO_CHANGE)
     return changing if any(worklist for _, worklist in worklists) else []
 
 

@@ -4,7 +4,7 @@ import numpy as np
 
 import neurun_py
 from neurun_py.compiler.program import build_program
-from neurun_py.dump import text
+from neurun_py.dump import explained, text
 from neurun_py.dump.report import report_of
 from neurun_py.ir import ops
 from neurun_py.session.report import describe_stage
@@ -50,13 +50,13 @@ def test_the_verbose_lir_shows_types_reasons_offsets_and_passes():
     verbose = neurun("dump", DIGITS, "--config", MIXED, "--verbose")
     for part in ("== After lower: ", "ops: Conv2D", "float32[1,16,14,14] at arena offset ", '2 "conv2"', "Arena    : "):
         assert part in verbose
-    hostile = text.render(small_program(), [])
+    hostile = explained.render(small_program())
     assert "last\\x1b[2J" in hostile and "\x1b" not in hostile and "in device" in hostile
 
 
 def test_explain_gives_the_verbose_plan_without_the_passes():
-    verbose, explained = (neurun("dump", DIGITS, "--config", MIXED, flag) for flag in ("--verbose", "--explain"))
-    assert explained == verbose[verbose.index("== Plan ==") :]
+    verbose, plan = (neurun("dump", DIGITS, "--config", MIXED, flag) for flag in ("--verbose", "--explain"))
+    assert plan == verbose[verbose.index("== Plan ==") :]
     assert "--explain is for --format lir" in refusal("dump", DIGITS, "--format", "json", "--explain")
 
 

@@ -19,13 +19,13 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 _LARGEST = 2.0**62
 
 
-def formula(function: Function, cached: bool = False) -> Function:
+def formula(function: Function, cached: bool = False, spell: Callable[..., str] | None = None) -> Function:
     """Let a function of numbers take open ones too, with no guard. It gives a number, or a tuple of numbers.
 
     With plain arguments it is simply called. Otherwise its results are open, and a tape records it once for all sizes.
     What it computes from an estimate is an estimate.
     """
-    recorded = Formula.of(function, cached)
+    recorded = Formula.of(function, cached)._replace(spell=spell)
 
     @functools.wraps(function)
     def call(*arguments: Any) -> Any:
@@ -65,7 +65,7 @@ def _item(items: Any, index: int) -> Any:
     return items[index]
 
 
-_CLAMPED, _ITEM = Formula.of(_clamped), Formula.of(_item)
+_CLAMPED, _ITEM = Formula.of(_clamped), Formula.of(_item)._replace(spell="{}[{}]".format)
 
 
 def _applied(recorded: Formula, arguments: tuple[Any, ...]) -> Any:

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from neurun_py.executable.formulas import Formulas, run_on_arrays
+from neurun_py.ir.symbolic import spelling
 from neurun_py.ir.symbolic.tape import Tape
 from neurun_py.ir.symbolic.trace import Trace
 
@@ -48,15 +49,11 @@ class ShapeRange:
             inside = inside & (low <= value) & (value <= high)
         return np.asarray(inside)
 
-    def conditions(self, beyond: int) -> list[str]:
-        """The guards as text, less the bounds that lie `beyond` any likely size, and the short names in them."""
-        found = []
-        for terms, (low, high) in self._bounds.items():
-            text = self.trace.spell(terms, as_written=True)
-            if low == high:
-                found.append(f"{text} = {low}")
-            elif max(-low, high) < beyond:
-                found.append(f"{low} <= {text} <= {high}")
-            elif min(-low, high) < beyond:
-                found.append(f"{text} <= {high}" if high < beyond else f"{text} >= {low}")
-        return found + self.trace.definitions(self._bounds)
+    def conditions(self, beyond: int, text_of: spelling.TextOf | None = None) -> list[str]:
+        """The guards as text, less the bounds that lie `beyond` any likely size.
+
+        Unless the caller names the variables, the definitions of the short names in them follow.
+        """
+        spelt = text_of or self.trace.text_of
+        found = [spelling.condition_text(terms, *bounds, beyond, spelt) for terms, bounds in self._bounds.items()]
+        return [*filter(None, found), *([] if text_of else self.trace.definitions(self._bounds))]

@@ -22,6 +22,7 @@ class Formula(NamedTuple):
     name: str
     function: Callable[..., Any]
     on_numbers: Callable[..., Any]  # the function, perhaps behind a cache
+    spell: Callable[..., str] | None = None  # from the texts of the arguments, where `name(a,b)` would read badly
 
     @classmethod
     def of(cls, function: Callable[..., Any], cached: bool = False) -> "Formula":

@@ -7,13 +7,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from neurun_py.executable.formulas import as_int64
-from neurun_py.ir.symbolic import polynomial
+from neurun_py.ir.symbolic import polynomial, spelling
 from neurun_py.ir.symbolic.polynomial import Polynomial
 from neurun_py.ir.symbolic.terms import Formula
 
 Bounds = tuple[float, float]  # both included
 UNBOUNDED: Bounds = (-math.inf, math.inf)
-FLOOR_QUOTIENT = Formula.of(operator.floordiv)
+FLOOR_QUOTIENT = Formula.of(operator.floordiv)._replace(spell=spelling.quotient_text)
 _LONGEST_TEXT = 80
 
 
@@ -59,6 +59,15 @@ class Variable:
     arguments: tuple[Any, ...] = ()
     bounds: Bounds = UNBOUNDED
     from_values: frozenset[Hashable] = frozenset()  # the places among inputs' values that it depends on
+
+    def text(self, text_of: spelling.TextOf) -> str:
+        if not self.formula:
+            return self.name
+        texts = [
+            spelling.sum_text(x.terms, text_of) if isinstance(x, Symbolic) else spelling.plain_text(x)
+            for x in self.arguments
+        ]
+        return self.formula.spell(*texts) if self.formula.spell else f"{self.name}({','.join(texts)})"
 
 
 class Trace:
@@ -255,34 +264,23 @@ class Trace:
     def is_zero(self, terms: Polynomial) -> bool:
         return not self.is_negative(terms) and not self.is_negative(polynomial.scale(terms, -1))
 
-    def spell(self, terms: Polynomial, as_written: bool = False) -> str:
-        """A variable whose text would be long has a short name, so a text never grows with the depth of a model."""
-        terms = terms if as_written else self.simplified(terms)
-        for number in self.needed(terms, self._texts):
-            self._texts[number] = text = self._spell_variable(self.variables[number])
+    def spell(self, terms: Polynomial) -> str:
+        return spelling.sum_text(self.simplified(terms), self.text_of)
+
+    def text_of(self, variable: int) -> str:
+        """One whose text would be long has a short name, so a text never grows with the depth of a model."""
+        for number in self.needed(polynomial.variable(variable), self._texts):
+            self._texts[number] = text = self.variables[number].text(self._texts.__getitem__)
             if len(text) > _LONGEST_TEXT and self.variables[number].formula:
                 self._texts[number], self._definitions[number] = f"${number}", text
-        words = []
-        part, offset = polynomial.split_constant(terms)
-        for monomial, coefficient in (*part, *polynomial.constant(offset)):
-            factors = [str(abs(coefficient))] * (abs(coefficient) != 1 or not monomial)
-            factors += [self._texts[number] for number in monomial]
-            words += ["-" if coefficient < 0 else "+", "*".join(factors)]
-        return "".join(words).removeprefix("+") or "0"
+        return self._texts[variable]
 
     def definitions(self, values: Iterable[Polynomial]) -> list[str]:
         """What the short names stand for, in the text of these values."""
-        terms = tuple([term for value in values for term in value])
-        self.spell(terms, as_written=True)
-        return [f"${n} = {self._definitions[n]}" for n in self.needed(terms, ()) if n in self._definitions]
-
-    def _spell_variable(self, variable: Variable) -> str:
-        texts = [
-            self.spell(x.terms, as_written=True) if isinstance(x, Symbolic) else str(x) for x in variable.arguments
+        needed = self.needed(tuple([term for value in values for term in value]), ())
+        return [
+            f"${n} = {self._definitions[n]}" for n in needed if self.text_of(n) == f"${n}" and n in self._definitions
         ]
-        if variable.formula is FLOOR_QUOTIENT:
-            return "floor({}/{})".format(*[text if text.isalnum() else f"({text})" for text in texts])
-        return f"{variable.name}({','.join(texts)})" if variable.formula else variable.name
 
     def _add(self, variable: Variable, example: Any) -> Polynomial:
         self.variables.append(variable)
