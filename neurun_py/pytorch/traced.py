@@ -10,7 +10,9 @@ import torch
 from torch import SymInt, Tensor
 from torch._dynamo.guards import GuardBuilder, install_guard
 from torch._dynamo.source import is_constant_source
+from torch._prims_common import is_contiguous_or_false
 from torch.fx import Graph, GraphModule, Node
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from neurun_py.errors import UnsupportedError, printable
 from neurun_py.files.exported import check_devices
@@ -19,6 +21,7 @@ from neurun_py.pytorch.fast_paths import STAND_INS
 EXAMPLE = "example_value"
 # A float that is an operand of these may stay a tensor, so a new value needs no new export.
 _ARITHMETIC = {operator.add, operator.sub, operator.mul, operator.truediv}
+_STRIDED = {"as_strided", torch.as_strided, torch.ops.aten.as_strided, torch.ops.aten.as_strided.default}
 
 
 class View(NamedTuple):
@@ -82,6 +85,11 @@ class Traced:
                     f'{self.origin}: "{printable(node.name)}" is {x.dtype}, which is not supported; use float32 '
                     "without autocast (the config's `precision: bf16` gives products in bfloat16)"
                 )
+        for node in self.module.graph.nodes:
+            # The exporter takes the strides to count in the order of the elements, and not in that of the memory.
+            if node.target in _STRIDED and not _is_in_order(node.all_input_nodes[0].meta[EXAMPLE]):
+                name = printable(node.name)
+                raise UnsupportedError(f'{self.origin}: "{name}" is as_strided of a view; make its input contiguous')
         for n, view in self.views.items():
             others = [x.example for x in self.views.values() if x.storage == view.storage]
             if view.example.dtype != (others[0] if view.of_input is None else self.examples[view.of_input]).dtype:
@@ -151,6 +159,10 @@ def evaluated(size: Any, symbols: Mapping[Any, int]) -> int:
 
 def _storage(tensor: Tensor) -> int:
     return tensor.untyped_storage()._cdata if tensor.layout == torch.strided else id(tensor)
+
+
+def _is_in_order(tensor: Tensor) -> bool:
+    return is_contiguous_or_false(tensor) and statically_known_true(tensor.storage_offset() == 0)
 
 
 def _has_numpy_type(tensor: Tensor) -> bool:

@@ -7,6 +7,7 @@ outside PyTorch can write, such as a numpy array, is compared with a copy instea
 
 import contextlib
 import gc
+import weakref
 from collections import defaultdict
 from collections.abc import Collection, Sequence
 from pathlib import Path
@@ -18,6 +19,11 @@ from neurun_py.files.exported import memory_of
 
 # A smaller tensor is compared about as quickly as its address is read.
 LEAST_CLONED_BYTES = 16 << 10
+
+_PLAIN = Tensor, torch.nn.Parameter
+_ALONE = 1, 1
+# The search for lent tensors takes most of a second. These counts of holders have been found to include none.
+_harmless: weakref.WeakKeyDictionary[torch.UntypedStorage, tuple[int, int]] = weakref.WeakKeyDictionary()
 
 
 class Watch:
@@ -50,8 +56,15 @@ class Watch:
         return is_in_place and all(map(bytes.startswith, self._copies, self._live))
 
     def differences(self, other: "Watch") -> list[int]:
-        pairs = enumerate(zip(self.contents, other.contents, strict=True))
-        return [place for place, (ours, theirs) in pairs if not bytes(ours).startswith(theirs)]
+        """The places of the tensors whose values differ."""
+
+        def differs(place: int) -> bool:
+            is_cloned = self._clones[place] is not None and other._clones[place] is not None
+            if is_cloned and self._addresses[place] == other._addresses[place]:
+                return False
+            return not bytes(self.contents[place]).startswith(other.contents[place])
+
+        return list(filter(differs, range(len(self.contents))))
 
 
 def _storage(tensor: Tensor) -> int:
@@ -79,23 +92,34 @@ def _mapped_files() -> list[range]:
 
 
 def _lent(tensors: Sequence[Tensor]) -> set[int]:
-    """The storages that have a holder which Python cannot see. numpy and DLPack hold a tensor in that way."""
-
-    def holders(storage: int) -> int:
-        return torch._C._storage_Use_Count(storage) - 1  # the object of the storage itself is none
-
-    doubtful = {_storage(x) for x in tensors if holders(_storage(x)) > 1 or x._use_count() > 1}
+    """The storages that numpy or DLPack holds. Each does so through a tensor that no Python container refers to."""
+    doubtful = {_storage(x): x for x in tensors if _holders(x) != _ALONE and not _is_cleared(x)}
     if not doubtful:
         return set()
-    seen: dict[int, dict[int, Tensor]] = defaultdict(dict)
-    for x in gc.get_referents(*gc.get_objects()):
-        if type(x) in (Tensor, torch.nn.Parameter) and torch._C._has_storage(x) and _storage(x) in doubtful:
-            seen[_storage(x)] |= {id(each): each for each in (x, x._base) if each is not None}
+    objects = gc.get_objects()
+    aliases: dict[int, list[Tensor]] = defaultdict(list)
+    for x in objects:
+        if type(x) in _PLAIN and torch._C._has_storage(x) and _storage(x) in doubtful:
+            aliases[_storage(x)].append(x)
+    referred = {id(x) for x in gc.get_referents(*objects) if type(x) in _PLAIN}
 
-    def is_lent(storage: int) -> bool:
-        aliases = seen[storage].values()
+    def is_lent(x: Tensor) -> bool:
+        views = sum(y._base is x for y in aliases[_storage(x)])
         # Autograd holds a tensor that needs gradients, and such a tensor cannot be lent.
-        is_held = any(not x.requires_grad and x._use_count() > 1 + sum(y._base is x for y in aliases) for x in aliases)
-        return is_held or holders(storage) > len(aliases)
+        return not x.requires_grad and (x._use_count() > 1 + views or not (views or id(x) in referred))
 
-    return set(filter(is_lent, doubtful))
+    # After `gc.freeze` there are no aliases to look at.
+    lent = {storage for storage in doubtful if not aliases[storage] or any(map(is_lent, aliases[storage]))}
+    _harmless.update({x.untyped_storage(): _holders(x) for storage, x in doubtful.items() if storage not in lent})
+    return lent
+
+
+def _is_cleared(tensor: Tensor) -> bool:
+    """numpy locks the size of a storage, which tells its tensor from a harmless one that has gone meanwhile."""
+    storage = tensor.untyped_storage()
+    return storage.resizable() and _harmless.get(storage) == _holders(tensor)
+
+
+def _holders(tensor: Tensor) -> tuple[int, int]:
+    """How many hold its storage, apart from the storage's own object, and how many hold the tensor."""
+    return torch._C._storage_Use_Count(_storage(tensor)) - 1, tensor._use_count()

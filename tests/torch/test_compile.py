@@ -99,6 +99,11 @@ def test_what_is_not_inference_on_the_cpu_is_refused(module, x, has_gradients, w
         torch.compile(nn.Sequential(module), backend="neurun")(x)
 
 
+def test_strides_that_the_exporter_would_misread_are_refused():
+    with pytest.raises(UnsupportedError, match="as_strided of a view"):
+        torch.compile(lambda x: x.as_strided((2, 2), (1, 2)) + 1, backend="neurun")(torch.ones(3, 4).t())
+
+
 def test_an_unknown_option_is_refused():
     with pytest.raises(Exception, match=r"ConfigError.*not threads"):
         torch.compile(torch.sin, backend="neurun", options={"threads": 2})(torch.ones(2))

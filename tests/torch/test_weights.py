@@ -1,6 +1,7 @@
 """The answer follows the module's weights, however they change. All cases share one traced graph."""
 
 import gc
+import sys
 import weakref
 
 import numpy as np
@@ -66,10 +67,14 @@ def test_each_kind_of_change_is_followed_and_nothing_else_costs_a_plan(sessions)
     assert len(sessions) == 1 + len(changes)
 
 
-@pytest.mark.parametrize("lend", [torch.Tensor.numpy, np.from_dlpack])
-def test_an_array_that_was_taken_before_the_first_call_still_writes_to_the_weight(lend):
-    module = Scaled()
-    array, answer = lend(module.linear.weight.detach()), follower(module)
+@pytest.mark.parametrize(("lend", "is_late"), [(torch.Tensor.numpy, 0), (np.from_dlpack, 0), (torch.Tensor.numpy, 1)])
+def test_an_array_that_is_kept_still_writes_to_the_weight(lend, is_late):
+    answer = follower(module := Scaled())
+    if is_late:  # the array takes the place of a harmless alias
+        state = module.state_dict()
+        answer()
+        del state
+    array = lend(module.linear.weight.detach())
     if not array.flags.writeable:
         pytest.skip("this numpy makes such an array read-only")
     before = answer()
@@ -84,7 +89,11 @@ def test_weights_in_a_mapped_file_are_followed_through_their_aliases(tmp_path):
     torch.save(Scaled().state_dict(), tmp_path / "weights.pt")
     module, state = Scaled(), torch.load(tmp_path / "weights.pt", mmap=True)
     module.load_state_dict(state, assign=True)
+    with torch.enable_grad():
+        learning = module(torch.randn(2, WIDTH, requires_grad=True))
     before = (answer := follower(module))()
+    # Neither the file, the state nor autograd makes each call compare the weight.
+    assert torch._C._is_cow_tensor(module.linear.weight) == (sys.platform == "linux") and learning.grad_fn
     state["linear.weight"].add_(1)
     assert not torch.equal(before, answer())
 
