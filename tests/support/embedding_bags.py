@@ -6,10 +6,10 @@ from onnx import TensorProto, helper
 from support.onnx_builder import OnnxBuilder
 
 
-def embedding_bag(reduction, appends, weighted=False, table=(50, 20), indices=60, bags=20, padding=None):
+def embedding_bag(reduction, appends, weighted=False, table=(50, 20), indices=60, bags=20, padding=None, order=1):
     """The builder and its output. With `appends` the loop grows a sequence, as the default exporter's does.
 
-    Only that exporter takes a `padding` index.
+    Only that exporter takes a `padding` index. With an `order` of -1, the states of its inner loop are swapped.
     """
     b = OnnxBuilder(18)
     offsets = np.sort([0, 0, *b.rng.integers(0, indices, bags - 2)])
@@ -37,8 +37,8 @@ def embedding_bag(reduction, appends, weighted=False, table=(50, 20), indices=60
         is_empty, members = body.Equal(start, end), full.Slice(rows, start, end)
     else:
         start, end = body.Gather(bounds, counter), body.Gather(bounds, body.Add(counter, 1))
-        listing = _listing(ids, end, padding)
-        _, places = body.Loop(None, body.Less(start, end), start, np.zeros(0, np.int64), body=listing, outputs=2)
+        listing, states = _listing(ids, end, padding, order), [start, np.zeros(0, np.int64)][::order]
+        _, places = body.Loop(None, body.Less(start, end), *states, body=listing, outputs=2)[::order]
         is_empty, members = body.Equal(body.Size(places), 0), full.Gather(rows, places)
     row = body.If(
         is_empty,
@@ -51,7 +51,7 @@ def embedding_bag(reduction, appends, weighted=False, table=(50, 20), indices=60
     return b, b.ConcatFromSequence(results, axis=0)
 
 
-def _listing(ids, end, padding):
+def _listing(ids, end, padding, order):
     """The body of a loop that lists the places up to `end` whose index is not the padding."""
     b, adding, skipping = (OnnxBuilder(prefix=name) for name in ("listing", "adding", "skipping"))
     b.input(np.int64(0), "step"), b.input(np.True_, "more")
@@ -62,4 +62,5 @@ def _listing(ids, end, padding):
         else_branch=skipping.graph(skipping.Identity(places)),
     )
     following = b.Add(place, 1)
-    return b.graph(b.Less(following, end), following, longer)
+    b.inputs[2:] = b.inputs[2:][::order]
+    return b.graph(b.Less(following, end), *[following, longer][::order])

@@ -20,9 +20,9 @@ def test_all_bags_are_one_step(reduction, weighted, appends):
     assert_close(session.run(feed), run_onnxruntime(b.model(y), feed), 1e-5)
 
 
-@pytest.mark.parametrize("reduction", ["ReduceMean", "ReduceMax"])
-def test_bags_that_leave_out_a_padding_index_are_one_stage(reduction):
-    b, y = embedding_bag(reduction, appends=True, table=(3, 20), padding=1)
+@pytest.mark.parametrize(("reduction", "order"), [("ReduceMean", 1), ("ReduceMax", -1)])
+def test_bags_that_leave_out_a_padding_index_are_one_stage(reduction, order):
+    b, y = embedding_bag(reduction, appends=True, table=(3, 20), padding=1, order=order)
     session = b.check(y, config={"backends": ["cpu"]})
     assert "EmbeddingBag" in operations(session) and len(session.describe()["stages"]) == 1
     for changes in ({"ids": np.ones(60, np.int64)}, {"offsets": np.int64([3, 9, 2, 60, 60, 11])}):

@@ -148,7 +148,7 @@ class _Passes:
             if inner.kind == "If":
                 results = self._branch(inner, inputs[0], values)
             elif inner.kind == "Loop":
-                results = [None, self._filtered(inner, inputs, values)]
+                results = self._filtered(inner, inputs, values)
             elif all(x is None or isinstance(x, Operand) for x in inputs):
                 _expect(inner.kind not in ("Gather", "Div"))  # which might fail in a branch that no pass takes
                 results = [self.plain(inner, inputs)]
@@ -202,13 +202,18 @@ class _Passes:
             sides.append([own[name] for name in graph.outputs])
         return [self._either(taken, *pair) for pair in zip(*sides, strict=True)]
 
-    def _filtered(self, loop: FileNode, inputs: Sequence[Any], values: MutableMapping[str, Any]) -> _Rows:
+    def _filtered(self, loop: FileNode, inputs: Sequence[Any], values: MutableMapping[str, Any]) -> list[Any]:
         """An inner loop that lists those places from a start to an end whose index is not the padding.
 
         The test is the same in every bag. So all places that pass it are listed once, and a bag is a slice of those.
         """
         node, body = self.node, loop.attributes["body"]
         _expect(len(inputs) == len(body.inputs) == 4 and len(body.outputs) == 3 and body.nodes)
+        # The exporter lists the two states in either order.
+        step = -1 if isinstance(inputs[2], Operand) and inputs[2].shape == (0,) else 1
+        inputs = [*inputs[:2], *inputs[2:][::step]]
+        names, results = (*body.inputs[:2], *body.inputs[2:][::step]), (body.outputs[0], *body.outputs[1:][::step])
+        body = replace(body, inputs=names, outputs=results)
         (count, starts_at_all, start, empty), (*nodes, test), counter = inputs, body.nodes, body.inputs[2]
         _expect(count is None and isinstance(empty, Operand) and empty.shape == (0,))
         _expect(test.kind == "Less" and (test.outputs[0], test.inputs[0]) == body.outputs[:2])
@@ -238,7 +243,7 @@ class _Passes:
         starts, ends = (
             node.emit(ops.Gather(from_end=False), before, node.emit(ops.Where(), runs, x, 0)) for x in (first, end)
         )
-        return _Rows(node.slice(order, {0: Span(0, places.count)}), starts, ends, is_within=True)
+        return [None, _Rows(node.slice(order, {0: Span(0, places.count)}), starts, ends, is_within=True)][::step]
 
     def _either(self, taken: _Stacked, first: Any, second: Any) -> Any:
         if first is None:
