@@ -1,5 +1,7 @@
 """Folds into neighbours: the operations before and after. `compile_checked` also compares the results."""
 
+from collections import Counter
+
 import numpy as np
 import pytest
 
@@ -205,6 +207,26 @@ def test_a_pointwise_convolution_runs_before_an_enlarging_resize(mode, size, con
     graph = net.done(net.conv(x, 3, **convolution))
     compile_checked(graph, **only("convolve_before_resize"))
     assert listing(graph) == expected
+
+
+@pytest.mark.parametrize(
+    ("sides", "expected"),
+    [
+        ((4, 8), {"Conv2D": 2, "Resize": 1, "Add": 1}),
+        ((8, 1, 8, 4), {"Conv2D": 3, "Resize": 2, "Add": 2, "Concat": 1}),
+        ((2, 4), {"Conv2D": 2, "Resize": 2, "Add": 1}),
+        ((7, 8), {"Conv2D": 1, "Resize": 1, "Concat": 1}),
+    ],
+)
+def test_each_enlarged_part_of_a_concat_is_convolved_while_it_is_small(sides, expected):
+    net, resize = Net(), ops.Resize(size=(8, 8), mode="linear", coordinates="half_pixel")
+    parts = [net.input(2, side, side, 3 + number) for number, side in enumerate(sides)]
+    joined = net(ops.Concat(axis=3), *[x if x.shape[1] == 8 else net(resize, x) for x in parts])
+    graph = net.done(net.conv(joined, 5, clamp=(0, 1)))
+    compile_checked(graph, **only("convolve_before_resize"))
+    assert Counter(listing(graph)) == expected
+    pixels = [node.output.shape[1] for node in graph.nodes if isinstance(node.op, ops.Conv2D)]
+    assert set(pixels) == set(sides) - {7}
 
 
 @pytest.mark.parametrize(
