@@ -25,7 +25,8 @@ def instead(refusal: NeurunError, runtime: str, make: Callable[[], Made | None])
         raise reworded(refusal, f"{runtime} refuses it too: {printable(' '.join(str(error).split()))}") from None
     if made is None:
         raise reworded(refusal, f"there is no fallback, since {runtime} is not installed") from None
-    _warn_once(f"{' '.join(str(refusal).split())}; it runs on {runtime} instead")
+    cause = "; ".join(map(str.strip, str(refusal).replace(":\n", ": ").splitlines()))
+    _warn_once(f"{' '.join(cause.split())}; it runs on {runtime} instead")
     return made
 
 

@@ -41,12 +41,12 @@ def open_model(source: Source, may_cache: bool = False) -> ModelFiles:
 
 
 def _from_pytorch(source: object, may_cache: bool) -> ModelFiles:
-    torch = sys.modules.get("torch")
-    if torch and isinstance(source, torch.export.ExportedProgram):
+    export, nn = sys.modules.get("torch.export"), sys.modules.get("torch.nn")
+    if export and isinstance(source, export.ExportedProgram):
         from neurun_py.files import exported
 
         return exported.read(source, may_cache)
-    advice = "; pass it through torch.export.export first" if torch and isinstance(source, torch.nn.Module) else ""
+    advice = "; pass it through torch.export.export first" if nn and isinstance(source, nn.Module) else ""
     raise ModelError(f"a model is a path or bytes, not {type(source).__name__}{advice}")
 
 

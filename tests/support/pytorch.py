@@ -1,13 +1,16 @@
 """PyTorch for the tests, which skip without it."""
 
 import copy
+import importlib.metadata
 
 import pytest
 
-# Without PyTorch, the folder of its tests would answer to `import torch`.
-nn = pytest.importorskip("torch.nn")
-torch = pytest.importorskip("torch")
+# Without PyTorch, the folder of its tests would answer to `import torch`, and stay in `sys.modules`.
+if not any(importlib.metadata.distributions(name="torch")):
+    pytest.skip("it needs the extra `torch`", allow_module_level=True)
 pytest.importorskip("onnxscript")
+torch = pytest.importorskip("torch")
+nn = torch.nn
 
 
 def assert_close(actual, expected):
