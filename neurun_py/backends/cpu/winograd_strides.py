@@ -42,6 +42,7 @@ from neurun_py.simd import (
 TILE_SHAPES = ((1, 4), (2, 2), (2, 4), (4, 4))
 MOST_PHASE_TAPS = 4  # more would lose digits
 MOST_POSITIONS = 81  # the transforms are unrolled
+TRANSFORM_MACS = 6  # for one transformed value; many are only copied
 
 
 class Axis(NamedTuple):
@@ -208,7 +209,8 @@ def strided_schemes(node: Node) -> list[Scheme]:
         if (shape[0] == 1) == (window[0] == 1) and (positions := vertical.pixels * horizontal.pixels) <= MOST_POSITIONS:
             gemm = Gemm(images * ceil_div(height, shape[0]) * ceil_div(width, shape[1]), channels, depth)
             name = f"F({shape[0]}x{shape[1]}, {window[0]}x{window[1]}) by phases"
-            schemes.append(Scheme(name, positions, gemm, functools.partial(_build, vertical, horizontal)))
+            build = functools.partial(_build, vertical, horizontal)
+            schemes.append(Scheme(name, positions, gemm, build, transform_macs=TRANSFORM_MACS))
     return schemes
 
 
