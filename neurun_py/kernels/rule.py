@@ -22,7 +22,7 @@ STEP_SECONDS = 137.5 * CYCLE  # to call a kernel from the compiled loop
 LEAST_SECONDS_FOR_A_THREAD = 30 * STEP_SECONDS
 # A second thread pays sooner, above all by keeping its half of the rows from step to step.
 _SHARE_FOR_A_SECOND_THREAD = 0.5
-LEAST_SECONDS_FOR_A_FINER_PART = 300 * STEP_SECONDS
+LEAST_SECONDS_FOR_A_FINER_PART = 600 * STEP_SECONDS
 
 # Whether a node is on this backend and not yet part of another step.
 IsFree = Callable[[Node], bool]

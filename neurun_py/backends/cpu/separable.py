@@ -274,8 +274,8 @@ def _build(nodes: Sequence[Node], context: Context) -> CompiledStep:
     ring_rows = smaller(height, (band_rows - 1) * stride + reach) if before else height
     ring_size = whole_lines(ring_rows * width * channels) if before else 0
     band_size = whole_lines(band_rows * output_width * channels) if after else 0
-    # Two parts both expand the rows between them.
-    least_rows = larger(band_rows if after else 1, _ROWS_FOR_A_SHARED_ROW * (reach - stride) if before else 1)
+    # A part may end in a short band, and two parts both expand the rows between them.
+    least_rows = larger(3 * band_rows if after else 1, _ROWS_FOR_A_SHARED_ROW * (reach - stride) if before else 1)
     kernel = Separable(
         parts=context.finer(parts, seconds, images * output_height // least_rows),
         depthwise=depthwise,

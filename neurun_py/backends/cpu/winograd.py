@@ -15,6 +15,7 @@ from neurun_py.ir.symbolic import least, reaches, smaller, typical
 from neurun_py.ir.tensor import FLOAT32, UINT8
 from neurun_py.kernels import budgets
 from neurun_py.kernels.epilogue import Epilogue, build_epilogue
+from neurun_py.kernels.loop import MOST_PARTS_OF_A_THREAD
 from neurun_py.kernels.matmul.packing import Packer
 from neurun_py.kernels.matmul.planning import Gemm
 from neurun_py.kernels.matmul.product import PackedProduct, RowWalk
@@ -166,7 +167,10 @@ class Chunks:
         fitting = budgets.WINOGRAD_CHUNK // (4 * scheme.positions * (scheme.inputs + gemm.channels))
         fewest = LEAST_CHUNK_TILES * (3 if scheme.weight_bytes > budgets.COLD_WEIGHTS else 1)
         self._tiles = tiles if self._by_phase else smaller(tiles, max(fitting, fewest) // rows * rows)
-        pieces = scheme.positions if self._by_phase else tiles // self._tiles
+        # As many chunks in all as without the finer parts.
+        chunks = ceil_div(tiles, self._parts * self._tiles)
+        each = ceil_div(chunks, ceil_div(chunks, MOST_PARTS_OF_A_THREAD))
+        pieces = scheme.positions if self._by_phase else self._parts * each
         self._finer_parts = context.finer(self._parts, scheme.seconds, pieces)
         # From tile to tile, and from position to position.
         self.input_pitches = self._pitches(scheme.inputs, self._tiles + scheme.offsets[-1])
