@@ -3,6 +3,8 @@
 import functools
 import multiprocessing
 import os
+import subprocess
+import sys
 import time
 from collections.abc import Callable
 

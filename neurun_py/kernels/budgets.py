@@ -32,6 +32,7 @@ PADDED_BAND = _in_l2(96 << 10)  # the input rows of a direct convolution
 
 # NCHW.
 PLANAR_CHUNK = _in_l1(16 << 10)  # of a panel, beside the weights and the results
+PLANAR_SPARSE_CHUNK = _in_l1(11 << 10)  # its results pass by three times as fast
 PLANAR_SPARSE_PASS = _in_l1(20 << 10)  # the inputs that a sparse tile picks from
 PLANAR_RESIZE_BAND = _in_l1(16 << 10)
 PLANAR_QUANTIZED_BAND = _in_l1(24_000)

@@ -6,9 +6,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from neurun_py.backends.acl_like.dropped_terms import FindNonFinite, SumDropped, Terms
+from neurun_py.backends.acl_like.dropped_terms import AddDropped
 from neurun_py.backends.acl_like.geometry import Geometry
 from neurun_py.backends.acl_like.product import StripeProduct
+from neurun_py.backends.acl_like.sparse_steps import ROWS, sparse_steps
 from neurun_py.contract import Options
 from neurun_py.ir import Operand
 from neurun_py.ir.symbolic import OpenTable, clamped, is_open, typical
@@ -16,15 +17,18 @@ from neurun_py.kernels import budgets
 from neurun_py.kernels.epilogue import Epilogue
 from neurun_py.kernels.geometry import lanes_within
 from neurun_py.kernels.matmul.packing import Packer
+from neurun_py.kernels.outliers import Finish
 from neurun_py.kernels.rule import MACS_PER_SECOND
 from neurun_py.simd import LANES, REGISTERS, Fixed, Pointer, aligned, ceil_div, round_up, scratch
 
 # (rows, vectors). A later one is chosen only for a clear gain, since each costs a compilation.
 DENSE_TILES = {16: ((4, 3), (6, 2), (8, 1), (2, 4)), 32: ((6, 4), (8, 3), (8, 2), (8, 1), (2, 4))}[REGISTERS]
-SPARSE_TILES = ((2, 6), (1, 12), (1, 9), (2, 5), (2, 4), (4, 3), (4, 2), (8, 1))
+SPARSE_TILES = tuple((ROWS, vectors) for vectors in (6, 12, 9, 5, 4, 3, 2, 1) if ROWS * vectors + 3 < REGISTERS)
 CLEAR_GAIN = 0.96
 LEAST_ZEROS = 0.4
 
+_LARGEST_PASS = 1.25 * budgets.PLANAR_SPARSE_PASS
+_SPARSE_SLOTS = 0.9  # for a multiply-add, of which some share their load
 _SAMPLED_CHANNELS = 64
 _REMEMBERED_DENSITIES = 4096
 _densities: dict[bytes, float] = {}
@@ -40,7 +44,7 @@ class PlanarTiling(NamedTuple):
 
     @property
     def sparse(self) -> bool:
-        return self.density < 1
+        return bool(self.density < 1)
 
     @property
     def least_pixels(self) -> int:
@@ -50,7 +54,7 @@ class PlanarTiling(NamedTuple):
     def step_slots(self, vectors: int) -> float:
         """For one term. Counted in issue slots for a multiply-add or a load, of which a cycle has two."""
         totals = self.rows * vectors
-        return 1.1 * totals + 1.4 * self.rows if self.sparse else max(totals, 1.2 * (self.rows + vectors), 8)
+        return max(_SPARSE_SLOTS * totals + 1.4 * self.rows if self.sparse else max(totals, 1.2 * (self.rows + vectors)), 8)
 
     @property
     def longest_rest(self) -> int:
@@ -62,13 +66,13 @@ class PlanarTiling(NamedTuple):
         return ceil_div(ceil_div(geometry.channels, geometry.groups), self.rows)
 
     def passes(self, geometry: Geometry) -> int:
-        """A dense tile loads so little that the second cache keeps up with it."""
+        """A dense tile loads so little that the second cache keeps up with it. Sparse ones must all sum alike."""
+        nbytes = 4 * geometry.terms * SPARSE_TILES[0][1] * LANES
+        return ceil_div(nbytes, budgets.PLANAR_SPARSE_PASS) if self.sparse and nbytes > _LARGEST_PASS else 1
+
+    def fits_the_cache(self, geometry: Geometry) -> bool:
         nbytes = 4 * geometry.terms * self.vectors * self.lanes
-        return (
-            ceil_div(nbytes, budgets.PLANAR_SPARSE_PASS)
-            if self.sparse and nbytes > 1.25 * budgets.PLANAR_SPARSE_PASS
-            else 1
-        )
+        return not self.sparse or nbytes <= _LARGEST_PASS * self.passes(geometry)
 
     def seconds(self, geometry: Geometry, run: int = 0) -> float:
         """For blocks of `run` pixels."""
@@ -129,6 +133,7 @@ def _best_tiling(
         for rows, vectors in (SPARSE_TILES if density < 1 else DENSE_TILES)
         if (vectors - 1) * lanes < plane
     ]
+    choices = [choice for choice in choices if choice.fits_the_cache(usual)]
     best, least = choices[0], np.inf
     for choice in choices:
         if (seconds := choice.seconds(usual, run(choice))) < CLEAR_GAIN * least:
@@ -151,24 +156,6 @@ def _in_stripes(order: np.ndarray, rows: int) -> np.ndarray:
     """The channels of each group, [groups, channels], as [stripes, rows]."""
     count = order.shape[1]
     return order[:, np.minimum(np.arange(round_up(count, rows)), count - 1)].reshape(-1, rows)
-
-
-def _sparse_tables(zero: np.ndarray, groups: int, rows: int, passes: int) -> tuple[np.ndarray, ...]:
-    """Starts, members, and the channel and term of each step's weights.
-
-    Channels are sorted by their count of terms, so a stripe wastes few steps and its loop's end is predictable.
-    """
-    counts = zero.shape[1] - zero.sum(axis=1)
-    bases = np.arange(0, len(zero), len(zero) // groups)[:, None]
-    members = _in_stripes(np.argsort(counts.reshape(groups, -1), kind="stable") + bases, rows)
-    steps = counts[members].max(axis=1)
-    firsts = steps * np.arange(passes + 1)[:, None] // passes
-    lengths = np.diff(firsts, axis=0).ravel()
-    starts = np.append(0, np.cumsum(lengths))
-    channels = np.repeat(np.tile(members, (passes, 1)), lengths, axis=0)
-    ranks = np.arange(starts[-1]) + np.repeat(firsts[:-1].ravel() - starts[:-1], lengths)
-    terms = np.argsort(zero, kind="stable")[channels, ranks[:, None]]
-    return starts, members, channels, terms
 
 
 class Destination(NamedTuple):
@@ -197,8 +184,8 @@ def product_of(
     passes = tiling.passes(geometry)
     recipe = ("stripes", filters.recipe, geometry.groups, tiling.rows, tiling.sparse, passes)
     if tiling.sparse:
-        zero = filters.as_matrix(filters.operand.data == 0)
-        starts, members, channels, terms = _sparse_tables(zero, geometry.groups, tiling.rows, passes)
+        steps = sparse_steps(filters.as_matrix(filters.operand.data != 0), geometry.groups, passes)
+        starts, shared, members, terms, channels = steps
         weights = packer.floats(recipe, lambda values: filters.as_matrix(values)[channels, terms], filters.operand)
         every_offset, offsets = offsets, offsets.take(terms)
     else:
@@ -207,7 +194,8 @@ def product_of(
         weights = packer.floats(recipe, lambda values: filters.as_matrix(values)[members].mT, filters.operand)
     stripes = len(members)
     partials = packer.context.options.threads * stripes * tiling.rows * tiling.vectors * tiling.lanes
-    chunk_tiles = 1 if passes > 1 else max(1, budgets.PLANAR_CHUNK // (4 * max(1, geometry.terms) * tiling.pixels))
+    chunk_bytes = budgets.PLANAR_SPARSE_CHUNK if tiling.sparse else budgets.PLANAR_CHUNK
+    chunk_tiles = 1 if passes > 1 else max(1, chunk_bytes // (4 * max(1, geometry.terms) * tiling.pixels))
     product = StripeProduct(
         passes=passes if passes > 1 else Fixed(1),
         partials=scratch(partials, np.float32) if passes > 1 else None,
@@ -229,15 +217,20 @@ def product_of(
         **target._asdict(),
     )
     if tiling.sparse:
-        # The sum is no `Fixed`, so that all layers share these two kernels.
-        every = Terms(offsets=_narrowed(every_offset), spacing=spacing + 0, count=geometry.terms)
-        product.find_non_finite = FindNonFinite(terms=every)
-        product.sum_dropped = SumDropped(
-            terms=every,
+        product.shared = aligned(shared.astype(np.int64))
+        product.add_dropped = AddDropped(
+            terms=geometry.terms,
+            every_offset=_narrowed(every_offset),
+            spacing=spacing + 0,  # the sum is no `Fixed`, so that layers share this kernel
             offsets=product.offsets,
             starts=product.starts,
+            members=product.members,
             rows=tiling.rows,
             passes=passes,
             stripes=stripes,
+            finish=Finish(
+                planar=True, epilogue=target.epilogue, y=target.y, channels=geometry.channels, plane=target.plane
+            ),
+            nan=aligned(np.float32([np.nan])),
         )
     return product

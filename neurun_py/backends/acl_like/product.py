@@ -1,7 +1,8 @@
 """The matrix product at the heart of every convolution: broadcast weights times vectors of pixels.
 
 The pixels lie in a panel, where a table gives the offset of each term of the sum. The rows of a dense tile share
-their terms. Each row of a sparse tile has terms of its own: those whose weights are not zero.
+their terms. Each row of a sparse tile has terms of its own: those whose weights are not zero. Loads limit it, so
+it begins with the terms that its two rows share.
 """
 
 import itertools
@@ -10,14 +11,12 @@ from typing import Any
 from neurun_py.kernels.epilogue import Epilogue
 from neurun_py.kernels.matmul.tiles import Tile
 from neurun_py.simd import (
-    LANES,
     Pointer,
     Subkernel,
     call,
     convert,
     fma,
     load,
-    local,
     parameters,
     prefetch,
     routine,
@@ -61,8 +60,8 @@ class StripeProduct(Subkernel):
     plane: int  # between two channels of `y`
     chunk: int  # the pixels that all stripes use before the next are touched
     # Only where it is sparse.
-    find_non_finite: Subkernel | None = None
-    sum_dropped: Subkernel | None = None
+    shared: Pointer | None = None  # for each [pass, stripe], how many of the first steps have one term for both rows
+    add_dropped: Subkernel | None = None
 
     def run(
         self, panel: Pointer, thread: int, image: int, first_stripe: int, stop_stripe: int, pixel: int, count: int
@@ -72,7 +71,6 @@ class StripeProduct(Subkernel):
         The last tile moves back to end with them, and so computes some again.
         """
         pixels, done, tiled = self.last_vector + self.lanes, 0, count
-        is_finite = _is_finite(self, panel, count)
         if self.may_be_short and (count < pixels or count % pixels <= self.longest_rest):
             tiled -= count % pixels
         while done < count:
@@ -81,6 +79,7 @@ class StripeProduct(Subkernel):
                 for stripe in range(first_stripe, stop_stripe):
                     starts = self.starts + (turn * self.stripes + stripe)
                     first, end = starts[0], starts[1]
+                    middle = first + _shared_steps(self, turn, stripe)
                     position = done
                     while not self.may_be_short or position < stop:
                         place = min(position, count - pixels)
@@ -89,9 +88,10 @@ class StripeProduct(Subkernel):
                                 self, image, stripe, min(stripe + STRIPES_AHEAD, stop_stripe - 1), pixel + place
                             )
                         tile = _resume(self, thread, stripe) if turn else _start(self, stripe)
-                        if not is_finite:
-                            tile = _with_dropped(self, tile, panel + place, stripe)
-                        for step in range(first, end):
+                        if self.sparse:
+                            for step in range(first, middle):
+                                tile = _shared_step(self, tile, panel + place, step)
+                        for step in range(middle, end):
                             tile = _step(self, tile, panel + place, first, step)
                         if turn == self.passes - 1:
                             _finish(self, tile, image, stripe, pixel + place)
@@ -101,8 +101,12 @@ class StripeProduct(Subkernel):
                         if position >= stop:
                             break
                     if self.may_be_short and turn == 0 and stop == tiled:
-                        _single_vectors(self, panel, image, stripe, pixel, tiled, count, is_finite)
+                        _single_vectors(self, panel, image, stripe, pixel, tiled, count)
+            earliest = max(0, min(done, count - pixels))
             done = count if self.may_be_short and stop == tiled else stop
+            if self.sparse:
+                written = done - earliest
+                call(self.add_dropped, panel + earliest, image, first_stripe, stop_stripe, pixel + earliest, written)
 
     @property
     def places(self) -> list[Any]:
@@ -133,27 +137,18 @@ def _start(product: StripeProduct, stripe: Any) -> Tile:
 
 
 @unrolled
-def _is_finite(product: StripeProduct, panel: Pointer, count: Any) -> Any:
-    if not product.sparse:
-        return convert(True, "bool")
-    found = local(1)
-    call(product.find_non_finite, panel, count, found)
-    return found[0] == 0
+def _shared_steps(product: StripeProduct, turn: Any, stripe: Any) -> Any:
+    return 0 if product.shared is None else product.shared[turn * product.stripes + stripe]
 
 
 @unrolled
-def _with_dropped(product: StripeProduct, tile: Tile, panel: Pointer, stripe: Any) -> Tile:
-    """The tile, plus the terms that its rows drop. Those are 0 or NaN, so adding them in each pass does no harm."""
-    if not product.sparse:
-        return tile
-    pitch = len(tile[0]) * LANES
-    sums = local(product.rows * pitch)
-    for number, place in enumerate(product.places[: len(tile[0])]):
-        call(product.sum_dropped, panel + place, stripe, sums + number * LANES, pitch)
-    return [
-        [total + load(sums + (row * pitch + number * LANES), product.lanes) for number, total in enumerate(totals)]
-        for row, totals in enumerate(tile)
-    ]
+def _shared_step(product: StripeProduct, tile: Tile, panel: Pointer, step: Any) -> Tile:
+    term = panel + convert(product.offsets[step * product.rows], "int64") * product.spacing
+    weights, columns = [product.weights[step * product.rows + row] for row in range(product.rows)], []
+    for place, *totals in zip(product.places, *tile, strict=True):
+        vector = load(term + place, product.lanes)
+        columns.append([fma(weight, vector, total) for weight, total in zip(weights, totals, strict=True)])
+    return [list(totals) for totals in zip(*columns, strict=True)]
 
 
 def _partials(product: StripeProduct, thread: Any, stripe: Any) -> list[Pointer]:
@@ -215,13 +210,11 @@ def _finish_vector(product: StripeProduct, tile: Tile, image: Any, stripe: Any, 
 
 @routine
 def _single_vectors(
-    product: StripeProduct, panel: Pointer, image: int, stripe: int, pixel: int, start: int, count: int, is_finite: bool
+    product: StripeProduct, panel: Pointer, image: int, stripe: int, pixel: int, start: int, count: int
 ) -> None:
     for position in range(start, count, product.lanes):
         place = max(0, min(position, count - product.lanes))
         tile = _start_vector(product, stripe)
-        if not is_finite:
-            tile = _with_dropped(product, tile, panel + place, stripe)
         for turn in range(product.passes):
             starts = product.starts + (turn * product.stripes + stripe)
             first = starts[0]
