@@ -1,12 +1,18 @@
-"""How time grows with the batch and the pixels, and what too many threads or a busy machine cost."""
+"""How time grows with the batch and the pixels, and what too many threads or a busy machine cost.
+
+On more than two cores, `taskset -c 0,1` adds the rows with a busy process beside two threads.
+"""
 
 import functools
 import multiprocessing
 import os
+import statistics
 import subprocess
 import sys
 import time
+import timeit
 from collections.abc import Callable
+from unittest import mock
 
 import common
 import numpy as np
@@ -47,6 +53,29 @@ def two_processes(name: str, threads: int) -> float:
         return max(pool.starmap(mean_seconds, [(name, threads, manager.Barrier(2).wait)] * 2, chunksize=1))
 
 
+def beside_a_busy_process(name: str, rounds: int) -> float:
+    """Two threads over one, by their means, on two cores of which another process wants all of one."""
+    case = min(cases([name]), key=lambda each: len(each.name))
+    runs = [functools.partial(neurun_py.load(case.path, threads=count).run, case.feed()) for count in (2, 1)]
+    for run in runs:
+        run()
+    with subprocess.Popen([sys.executable, "-c", "while True: pass"]) as busy:
+        try:
+            os.sched_setaffinity(busy.pid, {max(os.sched_getaffinity(0))})
+            times = [[timeit.timeit(run, number=8) for run in runs] for _ in range(rounds)]
+        finally:
+            busy.kill()
+    return statistics.median(two / one for two, one in times)
+
+
+def processor_seconds_with_pauses(run: Callable[[], object]) -> float:
+    before = time.process_time()
+    for _ in range(100):
+        run()
+        time.sleep(0.004)
+    return time.process_time() - before
+
+
 def main() -> None:
     cores, rounds = os.cpu_count() or 1, common.parser(__doc__, rounds=9).parse_args().rounds
     table = common.Table("time of", "over the time of the plain case")
@@ -62,7 +91,14 @@ def main() -> None:
         crowded, plain = (mean_seconds(name, threads, lambda: None) for threads in (4 * cores, cores))
         table.row(f"{name}, {4 * cores} threads over {cores}", crowded / plain)
         table.row(f"{name}, two busy processes over twice one", two_processes(name, cores) / (2 * plain))
-    job("mobilenet_vww_f32", cores)()
+    for name in ("resnet50", "minilm") if sys.platform == "linux" and len(os.sched_getaffinity(0)) == 2 else ():
+        table.row(f"{name}, 2 threads over 1 beside a busy process", beside_a_busy_process(name, rounds))
+    run = job("mobilenet_vww_int8", cores)
+    run()
+    paced = processor_seconds_with_pauses(run)
+    with mock.patch("neurun_py.runtime.pace.SECONDS_WORTH_WAKING", 0):
+        always = processor_seconds_with_pauses(run)
+    table.row("mobilenet_vww_int8 every 4 ms, processor time over that of always waking helpers", paced / always)
     time.sleep(0.1)
     before = time.process_time()
     time.sleep(1)

@@ -54,7 +54,9 @@ class PlanarTiling(NamedTuple):
     def step_slots(self, vectors: int) -> float:
         """For one term. Counted in issue slots for a multiply-add or a load, of which a cycle has two."""
         totals = self.rows * vectors
-        return max(_SPARSE_SLOTS * totals + 1.4 * self.rows if self.sparse else max(totals, 1.2 * (self.rows + vectors)), 8)
+        return max(
+            _SPARSE_SLOTS * totals + 1.4 * self.rows if self.sparse else max(totals, 1.2 * (self.rows + vectors)), 8
+        )
 
     @property
     def longest_rest(self) -> int:
@@ -231,6 +233,6 @@ def product_of(
             finish=Finish(
                 planar=True, epilogue=target.epilogue, y=target.y, channels=geometry.channels, plane=target.plane
             ),
-            nan=aligned(np.float32([np.nan])),
+            nan=aligned(np.full(1, np.nan, np.float32)),
         )
     return product
