@@ -2,8 +2,10 @@
 
 `prepare FOLDER` writes three models with the results of LiteRT and ONNX Runtime, on the host.
 `check FOLDER PLATFORM [FEATURE...]` runs them under emulation, where just those of Arm's features must be detected.
+`ship FOLDER TARGET...` compiles them on the host, and `check_compiled FOLDER PLATFORM [FEATURE...]` runs those files.
 """
 
+import importlib.util
 import sys
 import sysconfig
 from pathlib import Path
@@ -11,10 +13,8 @@ from pathlib import Path
 import numpy as np
 
 import neurun_py
-from neurun_py.simd.integer import QUADS
-from neurun_py.simd.target import TARGET
+from neurun_py.runtime import processor
 from support.compare import FAST_BACKENDS, assert_close
-from support.tflite_builder import RELU, RELU6, SAME, VALID, Scale, TfliteBuilder
 
 DTYPES = ("float32", "int8")
 HEADS, HEAD_SIZE, WORDS = 2, 16, 50
@@ -23,6 +23,8 @@ TURNS = ([3, 14, 15, 9, 26], [5], [35], [8], [9, 7])  # a prompt, and the tokens
 
 def classifier(dtype):
     """One operation of each main kernel family, with channel counts that leave a vector part full."""
+    from support.tflite_builder import RELU, RELU6, SAME, VALID, Scale, TfliteBuilder
+
     builder, rng, quantized = TfliteBuilder(), np.random.default_rng(0), dtype == "int8"
 
     def result(*shape, scale=Scale(0.05, -3)):  # noqa: B008 (it is frozen)
@@ -110,31 +112,51 @@ def prepare(folder):
     np.save(folder / "decoder.npy", results["logits"])
 
 
-def decode(folder, config):
-    stream = neurun_py.load(folder / "decoder.onnx", config, threads=2).stream()
+def ship(folder, *targets):
+    for name in (*(f"{dtype}.tflite" for dtype in DTYPES), "decoder.onnx"):
+        shapes = {"input_ids": "1x1..8"} if name == "decoder.onnx" else None
+        neurun_py.compile(folder / name, folder / f"{name}.neurun", {"threads": 2}, targets, shapes)
+
+
+def decode(session):
+    stream = session.stream()
     return np.hstack([stream.run({"input_ids": np.int64([turn])})["logits"] for turn in TURNS])
 
 
-def check(folder, platform, *features):
+def _check_models(folder, load, place):
+    for dtype in DTYPES:
+        expected = dict(np.load(folder / f"{dtype}.npz"))
+        assert_close(load(f"{dtype}.tflite").run(expected.pop("x")), expected, label=f"{place}: {dtype}")
+        print(f"{place}: {dtype} equals LiteRT", flush=True)
+    assert_close(decode(load("decoder.onnx")), np.load(folder / "decoder.npy"), label=f"{place}: the decoder")
+    print(f"{place}: the decoder equals ONNX Runtime", flush=True)
+
+
+def _checked_place(platform, features):
     assert sysconfig.get_platform() == platform
-    assert TARGET.features & {"dotprod", "bf16"} == set(features), TARGET
-    if TARGET.tiles == "neon":
-        assert bool(QUADS) == ("dotprod" in features)
-    place, logits = " ".join([platform, *features]), np.load(folder / "decoder.npy")
+    assert processor.host().features & {"dotprod", "bf16", "i8mm"} == set(features), processor.host()
+    return " ".join([platform, *features])
+
+
+def check(folder, platform, *features):
+    place = _checked_place(platform, features)
     for backend in FAST_BACKENDS:
-        for dtype in DTYPES:
-            expected = dict(np.load(folder / f"{dtype}.npz"))
-            session = neurun_py.load(folder / f"{dtype}.tflite", {"backends": [backend]}, threads=2)
-            assert_close(session.run(expected.pop("x")), expected, label=f"{dtype} on {backend}")
-            print(f"{place}: {dtype} on {backend} equals LiteRT", flush=True)
-        assert_close(decode(folder, {"backends": [backend, "reference"]}), logits, label=f"decoder on {backend}")
-        print(f"{place}: the decoder on {backend} equals ONNX Runtime", flush=True)
+        config = {"backends": [backend], "threads": 2}
+        _check_models(folder, lambda name, config=config: neurun_py.load(folder / name, config), f"{place}, {backend}")
     if "bf16" in features:
-        rounded = decode(folder, {"backends": ["cpu"], "precision": "bf16"})
+        logits = np.load(folder / "decoder.npy")
+        rounded = decode(neurun_py.load(folder / "decoder.onnx", {"backends": ["cpu"], "precision": "bf16"}, threads=2))
         assert_close(rounded, logits, 2e-2, "decoder in bf16")
         assert np.abs(rounded - logits).max() > 1e-4, "nothing was rounded"
         print(f"{place}: the decoder in bf16 is within 2% of ONNX Runtime", flush=True)
+    print(f"{place}: the compiler was {'imported' if 'neurun_py.compiler' in sys.modules else 'not needed'}")
+
+
+def check_compiled(folder, platform, *features):
+    assert not importlib.util.find_spec("llvmlite"), "there is a compiler here"
+    place = f"{_checked_place(platform, features)}, compiled"
+    _check_models(folder, lambda name: neurun_py.load_compiled(folder / f"{name}.neurun"), place)
 
 
 if __name__ == "__main__":
-    {"prepare": prepare, "check": check}[sys.argv[1]](Path(sys.argv[2]), *sys.argv[3:])
+    globals()[sys.argv[1]](Path(sys.argv[2]), *sys.argv[3:])
