@@ -32,16 +32,19 @@ def test_the_examples_run(name, tmp_path, monkeypatch):
         os.environ["NEURUN_CACHE_DIR"] = str(tmp_path / "cache")
     install_toy(tmp_path, monkeypatch)
     shutil.copytree(ROOT / "configs", "configs")
-    shutil.copy(DIGITS, "model.tflite")
+    if name == "../README":
+        shutil.copytree(DIGITS.parent, DIGITS.parent.relative_to(ROOT))
+    else:
+        shutil.copy(DIGITS, "model.tflite")
     os.mkdir("photos")
     for target in ("photo.png", "photos/a.png"):
         shutil.copy(SEVEN, target)
     (tmp_path / "labels.txt").write_text("\n".join("0123456789"))
 
-    commands = [shlex.split(line) for block in blocks(name, "sh") for line in block.splitlines()]
+    commands = [shlex.split(line, comments=True) for block in blocks(name, "sh") for line in block.splitlines()]
     assert commands or blocks(name, "python")
     for program, *words in commands:
-        if words[0] != "bootstrap.py":  # which is how CI starts these very tests
+        if words[0] not in ("bootstrap.py", ".venv/bin/activate"):  # which is how CI starts these very tests
             assert program == "neurun"
             neurun(*words)
     for code in blocks(name, "python"):
