@@ -1,4 +1,7 @@
-"""The cache's folder. Entries are written by rename and never changed, so processes can map and share them."""
+"""The cache's folder. Entries are written by rename and never changed, so processes can map and share them.
+
+Paths are strings on the way to a cached result, since importing pathlib would be a tenth of our time to it.
+"""
 
 import contextlib
 import functools
@@ -8,8 +11,10 @@ import re
 import stat
 import time
 from collections.abc import Iterable, Iterator
-from pathlib import Path
+from os.path import basename, dirname, join
 from typing import Any, BinaryIO, NamedTuple
+
+import numpy as np
 
 from neurun_py.errors import ConfigError, printable, warn
 from neurun_py.executable import encoding
@@ -24,20 +29,30 @@ _RESERVE_BYTES = 1 << 30
 _SEALED_NS = 1_000_000_000 * 10**9
 _DRAFT_SECONDS = 3600  # an older draft has lost its process
 # The folder may hold the user's own files too, which are never touched.
-_OURS = re.compile(r"[0-9a-f.-]+\.(kernel|stamp|fact|plan|weights|source|draft)")
+_OURS = r"[0-9a-f.-]+\.(kernel|stamp|fact|plan|weights|source|draft)"
 MODELS = "models"
 GRAPH = "graph-"  # begins the name of a folder there that holds a graph from PyTorch
 
 
-def root() -> Path | None:
+def root() -> str | None:
     """None for a user without a home."""
     if folder := os.environ.get("NEURUN_CACHE_DIR"):
-        return Path(folder).absolute()
+        return absolute(folder)
     base = os.environ.get("XDG_CACHE_HOME") or os.environ.get("LOCALAPPDATA") or os.path.expanduser("~/.cache")
     if os.path.isabs(base):
-        return Path(base, "neurun-py")
+        return join(base, "neurun-py")
     _warn_once("there is no home folder, so nothing is cached; set NEURUN_CACHE_DIR to a writable folder")
     return None
+
+
+def absolute(path: str) -> str:
+    """`os.path.abspath` would take a `..` behind a link for the link's own folder."""
+    return path if os.path.isabs(path) else join(os.getcwd(), path)
+
+
+def among_models(name: str) -> str | None:
+    top = root()
+    return top and join(top, MODELS, name)
 
 
 def most_bytes() -> int:
@@ -48,7 +63,7 @@ def most_bytes() -> int:
 
 
 @contextlib.contextmanager
-def opened(path: Path) -> Iterator[tuple[BinaryIO, os.stat_result]]:
+def opened(path: str) -> Iterator[tuple[BinaryIO, os.stat_result]]:
     """An entry, which counts as used. Entries hold machine code, so one that others could write is an OSError."""
     with open(path, "rb", buffering=0, opener=_without_waiting) as file:
         status = os.fstat(file.fileno())
@@ -66,39 +81,38 @@ def _without_waiting(path: str, flags: int) -> int:
     return os.open(path, flags | getattr(os, "O_NONBLOCK", 0))
 
 
-def read(path: Path) -> Any:
+def read(path: str) -> Any:
     """The value that `write` has stored under this name, or None. Its arrays may be views of the file."""
-    import numpy as np
-
+    label = basename(path).encode()
     try:
         with opened(path) as (file, status):
             if status.st_size < LEAST_MAPPED_BYTES:
                 content = aligned_empty([status.st_size], np.uint8, lambda nbytes: np.empty(nbytes, np.uint8))
-                return encoding.decode(content[: file.readinto(content.data)], path.name.encode())  # type: ignore[attr-defined]
+                return encoding.decode(content[: file.readinto(content.data)], label)  # type: ignore[attr-defined]
             mapping = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
         with contextlib.suppress(OSError, AttributeError):
             mapping.madvise(mmap.MADV_HUGEPAGE)
-        is_vouched_for = path.suffix == ".weights" and status.st_mtime_ns == _SEALED_NS
-        return encoding.decode(np.frombuffer(mapping, np.uint8), path.name.encode(), not is_vouched_for)
+        is_vouched_for = path.endswith(".weights") and status.st_mtime_ns == _SEALED_NS
+        return encoding.decode(np.frombuffer(mapping, np.uint8), label, not is_vouched_for)
     except (OSError, ValueError, encoding.Unreadable):
         return None
 
 
-def write(path: Path, value: Any) -> bool:
+def write(path: str, value: Any) -> bool:
     """Whether it could be stored."""
-    pieces = encoding.encode(value, path.name.encode())
+    pieces = encoding.encode(value, basename(path).encode())
     nbytes = sum(map(len, pieces))
-    with contextlib.suppress(OSError), drafted(path.parent, nbytes) as draft:
+    with contextlib.suppress(OSError), drafted(dirname(path), nbytes) as draft:
         draft.write(pieces)
         if nbytes >= LEAST_MAPPED_BYTES:
             draft.seal()
-        draft.become(path.name)
+        draft.become(basename(path))
         return True
     return False
 
 
 class Draft:
-    def __init__(self, file: BinaryIO, path: Path) -> None:
+    def __init__(self, file: BinaryIO, path: str) -> None:
         self._file, self._path = file, path
 
     def write(self, pieces: Iterable[Any]) -> None:
@@ -111,13 +125,13 @@ class Draft:
 
     def become(self, name: str) -> None:
         self._file.close()
-        self._path.replace(self._path.with_name(name))
+        os.replace(self._path, join(dirname(self._path), name))
 
 
 @contextlib.contextmanager
-def drafted(folder: Path, nbytes: int) -> Iterator[Draft]:
+def drafted(folder: str, nbytes: int) -> Iterator[Draft]:
     """A new file of about that size, which is gone unless it becomes an entry. An OSError has been warned of."""
-    path = folder / f"{os.urandom(8).hex()}.draft"
+    path = join(folder, f"{os.urandom(8).hex()}.draft")
     try:
         is_private = _make(folder)
         _check_room(folder, nbytes)
@@ -132,21 +146,22 @@ def drafted(folder: Path, nbytes: int) -> Iterator[Draft]:
         raise
     finally:
         with contextlib.suppress(OSError):
-            path.unlink()
+            os.unlink(path)
 
 
-def _make(folder: Path) -> bool:
+def _make(folder: str) -> bool:
     """Whether it is private. Only kernels, which hold nothing of a model's, are not."""
     top = root()
     assert top
-    top.mkdir(mode=0o755 if os.environ.get("NEURUN_CACHE_DIR") else 0o700, parents=True, exist_ok=True)
-    if folder != top:
-        for each in (top / MODELS, folder):
-            each.mkdir(mode=0o700, exist_ok=True)
-    return folder != top
+    os.makedirs(top, 0o755 if os.environ.get("NEURUN_CACHE_DIR") else 0o700, exist_ok=True)
+    if os.path.normpath(folder) == os.path.normpath(top):
+        return False
+    for each in (join(top, MODELS), folder):
+        os.makedirs(each, 0o700, exist_ok=True)
+    return True
 
 
-def _check_room(folder: Path, nbytes: int) -> None:
+def _check_room(folder: str, nbytes: int) -> None:
     import errno
     import shutil
 
@@ -163,7 +178,7 @@ def _warn_once(message: str) -> None:
 
 
 class Entry(NamedTuple):
-    path: Path
+    path: str
     nbytes: int
     used: float  # the time of its latest use
 
@@ -172,25 +187,21 @@ def entries() -> list[Entry]:
     top = root()
     if not top:
         return []
-    found = []
-    for folder in (
-        top,
-        top / MODELS,
-        *(top / MODELS / name for name in names_in(top / MODELS) if not _OURS.fullmatch(name)),
-    ):
-        for name in filter(_OURS.fullmatch, names_in(folder)):
+    found, models, is_ours = [], join(top, MODELS), re.compile(_OURS).fullmatch
+    for folder in (top, models, *(join(models, name) for name in names_in(models) if not is_ours(name))):
+        for name in filter(is_ours, names_in(folder)):
             with contextlib.suppress(OSError):  # another process may be trimming too
-                status = os.lstat(folder / name)
-                found.append(Entry(folder / name, status.st_size, max(status.st_atime, status.st_mtime)))
+                status = os.lstat(path := join(folder, name))
+                found.append(Entry(path, status.st_size, max(status.st_atime, status.st_mtime)))
     return found
 
 
 def has_model_of(nbytes: int) -> bool:
     top = root()
-    return bool(top and any(name.startswith(f"{nbytes}-") for name in names_in(top / MODELS)))
+    return bool(top and any(name.startswith(f"{nbytes}-") for name in names_in(join(top, MODELS))))
 
 
-def names_in(folder: Path) -> list[str]:
+def names_in(folder: str) -> list[str]:
     try:
         return os.listdir(folder)
     except OSError:
@@ -201,10 +212,10 @@ def trim(nbytes: int | None = None) -> None:
     """Drop what was used least recently, until the rest fits. A process keeps whatever it has open."""
     limit, total = most_bytes() if nbytes is None else nbytes, 0
     for entry in sorted(entries(), key=lambda entry: -entry.used):
-        is_draft = entry.path.suffix == ".draft"
+        is_draft = entry.path.endswith(".draft")
         total += entry.nbytes
         if total > limit or (is_draft and entry.used < time.time() - _DRAFT_SECONDS):
             with contextlib.suppress(OSError):
-                entry.path.unlink()
-                if entry.path.parent.parent.name == MODELS:
-                    entry.path.parent.rmdir()  # if that was its last
+                os.unlink(entry.path)
+                if basename(dirname(home := dirname(entry.path))) == MODELS:
+                    os.rmdir(home)  # if that was its last

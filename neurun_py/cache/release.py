@@ -1,14 +1,13 @@
 """What tells one compiler from another: this package's own files, and the versions of the libraries that it uses."""
 
 import functools
-import hashlib
 import importlib.util
 import os
-from collections.abc import Iterator
 
 from neurun_py.cache import stamps
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__))
+_SHAPING_NO_PLAN = {"__pycache__", "cli", "conformance", "data", "opencl", "shipping", "tosa_ref", "tuning"}
 # Read as files, since importing the libraries is what a cached executable spares.
 _VERSION_FILES = {"llvmlite": "_version.py", "numba": "_version.py", "numpy": "version.py", "onnx": "version.py"}
 
@@ -19,10 +18,10 @@ def _at_first() -> tuple[str, str]:
     statuses = list(map(os.stat, paths))
 
     def compute() -> str:
-        content = hashlib.sha256()
+        content = stamps.sha256()
         for path in paths:
             with open(path, "rb") as file:
-                content.update(hashlib.file_digest(file, "sha256").digest())
+                content.update(stamps.sha256(file.read()).digest())
         return content.hexdigest()
 
     found = stamps.recalled(statuses) or stamps.stamped(lambda: list(map(os.stat, paths)), compute)
@@ -48,13 +47,12 @@ def is_unchanged() -> bool:
 def _paths() -> list[str]:
     specs = [(importlib.util.find_spec(library), name) for library, name in _VERSION_FILES.items()]
     versions = [os.path.join(os.path.dirname(spec.origin), name) for spec, name in specs if spec and spec.origin]
-    return [*sorted(_files(_PACKAGE)), *filter(os.path.exists, versions)]
-
-
-def _files(folder: str) -> Iterator[str]:
-    with os.scandir(folder) as entries:
-        for entry in entries:
-            if not entry.is_dir():
-                yield entry.path
-            elif entry.name != "__pycache__":
-                yield from _files(entry.path)
+    files, folders = [], [_PACKAGE]
+    for folder in folders:
+        with os.scandir(folder) as entries:
+            for entry in entries:
+                if not entry.is_dir():
+                    files.append(entry.path)
+                elif entry.name not in _SHAPING_NO_PLAN:
+                    folders.append(entry.path)
+    return [*sorted(files), *filter(os.path.exists, versions)]

@@ -4,24 +4,23 @@ A small file is read. A large one is copied into the cache once, and that copy i
 """
 
 import contextlib
-import hashlib
 import mmap
 import os
 import weakref
 from collections.abc import Callable, Iterator
-from pathlib import Path
 from typing import BinaryIO
 
 from neurun_py.cache import folder, stamps
 from neurun_py.errors import ModelError, printable
 
+LEAST_COPIED_BYTES = 512 << 10
 _BLOCK_BYTES = 2 << 20
 
 _mappings: "weakref.WeakSet[mmap.mmap]" = weakref.WeakSet()
 
 
 class Snapshot:
-    def __init__(self, content: bytes | mmap.mmap, digest: str = "", path: Path | None = None) -> None:
+    def __init__(self, content: bytes | mmap.mmap, digest: str = "", path: str | None = None) -> None:
         """With a `path`, the content is a copy of that file which some other process has made."""
         self.nbytes = len(content)
         self._content, self._digest, self._unchecked_copy_of = content, digest, path
@@ -42,24 +41,25 @@ class Snapshot:
             self._unchecked_copy_of = None
         return self._content
 
-    def _read_again(self, path: Path) -> bytes:
+    def _read_again(self, path: str) -> bytes:
         with contextlib.suppress(OSError):
-            if copy := _copy_path(self.name):
-                copy.unlink()
-        with contextlib.suppress(OSError):
-            if _sha256(content := path.read_bytes()) == self._digest:
+            if copy := folder.among_models(f"{self.name}.source"):
+                os.unlink(copy)
+        with contextlib.suppress(OSError), open(path, "rb") as file:
+            if _sha256(content := file.read()) == self._digest:
                 return content
-        raise ModelError(f"{printable(str(path))}: it has changed, and its copy in the cache is damaged; load it again")
+        raise ModelError(f"{printable(path)}: it has changed, and its copy in the cache is damaged; load it again")
 
 
-def snapshot(file: BinaryIO, path: Path, may_copy: bool) -> Snapshot:
+def snapshot(file: BinaryIO, path: str, may_copy: bool) -> Snapshot:
     """Of an open, regular file."""
     status = os.fstat(file.fileno())
-    if may_copy and status.st_size >= folder.LEAST_MAPPED_BYTES and (top := folder.root()):
-        if found := _copied_before(file, path, status, top):
+    if may_copy and status.st_size >= LEAST_COPIED_BYTES and (top := folder.root()):
+        copies = os.path.join(top, folder.MODELS)
+        if found := _copied_before(file, path, status, copies):
             return found
         with contextlib.suppress(OSError, ValueError):
-            return _copied_now(file, status, top)
+            return _copied_now(file, status, copies)
     file.seek(0)
     return Snapshot(file.read())
 
@@ -71,23 +71,23 @@ def release_pages() -> None:
             mapping.madvise(mmap.MADV_DONTNEED)
 
 
-def _copied_before(file: BinaryIO, path: Path, status: os.stat_result, top: Path) -> Snapshot | None:
+def _copied_before(file: BinaryIO, path: str, status: os.stat_result, copies: str) -> Snapshot | None:
     digest = stamps.recalled([status])
     if not digest:
         if not folder.has_model_of(status.st_size):
             return None
         digest = _digest_of(file, lambda block: None)
     try:
-        return Snapshot(_mapped(top / folder.MODELS / f"{_name(status.st_size, digest)}.source", status), digest, path)
+        return Snapshot(_mapped(os.path.join(copies, f"{_name(status.st_size, digest)}.source"), status), digest, path)
     except (OSError, ValueError):
         return None
 
 
-def _copied_now(file: BinaryIO, status: os.stat_result, top: Path) -> Snapshot:
-    with folder.drafted(top / folder.MODELS, status.st_size) as draft:
+def _copied_now(file: BinaryIO, status: os.stat_result, copies: str) -> Snapshot:
+    with folder.drafted(copies, status.st_size) as draft:
         digest = _digest_of(file, lambda block: draft.write([block]))
         draft.become(name := f"{_name(status.st_size, digest)}.source")
-    copy = Snapshot(_mapped(top / folder.MODELS / name, status), digest)
+    copy = Snapshot(_mapped(os.path.join(copies, name), status), digest)
     folder.trim()
     return copy
 
@@ -97,7 +97,7 @@ def _digest_of(file: BinaryIO, use: Callable[[bytes], None]) -> str:
         # A program that has the file mapped can write to a dirty page without changing the file's times.
         with contextlib.suppress(OSError):
             os.fsync(file.fileno())
-        content = hashlib.sha256()
+        content = stamps.sha256()
         for block in _blocks(file):
             content.update(block)
             use(block)
@@ -111,7 +111,7 @@ def _blocks(file: BinaryIO) -> Iterator[bytes]:
     return iter(lambda: file.read(_BLOCK_BYTES), b"")
 
 
-def _mapped(copy: Path, original: os.stat_result) -> mmap.mmap:
+def _mapped(copy: str, original: os.stat_result) -> mmap.mmap:
     with folder.opened(copy) as (file, status):
         if status.st_size != original.st_size:
             raise ValueError("the copy is cut short, or its original was being written")
@@ -121,7 +121,7 @@ def _mapped(copy: Path, original: os.stat_result) -> mmap.mmap:
 
 
 def _sha256(content: bytes | mmap.mmap) -> str:
-    digest, view = hashlib.sha256(), memoryview(content)
+    digest, view = stamps.sha256(), memoryview(content)
     for start in range(0, len(view), 8 * _BLOCK_BYTES):
         digest.update(view[start : start + 8 * _BLOCK_BYTES])
         if isinstance(content, mmap.mmap):
@@ -132,8 +132,3 @@ def _sha256(content: bytes | mmap.mmap) -> str:
 def _name(nbytes: int, digest: str) -> str:
     """The size comes first, so that a file which the cache has never seen need not be hashed to know that."""
     return f"{nbytes}-{digest[:32]}"
-
-
-def _copy_path(name: str) -> Path | None:
-    top = folder.root()
-    return top and top / folder.MODELS / f"{name}.source"

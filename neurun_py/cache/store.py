@@ -1,9 +1,8 @@
 """What the cache holds of one model: facts, executables, and the packed weights that those share."""
 
-import hashlib
 import weakref
 from collections.abc import Callable, Iterator
-from pathlib import Path
+from os.path import basename, join
 from typing import Any
 
 import numpy as np
@@ -24,7 +23,7 @@ _Location = tuple[str, int]
 class Weights:
     """Files of arrays, in which an array is found by its content. So plans share it, whichever process made them."""
 
-    def __init__(self, home: Path) -> None:
+    def __init__(self, home: str) -> None:
         self._home = home
         self._files: dict[str, Any] = {}  # each a digest and an array in turn, or None if it is unusable
         self._by_content: dict[int, dict[str, _Location]] = {}  # by size, and then by digest
@@ -55,7 +54,7 @@ class Weights:
             else:
                 new[digest] = array
         name = f"{stamps.digest(*new)}.weights"
-        if new and not folder.write(self._home / name, [(digest, as_bytes(x)) for digest, x in new.items()]):
+        if new and not folder.write(join(self._home, name), [(digest, as_bytes(x)) for digest, x in new.items()]):
             return None
         numbers = {digest: number for number, digest in enumerate(new)}
         for array, digest in zip(unplaced, digests, strict=True):
@@ -81,32 +80,32 @@ class Weights:
 
     def _file(self, name: str) -> Any:
         if name not in self._files:
-            content = self._files[name] = folder.read(self._home / name)
+            content = self._files[name] = folder.read(join(self._home, name))
             for number, (digest, array) in enumerate(content or ()):
                 self._by_content.setdefault(array.nbytes, {})[digest] = name, number
         return self._files[name]
 
 
 def _digest(array: np.ndarray) -> str:
-    return hashlib.sha256(as_bytes(array).data).hexdigest()[:32]
+    return stamps.sha256(as_bytes(array).data).hexdigest()[:32]
 
 
 class Store:
     """`settings` is a digest of all that decides a plan, beside the model's main file and the keys given here."""
 
-    def __init__(self, home: Path, settings: str, weights: Weights) -> None:
+    def __init__(self, home: str, settings: str, weights: Weights) -> None:
         self._home, self._settings, self._weights = home, settings, weights
 
     def recall(self, key: str) -> Any:
-        return folder.read(self._home / f"{stamps.digest(self._settings, key)}.fact")
+        return folder.read(join(self._home, f"{stamps.digest(self._settings, key)}.fact"))
 
     def remember(self, key: str, value: Any) -> None:
         if release.is_unchanged():
-            folder.write(self._home / f"{stamps.digest(self._settings, key)}.fact", value)
+            folder.write(join(self._home, f"{stamps.digest(self._settings, key)}.fact"), value)
 
     def find(self, key: str, serves: Callable[[Range], bool]) -> Executable | None:
         for name in self._ranges(key):
-            entry = folder.read(self._home / name)
+            entry = folder.read(join(self._home, name))
             if entry and serves(entry[0].range):
                 executable, locations = entry
                 pairs = zip(executable.arrays, locations, strict=True)
@@ -117,10 +116,10 @@ class Store:
 
     def keeping(self, key: str, executable: Executable) -> Executable:
         """The same executable, which is stored once its code has been compiled."""
-        path = self._home / f"{stamps.digest(self._settings, key)}.{executable.name}.plan"
+        path = join(self._home, f"{stamps.digest(self._settings, key)}.{executable.name}.plan")
 
         def compile_and_store() -> Any:
-            is_full = sum(name != path.name for name in self._ranges(key)) >= MOST_RANGES
+            is_full = sum(name != basename(path) for name in self._ranges(key)) >= MOST_RANGES
             if is_full or not release.is_unchanged():
                 return executable.code.get()
             large = [array for array in executable.arrays if array.nbytes >= LEAST_SHARED_BYTES]

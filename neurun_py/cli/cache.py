@@ -19,20 +19,21 @@ def declare(parser: argparse.ArgumentParser) -> None:
 def execute(arguments: argparse.Namespace) -> int:
     if not (root := folder.root()):
         raise ConfigError("there is no cache: set NEURUN_CACHE_DIR to a folder")
-    entries, place = folder.entries(), printable(str(root))
+    entries, place = folder.entries(), printable(root)
     if arguments.clear:
         folder.trim(-1)
         if left := folder.entries():
-            raise ConfigError(f"{place}: {len(left)} entries could not be deleted, such as {left[0].path.name}")
+            raise ConfigError(f"{place}: {len(left)} entries could not be deleted, such as {printable(left[0].path)}")
         console.result(f"{place}: {_size(entries)} deleted")
         return 0
-    kernels = [entry for entry in entries if entry.path.suffix == ".kernel"]
+    kernels = [entry for entry in entries if entry.path.endswith(".kernel")]
     models: dict[Path, list[folder.Entry]] = defaultdict(list)
     for entry in sorted(entries, key=lambda entry: -entry.used):
-        if entry.path.suffix == ".source":
-            models[entry.path.with_suffix("")].append(entry)
-        elif entry.path.parent.parent == root / folder.MODELS:
-            models[entry.path.parent].append(entry)
+        path = Path(entry.path)
+        if path.suffix == ".source":
+            models[path.with_suffix("")].append(entry)
+        elif path.parent.parent == Path(root, folder.MODELS):
+            models[path.parent].append(entry)
     lines = [
         f"{place}: {_size(entries)} of at most {folder.most_bytes() / 1e9:g} GB",
         f"{len(kernels)} kernels, {_size(kernels)}",
@@ -43,9 +44,9 @@ def execute(arguments: argparse.Namespace) -> int:
 
 
 def _row(home: Path, entries: Sequence[folder.Entry]) -> list[str]:
-    plans = sum(entry.path.suffix == ".plan" for entry in entries)
+    plans = sum(entry.path.endswith(".plan") for entry in entries)
     used = time.strftime("%Y-%m-%d %H:%M", time.localtime(entries[0].used))
-    return [_size(entries), str(plans), used, printable(origin_of(home) or "(a copy of a model's file or data)")]
+    return [_size(entries), str(plans), used, printable(origin_of(str(home)) or "(a copy of a model's file or data)")]
 
 
 def _size(entries: Sequence[folder.Entry]) -> str:

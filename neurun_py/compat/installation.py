@@ -6,7 +6,6 @@ import sys
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from importlib.machinery import ModuleSpec
-from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
@@ -267,6 +266,7 @@ class _Imported:
 
 def _distribution() -> Any:
     from importlib.metadata import Distribution
+    from pathlib import Path
 
     class StandIn(Distribution):
         def read_text(self, filename: str) -> str | None:

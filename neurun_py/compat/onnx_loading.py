@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from neurun_py.cache.snapshots import Snapshot
@@ -13,7 +12,7 @@ from neurun_py.compat.session_options import GraphOptimizationLevel, ModelEdits,
 from neurun_py.config import Config
 from neurun_py.errors import ModelError, UnsupportedError, printable
 from neurun_py.executable.specs import TensorSpec
-from neurun_py.files import FROM_BYTES, ModelFiles, open_model
+from neurun_py.files import FROM_BYTES, ModelFiles, folders_of, open_model
 from neurun_py.session import Session
 from neurun_py.session.cached import CachedCatalog
 from neurun_py.session.loaded import LoadedModel
@@ -83,13 +82,12 @@ def _edited(source: Source, edits: ModelEdits) -> ModelFiles:
             if (given.data_type, given.dims) != (tensor.data_type, tensor.dims):
                 raise invalid_argument(f'{origin}: initializer "{printable(name)}" has another type or shape')
             tensor.CopyFrom(given)
-    path = Path(source) if isinstance(source, str | os.PathLike) else None
-    folders = (path.parent, path.resolve().parent) if path else ()
+    folders = folders_of(os.fsdecode(source)) if isinstance(source, str | os.PathLike) else (None, None)
     return ModelFiles(Snapshot(proto.SerializeToString()), origin, *folders)
 
 
 def origin_of(source: Source) -> str:
-    return printable(str(Path(source))) if isinstance(source, str | os.PathLike) else FROM_BYTES
+    return printable(os.fsdecode(source)) if isinstance(source, str | os.PathLike) else FROM_BYTES
 
 
 def _parsed(source: Source) -> "onnx.ModelProto":
@@ -97,9 +95,9 @@ def _parsed(source: Source) -> "onnx.ModelProto":
     from google.protobuf.message import DecodeError
 
     try:
-        return onnx.ModelProto.FromString(
-            Path(source).read_bytes() if isinstance(source, str | os.PathLike) else source
-        )
+        if isinstance(source, str | os.PathLike):
+            return onnx.load(source, format="protobuf", load_external_data=False)
+        return onnx.ModelProto.FromString(source)
     except (OSError, DecodeError, TypeError) as error:
         reason = getattr(error, "strerror", None) or error
         raise ModelError(f"{origin_of(source)}: cannot read it as ONNX: {reason}") from None

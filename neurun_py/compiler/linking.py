@@ -1,8 +1,8 @@
 """From a plan to its executable: every size becomes a slot, and every address a word that the loader completes."""
 
 import functools
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterable, Sequence
+from typing import Any, cast
 
 import numpy as np
 
@@ -31,6 +31,17 @@ _WORD_BYTES = 8
 
 def link(plan: Plan, all_in_arena: bool = False) -> Executable:
     return _Linker(plan, all_in_arena).executable()
+
+
+def compile_together(executables: Iterable[Executable], cores: int) -> None:
+    """Compile the kernels of several that `link` gave, with one count of progress."""
+    cache.machine_code([form for each in executables for form in cast(_Kernels, each.code).forms], cores)
+
+
+class _Kernels(Lazy[Code]):
+    def __init__(self, forms: list[Form], has_threads: bool, is_open: bool, cores: int) -> None:
+        super().__init__(functools.partial(_code, forms, has_threads, is_open, cores))
+        self.forms = forms
 
 
 class _Linker:
@@ -73,7 +84,7 @@ class _Linker:
             words=records.Words(np.array(self._words, np.int64), *patches),
             tables=tables,
             arrays=tuple(array for _, array in self._arrays.values()),
-            code=Lazy(functools.partial(_code, list(self._forms), threads > 1, bool(plan.range), plan.threads)),
+            code=_Kernels(list(self._forms), threads > 1, bool(plan.range), plan.threads),
             guarded_blocks=guarded_blocks,
             callbacks=PythonSteps(plan, views) if groups or plan.shaped else None,
         )

@@ -17,13 +17,21 @@ from neurun_py.executable.ranges import Feed, signature
 from neurun_py.executable.records import Executable, Input, Range, Sizes
 from neurun_py.frontends import Model, ValueNeeded
 from neurun_py.frontends.model import Stage
-from neurun_py.ir import Graph, TensorSpec
+from neurun_py.ir import Graph, TensorSpec, ops
 from neurun_py.ir.symbolic import ShapeRange, Tape, Trace
 from neurun_py.passes.engine import Observer
 
 logger = logging.getLogger("neurun_py.plans")
 
 _MOST_FAILURES = 64
+# Nobody can foresee the sizes of a later stage, and each new class would need the compiler. So a stage of only these
+# operations, which choose no algorithm by size, has one class.
+_LIGHT = (
+    *(ops.Elementwise, ops.Gather, ops.GatherNd, ops.GatherElements, ops.ScatterNd, ops.Concat, ops.Split, ops.Pack),
+    *(ops.Unpack, ops.Slice, ops.StridedSlice, ops.Pad, ops.Tile, ops.Expand, ops.Reshape, ops.Transpose, ops.Sizes),
+    *(ops.Range, ops.ReduceMax, ops.ReduceMin, ops.ArgMax, ops.ArgMin, ops.NonZero, ops.Compress, ops.TopK),
+    ops.NonMaxSuppression,
+)
 
 
 @dataclass(frozen=True, eq=False)
@@ -120,6 +128,9 @@ class StageCompiler:
     def _compiled(self, feed: Feed, symbols: Symbols, why: str, observe: Observer | None = None) -> CompiledStage:
         with collection_paused():
             stage = self._import(symbols)
+            if self.model.name and symbols.is_open and all(isinstance(node.op, _LIGHT) for node in stage.graph.nodes):
+                symbols = Symbols(self.specs, feed, False, symbols.has_values, in_one_class=True)
+                stage = self._import(symbols)
             if observe:
                 observe("import", stage.graph, "")
             program = build_program(

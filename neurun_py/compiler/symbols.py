@@ -31,10 +31,15 @@ class Symbols:
     """A binding for a feed. With `exact`, its numbers are plain, and the trace only records them."""
 
     def __init__(
-        self, specs: Mapping[str, TensorSpec], feed: Mapping[str, np.ndarray], exact: bool, has_values: bool = True
+        self,
+        specs: Mapping[str, TensorSpec],
+        feed: Mapping[str, np.ndarray],
+        exact: bool,
+        has_values: bool = True,
+        in_one_class: bool = False,
     ) -> None:
         self.trace, self.is_open, self.has_values = Trace(), False, has_values
-        self._exact, self._feed = exact, feed
+        self._exact, self._feed, self._in_one_class = exact, feed, in_one_class
         self._by_label: dict[str, list[int]] = {}
         self._values: dict[str, np.ndarray] = {}
         shapes = {name: self._shape(name, specs.get(name), array.shape) for name, array in feed.items()}
@@ -75,6 +80,7 @@ class Symbols:
         if self._exact or not 1 < abs(value) <= LARGEST:
             self.trace.add_input(place, name, value, value, (value, value), place.is_value)
             return value
+        classes = _CLASSES[:1] if self._in_one_class else classes
         bounds = [*(least for least, _ in classes), LARGEST + 1]
         index = sum(least <= abs(value) for least in bounds) - 1
         low, high, usual = bounds[index], bounds[index + 1] - 1, classes[index][1]

@@ -1,11 +1,11 @@
 """What a user says about placement, passes and threads: from YAML, a dict, or neurun's settings."""
 
-import hashlib
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, Self, TypeAlias
 
+from neurun_py.cache.stamps import sha256
 from neurun_py.config import schema
 from neurun_py.errors import ConfigError, needing_packages, printable, warn
 
@@ -98,7 +98,7 @@ class Config:
 
 def model_digest(source: str | os.PathLike[str]) -> str:
     """What `tuned_for` holds: a hash of the model's bytes, or of all the files of a package's folder."""
-    digest = hashlib.sha256()
+    digest = sha256()
     paths = sorted(os.path.join(folder, name) for folder, _, names in os.walk(source) for name in names)
     models = [path for path in paths if path.lower().endswith((".tflite", ".circle", ".onnx", ".tosa"))]
     for path in models if os.path.isdir(source) else [os.fspath(source)]:

@@ -1,6 +1,5 @@
 """Records as bytes: a header, JSON that describes them, and their arrays. docs/executables.md has the format."""
 
-import hashlib
 import json
 import struct
 import zlib
@@ -136,7 +135,7 @@ class _Writer:
             return {"map": [self._plain(item) for item in value.items()]}
         if kind is frozenset:
             return {"set": sorted(value)}
-        if kind is Lazy:
+        if isinstance(value, Lazy):
             return {"lazy": [self._plain(np.frombuffer(zlib.compress(self.text(value.get()), 1), np.uint8))]}
         raise TypeError(f"an executable cannot hold a {kind.__name__}")
 
@@ -145,6 +144,8 @@ class _Writer:
         if id(array) not in self._offsets:
             content, offset = as_bytes(array), self.end
             if self._merges:
+                import hashlib  # a process that only reads is spared OpenSSL
+
                 offset = self._by_content.setdefault(
                     hashlib.sha256(content.data).digest() if content.size else b"", offset
                 )

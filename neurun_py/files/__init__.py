@@ -3,9 +3,9 @@
 import os
 import stat
 import sys
-from pathlib import Path
 from typing import TYPE_CHECKING, TypeAlias
 
+from neurun_py.cache.folder import absolute
 from neurun_py.cache.snapshots import Snapshot, snapshot
 from neurun_py.errors import ModelError, printable
 from neurun_py.files.model_files import ModelFiles, check_size, format_of
@@ -30,14 +30,19 @@ def open_model(source: Source, may_cache: bool = False) -> ModelFiles:
         return ModelFiles(Snapshot(data), FROM_BYTES)
     if not isinstance(source, str | os.PathLike):
         return _from_pytorch(source, may_cache)
-    path = Path(source)
-    origin = printable(str(path))
+    path = os.fsdecode(source)
+    origin = printable(path)
     main = _unless_package(path, origin, may_cache)
     if main is None:
         from neurun_py.files import nnpackage  # zipfile is slow to import
 
         return nnpackage.read(path, may_cache)
-    return ModelFiles(main, origin, path.parent, path.resolve().parent, may_cache)
+    return ModelFiles(main, origin, *folders_of(path), may_cache)
+
+
+def folders_of(path: str) -> tuple[str, str]:
+    """Those of a file and, if it is a link, of its target."""
+    return os.path.dirname(absolute(path)), os.path.dirname(os.path.realpath(path))
 
 
 def _from_pytorch(source: object, may_cache: bool) -> ModelFiles:
@@ -50,19 +55,19 @@ def _from_pytorch(source: object, may_cache: bool) -> ModelFiles:
     raise ModelError(f"a model is a path or bytes, not {type(source).__name__}{advice}")
 
 
-def _unless_package(path: Path, origin: str, may_cache: bool) -> Snapshot | None:
+def _unless_package(path: str, origin: str, may_cache: bool) -> Snapshot | None:
     """None for a folder or a zip."""
     try:
-        status = path.stat()
+        status = os.stat(path)
         if stat.S_ISDIR(status.st_mode):
             return None
         if not stat.S_ISREG(status.st_mode):
             raise ModelError(f"{origin}: it is neither a regular file nor a folder")
         check_size(status.st_size, origin)
-        with path.open("rb", buffering=0) as file:
+        with open(path, "rb", buffering=0) as file:
             if (head := file.read(8)).startswith(ZIP_MAGIC):
                 return None
-            return snapshot(file, path.absolute(), may_cache and format_of(head) is not None)
+            return snapshot(file, absolute(path), may_cache and format_of(head) is not None)
     except (OSError, ValueError) as error:
         raise ModelError(f"{origin}: cannot read it: {getattr(error, 'strerror', None) or error}") from None
     except MemoryError:

@@ -7,11 +7,11 @@ import contextlib
 import ctypes
 import functools
 import logging
+import os
 import re
 import warnings
 from collections.abc import Collection, Iterator, Mapping
 from importlib import metadata
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -161,25 +161,27 @@ class Shelf:
     """The conversions of one graph in the cache. `facts` are all that decides them beside its code and its inputs."""
 
     def __init__(self, module: torch.fx.GraphModule, example: str, facts: Any, may_cache: bool) -> None:
-        self._home: Path | None = None
+        self._home: str | None = None
         nodes = list(nodes_of(module))
-        if may_cache and all(map(_is_stable, nodes)) and (top := folder.root()) and release.digest():
+        if may_cache and all(map(_is_stable, nodes)) and release.digest():
             code = [each.code for each in module.modules() if isinstance(each, torch.fx.GraphModule)]
             inputs = [_described(node.meta.get(example)) for node in nodes if node.op == "placeholder"]
             versions = release.digest(), torch.__version__, _exporter_versions(), str(torch.get_default_dtype())
             name = stamps.digest(versions, code, inputs, list(map(_module_paths, nodes)), facts)
-            self._home = top / folder.MODELS / f"{folder.GRAPH}{name}"
+            self._home = folder.among_models(f"{folder.GRAPH}{name}")
 
     def entries(self) -> Iterator[tuple[Any, ...]]:
         """Each is a graph, and the plain values that were added with it."""
         if home := self._home:
             for name in folder.names_in(home):
-                if name.endswith(".fact") and (entry := folder.read(home / name)):
+                if name.endswith(".fact") and (entry := folder.read(os.path.join(home, name))):
                     yield entry[0].tobytes(), *entry[1]
 
     def add(self, graph: bytes, *values: Any) -> None:
         if self._home and release.is_unchanged():
-            folder.write(self._home / f"{stamps.digest(values)}.fact", (np.frombuffer(graph, np.uint8), values))
+            folder.write(
+                os.path.join(self._home, f"{stamps.digest(values)}.fact"), (np.frombuffer(graph, np.uint8), values)
+            )
             folder.trim()
 
 

@@ -1,7 +1,7 @@
 """A model file, with the files that hold its external data."""
 
+import os
 from collections.abc import Mapping
-from pathlib import Path
 
 from neurun_py.cache.snapshots import Snapshot, snapshot
 from neurun_py.config import Config, model_digest
@@ -18,8 +18,8 @@ class ModelFiles:
         self,
         main: Snapshot,
         origin: str,
-        folder: Path | None = None,
-        resolved: Path | None = None,
+        folder: str | None = None,
+        resolved: str | None = None,
         may_cache: bool = False,
     ) -> None:
         """`origin` names the model in errors, and `folder` is where its external data may lie.
@@ -28,9 +28,9 @@ class ModelFiles:
         """
         check_size(main.nbytes, origin)
         self.main, self.origin, self.may_cache = main, origin, may_cache
-        self.folder, self.resolved = folder and folder.absolute(), resolved
+        self.folder, self.resolved = folder, resolved
         self.settings: Mapping[str, str] = {}  # from an nnpackage's config file
-        self.package: Path | None = None  # the nnpackage that it came in
+        self.package: str | None = None  # the nnpackage that it came in
         self.data_files: dict[str, Snapshot] = {}  # those that have been asked for, by their location
 
     def configured(self, config: Config) -> Config:
@@ -46,12 +46,13 @@ class ModelFiles:
         if location not in self.data_files:
             if not self.folder:
                 raise ValueError(f'its data is in the file "{location}", so the model must be loaded from its path')
-            path = (self.folder / location).resolve()
-            if not any(path.is_relative_to(folder.resolve()) for folder in (self.folder, self.resolved) if folder):
+            path = os.path.realpath(os.path.join(self.folder, location))
+            allowed = [os.path.join(os.path.realpath(folder), "") for folder in (self.folder, self.resolved) if folder]
+            if not os.path.join(path, "").startswith(tuple(allowed)):
                 raise ValueError(f'its data file "{location}" lies outside the model\'s folder')
-            if not path.is_file():
+            if not os.path.isfile(path):
                 raise ValueError(f'its data file "{location}" is missing')
-            with path.open("rb", buffering=0) as file:
+            with open(path, "rb", buffering=0) as file:
                 self.data_files[location] = snapshot(file, path, self.may_cache)
         return self.data_files[location]
 

@@ -101,7 +101,8 @@ class _Zip(_Files):
             return stream.read(self._members[name].file_size + 1)
 
 
-def read(path: Path, may_cache: bool) -> ModelFiles:
+def read(name: str, may_cache: bool) -> ModelFiles:
+    path = Path(name)
     origin = printable(str(path))
     if path.is_dir():
         return _model(_Folder(origin, path), may_cache)
@@ -136,8 +137,10 @@ def _model(files: _Files, may_cache: bool) -> ModelFiles:
         settings |= textfile.key_values(files.text(config), f"{files.origin}/{printable(config)}", ModelError)
     data = files.read(models[0], limits.MODEL_FILE_BYTES)
     folder = (files.root / models[0].replace("\\", "/")).resolve().parent if isinstance(files, _Folder) else None
-    model = ModelFiles(Snapshot(data), f"{files.origin}/{printable(models[0])}", folder, may_cache=may_cache)
-    model.settings, model.package = settings, files.path
+    model = ModelFiles(
+        Snapshot(data), f"{files.origin}/{printable(models[0])}", str(folder) if folder else None, may_cache=may_cache
+    )
+    model.settings, model.package = settings, str(files.path)
     return model
 
 

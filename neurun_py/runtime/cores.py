@@ -2,12 +2,12 @@
 
 import contextlib
 import ctypes
+import itertools
 import math
 import os
 import struct
 import sys
 from collections.abc import Iterator
-from pathlib import Path
 
 from neurun_py.runtime.code import sysctl
 
@@ -34,21 +34,13 @@ def performance_cores() -> int:
 
 def linux_cores(allowed: set[int], devices: str = "/sys/devices") -> int:
     """It stops counting at `MOST_DEFAULT_THREADS`."""
-
-    def read(name: str) -> str:
-        try:
-            with open(f"{devices}/{name}", "rb", buffering=0) as file:
-                return file.read().decode().strip()
-        except OSError:
-            return ""
-
-    quick = allowed & _listed(read("cpu_core/cpus")) or allowed  # only Intel's hybrids have this file
+    quick = allowed & _listed(_read(f"{devices}/cpu_core/cpus")) or allowed  # only Intel's hybrids have this file
     if len(quick) <= _MOST_UNEQUAL_CPUS:
-        capacities = {cpu: int(read(f"system/cpu/cpu{cpu}/cpu_capacity") or 0) for cpu in quick}
+        capacities = {cpu: int(_read(f"{devices}/system/cpu/cpu{cpu}/cpu_capacity") or 0) for cpu in quick}
         quick = {cpu for cpu in quick if capacities[cpu] >= _LEAST_CAPACITY * max(capacities.values())}
     count, left = 0, set(quick)
     while left and count < MOST_DEFAULT_THREADS:
-        left -= _listed(read(f"system/cpu/cpu{left.pop()}/topology/thread_siblings_list"))
+        left -= _listed(_read(f"{devices}/system/cpu/cpu{left.pop()}/topology/thread_siblings_list"))
         count += 1
     return count
 
@@ -76,27 +68,32 @@ def efficiency_classes(records: bytes) -> list[int]:
     return classes
 
 
-def cpu_quotas(root: Path = Path("/")) -> Iterator[float]:
+def cpu_quotas(root: str = "") -> Iterator[float]:
     """The limits, in cores, of this process's control group and those above it."""
-    try:
-        lines = (root / "proc/self/cgroup").read_text().splitlines()
-    except OSError:
-        return
-    for _, controllers, path in (line.split(":", 2) for line in lines):
+    for _, controllers, path in (line.split(":", 2) for line in _read(f"{root}/proc/self/cgroup").splitlines()):
         if controllers and "cpu" not in controllers.split(","):
             continue
         names = ("cpu.cfs_quota_us", "cpu.cfs_period_us") if controllers else ("cpu.max",)
-        group = Path(path.lstrip("/"))
-        for folder in (mount / level for mount in _mounts(root, controllers) for level in (group, *group.parents)):
-            with contextlib.suppress(OSError, ValueError):  # no such file, or "max"
-                quota, period = map(int, " ".join((folder / name).read_text() for name in names).split())
+        levels = list(itertools.accumulate(f"{part}/" for part in path.rstrip("/").split("/")))
+        for folder in (mount + level for mount in _mounts(f"{root}/sys/fs/cgroup", controllers) for level in levels):
+            with contextlib.suppress(ValueError):  # no such file, or "max"
+                quota, period = map(int, " ".join(_read(folder + name) for name in names).split())
                 if quota > 0:
                     yield quota / period
 
 
-def _mounts(root: Path, controllers: str) -> set[Path]:
+def _mounts(base: str, controllers: str) -> set[str]:
     """In version 1 the folder is named after its controllers, in any order, and may have links to it."""
-    base = root / "sys/fs/cgroup"
     if not controllers:
         return {base}
-    return {folder.resolve() for folder in base.glob("*cpu*") if "cpu" in folder.name.split(",")}
+    with contextlib.suppress(OSError):
+        return {os.path.realpath(f"{base}/{name}") for name in os.listdir(base) if "cpu" in name.split(",")}
+    return set()
+
+
+def _read(path: str) -> str:
+    try:
+        with open(path, "rb", buffering=0) as file:
+            return os.fsdecode(file.read()).strip()
+    except OSError:
+        return ""

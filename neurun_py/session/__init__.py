@@ -6,20 +6,22 @@ from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 
-from neurun_py.cache.snapshots import Snapshot
-from neurun_py.config import Config, ConfigLike
 from neurun_py.errors import UnsupportedError
+from neurun_py.executable import limits
 from neurun_py.executable.arrays import aligned
 from neurun_py.executable.specs import TensorSpec
 from neurun_py.executable.targets import Processor
-from neurun_py.files import ModelFiles, Source
+from neurun_py.interrupts import imported
 from neurun_py.runtime import chain
 from neurun_py.session import report
-from neurun_py.session.cached import CachedCatalog, open_catalog
 from neurun_py.session.catalog import Catalog
 from neurun_py.session.loaded import LoadedModel
 
+# Each way to load imports only its own catalog.
 if TYPE_CHECKING:
+    from neurun_py.config import Config, ConfigLike
+    from neurun_py.files import Source
+    from neurun_py.session.cached import CachedCatalog
     from neurun_py.session.shipped import ShippedCatalog
     from neurun_py.session.stream import Stream
 
@@ -27,8 +29,8 @@ PICKLE_VERSION = 1
 
 
 def load(
-    model: Source,
-    config: ConfigLike = None,
+    model: "Source",
+    config: "ConfigLike" = None,
     *,
     threads: int | None = None,
     shapes: Mapping[str, Sequence[int]] | None = None,
@@ -40,7 +42,7 @@ def load(
     `shapes` binds open dimensions now, or resizes the inputs of a .tflite or .circle model.
     `outputs` names the tensors to return instead of the model's own; what they do not need is dropped.
     """
-    return Session(open_catalog(model, Config.of(config), threads), shapes, outputs)
+    return Session(imported(f"{__name__}.cached").open_catalog(model, config, threads), shapes, outputs)
 
 
 def load_compiled(path: str | os.PathLike[str], *, threads: int | None = None, mmap: bool = False) -> "Session":
@@ -48,9 +50,9 @@ def load_compiled(path: str | os.PathLike[str], *, threads: int | None = None, m
 
     With `mmap` the file is not read but mapped, so processes share it, and nobody may write to it meanwhile.
     """
-    from neurun_py.session.shipped import open_compiled
-
-    return _shipped_session(open_compiled(path, Config(threads=threads, origin="load_compiled").threads, mmap))
+    if not (threads is None or (type(threads) is int and 1 <= threads <= limits.THREADS)):
+        threads = imported("neurun_py.config").Config(threads=threads, origin="load_compiled").threads
+    return _shipped_session(imported(f"{__name__}.shipped").open_compiled(path, threads, mmap))
 
 
 def _shipped_session(catalog: "ShippedCatalog") -> "Session":
@@ -108,6 +110,8 @@ class Session:
         return f"<neurun_py.Session of {self._loaded.origin}>"
 
     def __reduce__(self) -> tuple[Any, ...]:
+        from neurun_py.session.cached import CachedCatalog
+
         loaded, catalog = self._loaded, self._loaded.catalog
         if not isinstance(catalog, CachedCatalog):
             shipped = cast("ShippedCatalog", catalog)
@@ -130,15 +134,14 @@ def inside(session: Session) -> LoadedModel:
     return session._loaded
 
 
-def config_of(session: Session) -> Config:
+def config_of(session: Session) -> "Config":
     return inside(session).catalog.compiler.config
 
 
-def reconfigured(session: Session, config: Config) -> Session:
+def reconfigured(session: Session, config: "Config") -> Session:
     """The same model, shapes and outputs under another config."""
     loaded = inside(session)
-    assert isinstance(loaded.catalog, CachedCatalog)
-    return Session(loaded.catalog.for_config(config), loaded.shapes, loaded.variant.outputs)
+    return Session(cast("CachedCatalog", loaded.catalog).for_config(config), loaded.shapes, loaded.variant.outputs)
 
 
 def _unpickle(version: int, *fields: Any) -> Session:
@@ -158,13 +161,17 @@ def _unpickle_compiled(content: bytes, needs: tuple[Any, ...], origin: str, thre
 
 def _restore(
     source: tuple[Any, ...],
-    config: Config,
+    config: "Config",
     shapes: Any = None,
     outputs: Any = None,
     data: Mapping[str, bytes] | None = None,
 ) -> Session:
     """Pickles from before there was a version name this function. `data` has the weights that are in no file."""
-    content, *place = source
-    files = ModelFiles(Snapshot(content), *place)
+    from neurun_py.cache.snapshots import Snapshot
+    from neurun_py.files import ModelFiles
+    from neurun_py.session.cached import CachedCatalog
+
+    content, origin, *folders = source
+    files = ModelFiles(Snapshot(content), origin, *[each and os.fspath(each) for each in folders])
     files.data_files = {name: Snapshot(each) for name, each in (data or {}).items()}
     return Session(CachedCatalog(files, config), shapes, outputs)

@@ -3,12 +3,11 @@
 import os
 from collections.abc import Callable
 from dataclasses import replace
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from neurun_py.cache import folder, release, stamps
 from neurun_py.cache.store import Store, Weights
-from neurun_py.config import Config, operators, schema
+from neurun_py.config import Config, ConfigLike, operators, schema
 from neurun_py.executable.ranges import Feed
 from neurun_py.executable.records import Executable, Lazy, Range
 from neurun_py.files import ModelFiles, Source, open_model
@@ -35,8 +34,8 @@ class CachedCatalog(Catalog):
         self._compiler: ModelCompiler | None = None
         self._holds_a_value = False  # of an input, in a later stage or a body
         home = self._home()
-        self._weights = home and Weights(home)
-        self._store = home and self._open_store(home)
+        self._weights = Weights(home) if home else None
+        self._store = self._open_store(home) if home else None
 
     @property
     def compiler(self) -> "ModelCompiler":
@@ -76,18 +75,18 @@ class CachedCatalog(Catalog):
     def _may_write(self) -> bool:
         return self.files.may_cache and not (self._compiler and self._compiler.has_custom_operators)
 
-    def _home(self) -> Path | None:
+    def _home(self) -> str | None:
         """The model's folder, unless the cache is not for it."""
         config, files = self.config, self.files
         named = {*(config.backends or ()), *config.ops.values(), *config.nodes.values(), *config.options}
-        if not (config.cache and named <= _CACHED_BACKENDS and (top := folder.root())):
+        if not (config.cache and named <= _CACHED_BACKENDS and folder.root()):
             return None
         # Bytes are never stored, but may equal a file that is. Only then are they worth hashing.
         if not (files.may_cache or folder.has_model_of(files.main.nbytes)):
             return None
-        return top / folder.MODELS / files.main.name if release.digest() else None
+        return folder.among_models(files.main.name) if release.digest() else None
 
-    def _open_store(self, home: Path) -> Store:
+    def _open_store(self, home: str) -> Store:
         config, files = self.config, self.files
         data = [(location, files.data_files[location].name) for location in self._data_locations(home)]
         keys = {key: getattr(config, key) for key in schema.KEYS} | {"threads": self.threads, "tuned_for": None}
@@ -96,9 +95,9 @@ class CachedCatalog(Catalog):
         assert self._weights
         return Store(home, stamps.digest(compiler, keys, data), self._weights)
 
-    def _data_locations(self, home: Path) -> list[str]:
+    def _data_locations(self, home: str) -> list[str]:
         """They are opened now, since the user may overwrite them before the compiler needs them."""
-        if about := folder.read(home / _ABOUT):
+        if about := folder.read(os.path.join(home, _ABOUT)):
             try:
                 return [location for location in about[1] if self.files.data_file(location)]
             except (OSError, ValueError):
@@ -106,19 +105,20 @@ class CachedCatalog(Catalog):
         self.compiler  # noqa: B018 (reading the model opens its data)
         locations = sorted(self.files.data_files)
         if self._may_write():
-            folder.write(home / _ABOUT, (self.origin, locations))
+            folder.write(os.path.join(home, _ABOUT), (self.origin, locations))
         return locations
 
 
-def open_catalog(model: Source, config: Config, threads: int | None = None) -> CachedCatalog:
+def open_catalog(model: Source, given: ConfigLike, threads: int | None = None) -> CachedCatalog:
+    config = Config.of(given)
     files = open_model(model, config.cache)
     config = files.configured(config)
     return CachedCatalog(files, config if threads is None else replace(config, threads=threads))
 
 
-def origin_of(home: Path) -> str | None:
+def origin_of(home: str) -> str | None:
     """The path from which the model of this folder was first loaded."""
-    if home.name.startswith(folder.GRAPH):
+    if os.path.basename(home).startswith(folder.GRAPH):
         return "(a graph from PyTorch, without its weights)"
-    about = folder.read(home / _ABOUT)
+    about = folder.read(os.path.join(home, _ABOUT))
     return about and about[0]

@@ -6,12 +6,14 @@ from typing import Any
 
 import numpy as np
 
+from neurun_py.compiler.linking import compile_together
 from neurun_py.compiler.stages import CompiledStage
 from neurun_py.dump.report import verbose
 from neurun_py.errors import ConfigError, printable
 from neurun_py.executable import encoding
 from neurun_py.executable.records import Code, Executable, Lazy
 from neurun_py.executable.shipped import Build
+from neurun_py.runtime.cores import default_threads
 from neurun_py.runtime.plans import Example
 from neurun_py.session.catalog import key_of
 from neurun_py.session.ranges import at_end, bounds_of
@@ -50,6 +52,7 @@ def make(order: Order) -> list[Any]:
     )
     facts = catalog.facts | {key_of("interface", loaded.variant): interface}
     pairs = [pair for each in catalogs.values() for pair in itertools.chain(*each.recorded.values())]
+    compile_together([executable for executable, _ in pairs], default_threads())
     codes = iter(_merged([executable.code.get() for executable, _ in pairs]))
     executables = {
         threads: {

@@ -4,6 +4,7 @@ import functools
 import hashlib
 import importlib.util
 import logging
+import os
 import sys
 import time
 from collections.abc import Sequence
@@ -54,9 +55,9 @@ def _environment() -> tuple[object, ...]:
     return ParameterBlock, BUILTINS, fingerprint(compiler, llvmlite.__version__, sys.version_info[:2], TARGET)
 
 
-def _path(key: str) -> Path | None:
+def _path(key: str) -> str | None:
     top = folder.root()
-    return top and top / f"{key}.kernel"
+    return top and os.path.join(top, f"{key}.kernel")
 
 
 def _load(key: str) -> bool:

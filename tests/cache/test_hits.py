@@ -163,6 +163,16 @@ def test_the_command_shows_and_clears_only_its_own_files(tmp_path, cache):
     assert_equal(session.run(None, {"x": np.ones((2, 64), "f")}), expected)
 
 
+def test_a_light_later_stage_takes_any_count(tmp_path, compiled):
+    b = OnnxBuilder()
+    x = b.input((5000,), "x")
+    onnx.save(b.model(b.Neg(b.Compress(x, b.Greater(x, 0.0), axis=0))), path := tmp_path / "m.onnx")
+    for count in (2, 100, 5000):
+        feed = {"x": np.float32(np.arange(5000) < count)}
+        assert_close(neurun_py.load(path).run(feed), run_onnxruntime(path, feed))
+    assert len(compiled) == 2
+
+
 def test_plans_share_a_later_stage_only_where_they_leave_the_same_one(tmp_path, compiled):
     b = OnnxBuilder()
     x, mask = b.input((2,), "x", ["n"]), b.input((3,), "mask")

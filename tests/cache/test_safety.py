@@ -264,15 +264,15 @@ def test_entries_are_private_and_those_that_others_can_write_are_not_run(tmp_pat
 
 
 RACE = """
-import sys, numpy as np, neurun_py
-from neurun_py.cache import folder
-folder.LEAST_MAPPED_BYTES = 2000
+import pathlib, sys, numpy as np, neurun_py
+from neurun_py.cache import folder, snapshots
+folder.LEAST_MAPPED_BYTES = snapshots.LEAST_COPIED_BYTES = 2000
 for turn in range(3):
     session = neurun_py.load(sys.argv[1], threads=1)
     if turn == 1 and sys.argv[2] == "0":
         for entry in folder.entries():
-            if entry.path.suffix != ".kernel":
-                entry.path.unlink(missing_ok=True)
+            if not entry.path.endswith(".kernel"):
+                pathlib.Path(entry.path).unlink(missing_ok=True)
     print(*[session.run(np.ones((rows, 64), "f"))["y"].sum() / rows for rows in (5, 1)])
 """
 

@@ -184,7 +184,7 @@ def test_container_limits_are_read(tmp_path, groups, files, quotas):
     for name, text in {"proc/self/cgroup": groups, **{f"sys/fs/cgroup/{k}": v for k, v in files.items()}}.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text + "\n")
-    assert list(cores.cpu_quotas(tmp_path)) == quotas
+    assert list(cores.cpu_quotas(str(tmp_path))) == quotas
 
 
 @pytest.mark.parametrize(("allowed", "quotas", "count"), [(3, [], 3), (64, [], 8), (6, [2.5], 2), (6, [0.5], 1)])
