@@ -24,7 +24,6 @@ MODELS = {
     "MiniLM": ("sentence-transformers/all-MiniLM-L6-v2", "AutoModel", (1, 128)),
     "ViT-B": ("google/vit-base-patch16-224", "AutoModelForImageClassification", IMAGE),
     "DistilGPT2": ("distilbert/distilgpt2", "AutoModelForCausalLM", (1, 64)),
-    "SmolLM2-135M": ("HuggingFaceTB/SmolLM2-135M-Instruct", "AutoModelForCausalLM", (1, 64)),
 }
 
 
@@ -46,7 +45,7 @@ def main() -> None:
     for threads in arguments.threads:
         torch.set_num_threads(threads)
         table = common.Table(
-            f"model, {threads} threads", "eager, ms", "over eager", "over Inductor", "error", "first call, s"
+            f"model, threads: {threads}", "eager, ms", "over eager", "over Inductor", "error", "first call, s"
         )
         ratios = []
         for name in arguments.names:
