@@ -15,7 +15,7 @@ PAUSE_SECONDS = 0.05  # a runtime's threads spin for a while after a run, and wo
 
 
 def report(session: Session, feed: Arrays, against: str, name: str, tolerance: float) -> tuple[list[str], bool]:
-    """The lines, and whether the two differ."""
+    """The lines, and whether an output differs."""
     loaded = inside(session)
     peer = PEERS[against](loaded.catalog.compiler.files, loaded.model, feed, loaded.catalog.threads)
     ours = session.run(feed)
@@ -30,11 +30,11 @@ def report(session: Session, feed: Arrays, against: str, name: str, tolerance: f
     try:
         count, parting = _parting(session, peer, feed, tolerance)
     except NeurunError as error:
-        parting = []
         lines += [] if differs else [f"The outputs agree {within}."]
         lines.append(f"Inner tensors could not be compared: {str(error).removeprefix(f'{loaded.origin}: ')}")
     else:
         if parting:
+            lines += [] if differs else [f"The outputs agree {within}, but an inner tensor does not."]
             lines += [*parting, f'  The manual lists known cases under "Where we differ from {peer.name}".']
         elif differs:
             lines.append("No single node differs, so a step that one of the two runtimes fuses does.")
@@ -50,7 +50,7 @@ def report(session: Session, feed: Arrays, against: str, name: str, tolerance: f
         f"A run takes {wording.duration(own)} on neurun-py and {wording.duration(other)} on {peer.name} with its "
         f"defaults, a ratio of {own / other:.2f} ({threads})."
     )
-    return lines, differs or bool(parting)
+    return lines, differs
 
 
 def _parting(session: Session, peer: Peer, feed: Arrays, tolerance: float) -> tuple[int, list[str]]:

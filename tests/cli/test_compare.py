@@ -68,6 +68,9 @@ def test_against_onnx_runtime_it_names_a_node_that_the_manual_lists(tmp_path, qu
     onnx.save(b.model(b.Tanh(backwards)), tmp_path / "other.onnx")
     outcome = attempt("compare", tmp_path / "other.onnx", "--against", "onnxruntime")
     assert outcome.status == 1 and 'They part at node 1 (Slice "t1").' in outcome.out, outcome
+    onnx.save(b.model(b.Mul(b.ReduceSum(backwards), 0.0)), tmp_path / "hidden.onnx")
+    report = neurun("compare", tmp_path / "hidden.onnx", "--against", "onnxruntime")
+    assert "but an inner tensor does not.\nThey part at node 1" in report
 
 
 def test_a_peer_that_is_missing_is_named(monkeypatch):
