@@ -102,3 +102,5 @@ def cases() -> Iterator[Case]:
     yield from _cases(UINT8)
     yield from _sequences()
     yield single(ops.DynamicQuantize(), IMAGE)
+    yield single(ops.QuantizeItems(), IMAGE)
+    yield single(ops.QuantizeItems(levels="asymmetric"), IMAGE, note="asymmetric")

@@ -16,7 +16,8 @@ from neurun_py.simd import LANES, Pointer, Vector, convert, iota, load, minimum,
 LONGEST = 4
 
 # How a second operand lines up with the result. "padded" is "full" with zeros for the channels that it lacks.
-Extent = Literal["scalar", "channel", "full", "padded"]
+# Only a FullyConnected takes one value for each "row".
+Extent = Literal["scalar", "channel", "row", "full", "padded"]
 
 
 @parameters
@@ -44,6 +45,8 @@ class Epilogue:
         def read(term: EpilogueInput) -> Vector:
             if term.extent == "channel":
                 return load(term.data + channel, value.lanes)
+            if term.extent == "row":
+                return splat(term.data[pixel], value.lanes)
             row = term.data + pixel * term.channels
             if term.extent == "full":
                 return load(row + channel, value.lanes)
@@ -92,7 +95,8 @@ def epilogue_nodes(node: Node, is_free: IsFree, channel_axis: int) -> list[Node]
         if not function_of(user.op) or needs_float32(user) or user.output.shape != result.shape:
             break
         others = [operand for operand in dict.fromkeys(user.inputs) if operand is not result]
-        if not all(_extent(operand.shape, result.shape, channel_axis) for operand in others):
+        extents = [_extent(operand.shape, result.shape, channel_axis) for operand in others]
+        if None in extents or ("row" in extents and not isinstance(node.op, ops.FullyConnected)):
             break
         pads = [pad for operand in others if (pad := _channel_pad(operand, user, channel_axis)) and is_free(pad)]
         chain += [*pads, user]
@@ -135,6 +139,8 @@ def _extent(shape: Shape, result: Shape, channel_axis: int) -> Extent | None:
         return "scalar"
     if size == ((1,) * (len(result) - len(shape)) + shape)[channel_axis]:
         return "channel"
+    if channel_axis == -1 and shape == (*result[:-1], 1) and size != math.prod(result):
+        return "row"
     return "full" if size == math.prod(result) else None
 
 

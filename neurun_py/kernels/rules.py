@@ -3,7 +3,7 @@
 from neurun_py.kernels import detection, int16, quantized, random, roi_align, suppression, transpose
 from neurun_py.kernels.attention import rule as attention
 from neurun_py.kernels.axes import arg_extremes, normalization, ranking, reduction, softmax, windows
-from neurun_py.kernels.elementwise import chains, dynamic_quantize
+from neurun_py.kernels.elementwise import chains, dynamic_quantize, quantize_items
 from neurun_py.kernels.fourier import rule as fourier
 from neurun_py.kernels.matmul import rules as matmul
 from neurun_py.kernels.movement import bags, gather, overlap, padding, scatter, selection, sizes, slicing
@@ -32,6 +32,7 @@ RULES: tuple[Rule, ...] = (
     *ranking.RULES,
     *windows.RULES,
     *dynamic_quantize.RULES,
+    *quantize_items.RULES,
     *scan.RULES,
     *integer_lstm.RULES,
     *svdf.RULES,

@@ -19,6 +19,8 @@ def may_sum_exactly(layer: Node) -> bool:
     weights, axis = layer.inputs[1], getattr(layer.op, "channel_axis", 0)
     if not weights.type.size:
         return False
+    if weights.quantization and weights.quantization.scales == (1.0,):  # a hybrid model's levels
+        return True
     return remembered("exact channel", axis, weights, lambda: _has_exact_channel(weights.data, axis))
 
 

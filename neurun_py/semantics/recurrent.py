@@ -6,6 +6,7 @@ import numpy as np
 
 from neurun_py.errors import InputError
 from neurun_py.ir import Graph, ops
+from neurun_py.semantics.quantized.conversion import item_levels
 from neurun_py.semantics.registry import defines, evaluate
 
 States = Sequence[np.ndarray]
@@ -14,6 +15,13 @@ States = Sequence[np.ndarray]
 def _activated(activation: ops.Unary, x: np.ndarray, clip: float = np.inf) -> np.ndarray:
     graph = Graph()
     return evaluate(graph.add(activation, [graph.add_constant(x[:0])]), [np.clip(x, -clip, clip)])[0]
+
+
+def _product(op: ops.Recurrent, x: np.ndarray, weight: np.ndarray, last: States, first_row: int = 0) -> np.ndarray:
+    if not op.levels:
+        return x @ weight.T
+    levels, step = item_levels(op.levels, x, None if op.shares_scale else (1,))
+    return (levels @ weight.T) * (step * last[-1 - op.ragged][first_row : first_row + len(weight)])
 
 
 def _scan(op: ops.Recurrent, step: Callable[..., States], gates: np.ndarray, states: States, last: States) -> States:
@@ -34,7 +42,7 @@ def _scan(op: ops.Recurrent, step: Callable[..., States], gates: np.ndarray, sta
 @defines(ops.RNN)
 def rnn(op: ops.RNN, gates: np.ndarray, weight: np.ndarray, hidden: np.ndarray, *last: np.ndarray) -> States:
     def step(given: np.ndarray, hidden: np.ndarray) -> States:
-        return [_activated(op.candidate_activation, given + hidden @ weight.T, op.clip)]
+        return [_activated(op.candidate_activation, given + _product(op, hidden, weight, last), op.clip)]
 
     return _scan(op, step, gates, [hidden], last)
 
@@ -74,7 +82,7 @@ def lstm(
         return standard * peephole[ops.SCALE_ROW + gate] + peephole[ops.OFFSET_ROW + gate]
 
     def step(given: np.ndarray, hidden: np.ndarray, cell: np.ndarray) -> States:
-        admit, forget, candidate, emit = np.split(given + hidden @ weight.T, 4, axis=1)
+        admit, forget, candidate, emit = np.split(given + _product(op, hidden, weight, last), 4, axis=1)
         admit = _activated(op.gate_activation, normalized(0, admit + peephole[0] * cell), op.clip)
         forget = _activated(op.gate_activation, normalized(1, forget + peephole[1] * cell), op.clip)
         forget = 1 - admit if op.coupled else forget
@@ -84,7 +92,9 @@ def lstm(
         hidden = emit * _activated(op.cell_activation, cell)
         if isinstance(op, ops.ProjectedLSTM):
             matrix, bias = last[:2]
-            hidden = np.clip(hidden @ matrix.T + bias, -op.projection_clip, op.projection_clip)
+            hidden = np.clip(
+                _product(op, hidden, matrix, last, len(weight)) + bias, -op.projection_clip, op.projection_clip
+            )
         return [hidden, cell]
 
     return _scan(op, step, gates, [hidden, cell], last)

@@ -14,7 +14,7 @@ from neurun_py.backends.cpu import (
 from neurun_py.backends.cpu.channel_scales import with_channel_scales
 from neurun_py.ir import Layout, ops
 from neurun_py.kernels import rules
-from neurun_py.kernels.matmul import rounding
+from neurun_py.kernels.matmul import hybrid, rounding
 
 
 class CpuBackend(CompiledBackend):
@@ -23,6 +23,7 @@ class CpuBackend(CompiledBackend):
     rules = (
         *separable.RULES,
         rounding.rule_for(ops.Conv2D),
+        hybrid.rule_for(ops.Conv2D),
         *dot_convolution.RULES,
         *map(with_channel_scales, convolution.RULES),
         *transposed.RULES,

@@ -66,11 +66,27 @@ def reduce(b: Builder, op: ops.Reduction, node: Node, _: Sequence[Node]) -> None
     _fold(b, _FOLDS[type(op)], x, shape, b.write(node.output), length if isinstance(op, ops.Mean) else 1)
 
 
+def _not_as_in_tflite(node: Node) -> str | None:
+    assert isinstance(node.op, ops.QuantizeItems)
+    return (
+        "it takes only TFLite's levels, along the first axis" if node.op.axis or node.op.levels == "unsigned" else None
+    )
+
+
 @builds(ops.DynamicQuantize)
 def dynamic_quantize(b: Builder, op: ops.Op, node: Node, _: Sequence[Node]) -> None:
     (x,) = node.inputs
     extremes = [_fold(b, fold, b.read(x), (1, x.type.size, 1), b.scratch(4)) for fold in ("SMALLEST", "LARGEST")]
     b.launch(MIXED, "quantize_dynamically", {"items": x.type.size}, [b.read(x), *extremes, *map(b.write, node.outputs)])
+
+
+@builds(ops.QuantizeItems, unless=_not_as_in_tflite)
+def quantize_items(b: Builder, op: ops.QuantizeItems, node: Node, _: Sequence[Node]) -> None:
+    (x,) = node.inputs
+    shape = x.shape[0], x.type.size // x.shape[0], 1
+    extremes = [_fold(b, fold, b.read(x), shape, b.scratch(4 * shape[0])) for fold in ("SMALLEST", "LARGEST")]
+    fields = {"items": x.type.size, "length": shape[1], "is_symmetric": op.levels == "symmetric"}
+    b.launch(MIXED, "quantize_items", fields, [b.read(x), *extremes, *map(b.write, node.outputs)])
 
 
 @builds(ops.LRN, unless=not_floats)

@@ -1,10 +1,13 @@
 """Elementwise changes of type or scale. Scales and zero points are those of the operands."""
 
 import math
+from dataclasses import replace
+from typing import Literal, Self
 
 import numpy as np
 
-from neurun_py.ir.ops.base import Elementwise, OrderSensitive, family, operation, require
+from neurun_py.ir.layout import Permutation
+from neurun_py.ir.ops.base import AxisBearing, Elementwise, OrderSensitive, family, operation, require, require_axes
 from neurun_py.ir.quantization import Rescale, Rounding
 from neurun_py.ir.tensor import FLOAT32, UINT8, TensorType
 
@@ -109,3 +112,28 @@ class DynamicQuantize(OrderSensitive):
     def infer(self, *inputs: TensorType) -> list[TensorType]:
         require(inputs[0].dtype == FLOAT32, "it needs float32")
         return [TensorType(inputs[0].shape, UINT8), TensorType((), FLOAT32), TensorType((), UINT8)]
+
+
+# How floats are rounded to 8 bits over their own range. TFLite has the first two, in which ties go away from zero.
+# "unsigned" is the way of DynamicQuantize.
+Levels = Literal["symmetric", "asymmetric", "unsigned"]
+
+
+@operation
+class QuantizeItems(AxisBearing):
+    """Round each item along `axis` to 8 bits over its own range.
+
+    The outputs are the levels less their zero point, as floats, and the scales, whose other axes are 1.
+    """
+
+    levels: Levels = "symmetric"
+    axis: int = 0
+
+    def infer(self, *inputs: TensorType) -> list[TensorType]:
+        (x,) = inputs
+        require(x.dtype == FLOAT32, "it needs float32")
+        require_axes([self.axis], x)
+        return [x, x.with_shape(tuple(extent if axis == self.axis else 1 for axis, extent in enumerate(x.shape)))]
+
+    def transposed(self, permutation: Permutation) -> Self:
+        return replace(self, axis=permutation.index(self.axis))

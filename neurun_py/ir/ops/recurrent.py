@@ -16,6 +16,7 @@ from neurun_py.ir.ops.base import (
     require,
     require_same_dtype,
 )
+from neurun_py.ir.ops.conversion import Levels
 from neurun_py.ir.ops.unary import Sigmoid, Tanh, Unary
 from neurun_py.ir.tensor import INT32, Shape, TensorType
 
@@ -33,6 +34,10 @@ class Recurrent(OrderSensitive):
 
     With `ragged`, a last input `Lengths` is int32 [batch]. A sequence ends at its length, and its output is zero from
     there on. One of length 0 has final states of zero too.
+
+    With `levels`, the weights are whole numbers, and what they multiply is first rounded as by QuantizeItems: each row,
+    or with `shares_scale` all together. An input `Scales` then has a factor for each row of `Weight` and of any
+    `Projection`.
     """
 
     reverse: bool = False  # start at the end; the output keeps the input's order
@@ -40,6 +45,8 @@ class Recurrent(OrderSensitive):
     clip: float = math.inf  # bounds each gate before its activation
     gate_activation: Unary = Sigmoid()
     candidate_activation: Unary = Tanh()
+    levels: Levels | None = None
+    shares_scale: bool = False
 
     gate_count = 1
     state_count = 1
@@ -47,7 +54,14 @@ class Recurrent(OrderSensitive):
 
     @property
     def roles(self) -> tuple[str, ...]:  # type: ignore[override]
-        return ("Gates", "Weight", "Hidden", *self.further_roles, *["Lengths"] * self.ragged)
+        return (
+            "Gates",
+            "Weight",
+            "Hidden",
+            *self.further_roles,
+            *["Scales"] * bool(self.levels),
+            *["Lengths"] * self.ragged,
+        )
 
     def infer(self, *given: TensorType) -> list[TensorType]:
         inputs = given[: len(given) - self.ragged]
@@ -60,6 +74,9 @@ class Recurrent(OrderSensitive):
         units, width = total // self.gate_count, hidden.shape[1]
         require(units and width and units * self.gate_count == total, "its input does not divide into its gates")
         expected = [(total, width), (batch, width), *self.further_shapes(batch, units, width)]
+        if self.levels:
+            require(not isinstance(self, GRU), "it takes no weights that are whole numbers")
+            expected.append((total + width * isinstance(self, ProjectedLSTM),))
         if self.ragged:
             require(given[-1].dtype == INT32, "its sequence lengths are not int32")
             expected.append((batch,))

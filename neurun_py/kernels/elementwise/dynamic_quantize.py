@@ -26,6 +26,7 @@ from neurun_py.simd import (
     maximum,
     parameters,
     reinterpret,
+    routine,
     scratch,
     share,
     splat,
@@ -87,6 +88,23 @@ def _keep(extremes: Extremes, found: Pointer, piece: Any) -> None:
         store(found + (2 * piece + number) * LANES, reinterpret(bits, FLOAT32))
 
 
+@routine
+def extremes_of(x: Pointer, count: int) -> Extremes:
+    """Of so many values and of 0."""
+    index, extremes = 0, _zeros()
+    while index + BYTES <= count:
+        extremes = _with_block(extremes, x + index)
+        index += BYTES
+    while index < count:
+        extremes = _with_some(extremes, x + index, count - index)
+        index += LANES
+    return extremes
+
+
+def high_and_low(extremes: Extremes) -> list[Vector]:
+    return [reinterpret(splat(fold_lanes(bits, maximum)), FLOAT32) for bits in extremes]
+
+
 @parameters
 class FindExtremes(Kernel):
     x: Pointer
@@ -98,14 +116,8 @@ class FindExtremes(Kernel):
         first_piece, last_piece = share(self.pieces, worker, workers)
         for piece in range(first_piece, last_piece):
             first, last = share(ceil_div(self.size, BYTES), piece, self.pieces)
-            index, stop, extremes = first * BYTES, min(last * BYTES, self.size), _zeros()
-            while index + BYTES <= stop:
-                extremes = _with_block(extremes, self.x + index)
-                index += BYTES
-            while index < stop:
-                extremes = _with_some(extremes, self.x + index, stop - index)
-                index += LANES
-            _keep(extremes, self.found, piece)
+            count = min(last * BYTES, self.size) - first * BYTES
+            _keep(extremes_of(self.x + first * BYTES, count), self.found, piece)
 
 
 @parameters
@@ -137,7 +149,7 @@ class QuantizeByExtremes(Kernel):
 
 @unrolled
 def _levels(extremes: Extremes) -> tuple[Vector, Vector, Any]:
-    high, low = (reinterpret(splat(fold_lanes(bits, maximum)), FLOAT32) for bits in extremes)
+    high, low = high_and_low(extremes)
     scale = where(high != low, (high - low) / 255.0, 1.0)
     return scale, 1.0 / scale, convert(quantize(_TO_BYTES, -low, scale, convert(0, FLOAT32))[0], np.int64)
 

@@ -20,8 +20,9 @@ Integer weights, with inputs whose scales come at run time:
     lists            rows of bytes, as `byte_tiles` reads them
     byte_tiles       those times 8-bit weights
     dynamic          the step of ONNX's dynamic quantisation
+    hybrid           the step of a hybrid .tflite's product
     rounding         `precision: int8`
-    patches          the rows of a convolution, for `rounding`
+    patches          the rows of a convolution, for `hybrid` and `rounding`
 
 Two computed tensors:
 

@@ -208,23 +208,26 @@ def product_seconds(rows: int, channels: int, depth: int) -> float:
     return STEP_SECONDS + channels * depth * (1 / BYTES_PER_SECOND + rows / (3 * MACS_PER_SECOND))
 
 
-def byte_product(
-    lists: Lists, weights: np.ndarray, epilogue: Epilogue, result: Operand, context: Context
-) -> PanelProduct:
-    (panels, steps, _), channels = weights.shape, result.shape[-1]
-    depth = 4 * (steps - TERMS)
-    tiles = ByteTiles(
+def byte_tiles(lists: Lists, weights: np.ndarray, epilogue: Epilogue, y: Pointer, channels: int) -> ByteTiles:
+    return ByteTiles(
         height=lists.tile_rows,
         streams=STREAMS if lists.tile_rows == 1 else 1,
         lists=lists,
         weights=weights,
-        panel_words=steps * COLUMNS,
-        y=buffer(result),
+        panel_words=weights.shape[1] * COLUMNS,
+        y=y,
         channels=channels,
         epilogue=epilogue,
     )
+
+
+def byte_product(
+    lists: Lists, weights: np.ndarray, epilogue: Epilogue, result: Operand, context: Context
+) -> PanelProduct:
+    channels, depth = result.shape[-1], 4 * (weights.shape[1] - TERMS)
+    tiles = byte_tiles(lists, weights, epilogue, buffer(result), channels)
     seconds = product_seconds(lists.rows, channels, depth)
-    return panel_product(tiles, lists.rows, row_bytes(lists, depth), panels, seconds, context)
+    return panel_product(tiles, lists.rows, row_bytes(lists, depth), len(weights), seconds, context)
 
 
 def describe_tile(product: PanelProduct) -> str:

@@ -17,6 +17,7 @@ from neurun_py.ir.tensor import FLOAT32, INT8, INT32, UINT8
 from neurun_py.kernels.matmul.panels import tile_rows_for
 from neurun_py.kernels.rule import Context
 from neurun_py.simd import (
+    LANES,
     REGISTERS,
     TARGET,
     Kernel,
@@ -33,6 +34,7 @@ from neurun_py.simd import (
     parameters,
     reinterpret,
     round_up,
+    routine,
     scratch,
     share,
     splat,
@@ -85,9 +87,11 @@ def row_bytes(lists: Lists, depth: int) -> int:
     return ceil_div(depth, SPAN) * 4 * _entry_words(lists.tile_rows) // lists.tile_rows
 
 
-def new_lists(rows: int, depth: int, is_rounded: bool, has_sums: bool = False, safe: Pointer | None = None) -> Lists:
+def new_lists(
+    rows: int, depth: int, is_rounded: bool, has_sums: bool = False, safe: Pointer | None = None, tallest: int = ROWS
+) -> Lists:
     """Rounded rows have a scale each, and are never listed as digits. Other rows have a zero point each."""
-    tile_rows = tile_rows_for(rows, ROWS)
+    tile_rows = tile_rows_for(rows, tallest)
     entries = ceil_div(depth, SPAN) * (1 if QUADS or is_rounded else 2)
     pitch, slots = round_up(1 + entries * _entry_words(tile_rows), 16), round_up(rows, tile_rows)
     return Lists(
@@ -108,7 +112,7 @@ def squared_lengths(weights: np.ndarray) -> np.ndarray:
     return np.square(padded).reshape(-1, STEPS, 2, 2, weights.shape[1]).sum(axis=(1, 3)).max(axis=(0, 1))
 
 
-def _safe_length(weights: np.ndarray) -> np.ndarray:
+def longest_safe(weights: np.ndarray) -> np.ndarray:
     """By the Cauchy-Schwarz inequality, a sum is at most the product of the lengths of its inputs and its weights."""
     middle = 128 if weights.dtype == UINT8 else 0
     matrix = weights.reshape(len(weights), -1)
@@ -117,7 +121,7 @@ def _safe_length(weights: np.ndarray) -> np.ndarray:
 
 
 def safe_length(weights: Operand, context: Context) -> Pointer | None:
-    return None if QUADS else context.weights.packed(("safe length", weights.dtype), _safe_length, weights)
+    return None if QUADS else context.weights.packed(("safe length", weights.dtype), longest_safe, weights)
 
 
 @unrolled
@@ -233,3 +237,33 @@ def _list_bytes(kernel: ListBytes, tile: Any, entry: Pointer, start: Any) -> Poi
         row = minimum(tile * lists.tile_rows + number, lists.rows - 1)
         rows.append(where(is_within, convert(load(kernel.x + (row * kernel.depth + start), SPAN), np.int16) - zero, 0))
     return _list(lists, tile, entry, start, rows)
+
+
+@routine
+def list_levels(lists: Lists, tile: int, rows: Pointer, count: int, depth: int) -> None:
+    """`count` rows of whole spans. They hold whole floats, and none spans more than 255 together with 0."""
+    for number in range(lists.tile_rows):
+        row, lowest = rows + min(number, count - 1) * depth, zeros()
+        for index in range(0, _depth_for_zero(depth), LANES):
+            lowest = min(lowest, load(row + index))
+        _begin_row(lists, tile * lists.tile_rows + number, _zero_for(lowest))
+    count_of(lists, tile)[0], entry = 0, first_entry(lists, tile)
+    for start in range(0, depth, SPAN):
+        entry = _list_floats(lists, tile, entry, start, rows, count, depth)
+
+
+@unrolled
+def _depth_for_zero(depth: Any) -> Any:
+    """Only QUADS take the zero point back."""
+    return depth if QUADS else 0
+
+
+@unrolled
+def _zero_for(lowest: Vector) -> Any:
+    return convert(-fold_lanes(lowest, minimum), INT32)
+
+
+@unrolled
+def _list_floats(lists: Lists, tile: Any, entry: Pointer, start: Any, rows: Pointer, count: Any, depth: Any) -> Pointer:
+    spans = [rows + (minimum(number, count - 1) * depth + start) for number in range(lists.tile_rows)]
+    return _list(lists, tile, entry, start, [convert(convert(load(span, SPAN), INT32), np.int16) for span in spans])

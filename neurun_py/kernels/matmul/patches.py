@@ -53,17 +53,20 @@ def gather_patch(patches: Patches, row: int, room: Pointer) -> Pointer:
     image = line // patches.places[0]
     top = line % patches.places[0] * patches.stride[0] - patches.padding[0]
     left = row % patches.places[1] * patches.stride[1] - patches.padding[1]
+    # Where a row of the window is contiguous and within the image, it is one run.
+    is_whole = patches.dilation[1] == 1 and 0 <= left <= width - patches.window[1]
+    runs, size = (1, patches.window[1] * patches.channels) if is_whole else (patches.window[1], patches.channels)
     for down in range(patches.window[0]):
-        for across in range(patches.window[1]):
+        for across in range(runs):
             y, x = top + down * patches.dilation[0], left + across * patches.dilation[1]
             if 0 <= y < height and 0 <= x < width:
                 source = patches.x + ((image * height + y) * width + x) * patches.channels
-                for index in range(0, patches.channels, LANES):
+                for index in range(0, size, LANES):
                     store(target + index, load(source + index))
             else:
-                for index in range(0, patches.channels, LANES):
+                for index in range(0, size, LANES):
                     store(target + index, zeros())
-            target += patches.channels
+            target += size
     for index in range(patches.window[0] * patches.window[1] * patches.channels, patches.depth, LANES):
         store(room + index, zeros())
     return room

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from neurun_py.contract import CompiledStep
 from neurun_py.ir import Node, ops
-from neurun_py.kernels.matmul import blocks, dynamic, embedding, experts, fully_connected, rounding
+from neurun_py.kernels.matmul import blocks, dynamic, embedding, experts, fully_connected, hybrid, rounding
 from neurun_py.kernels.matmul.batched import build_product, product_seconds, with_transposes
 from neurun_py.kernels.matmul.quantized import rule as quantized
 from neurun_py.kernels.quantized.epilogue import byte_epilogue_nodes
@@ -19,6 +19,7 @@ def _build_on_bytes(nodes: Sequence[Node], context: Context) -> CompiledStep:
 
 RULES = (
     rounding.rule_for(ops.FullyConnected),
+    hybrid.rule_for(ops.FullyConnected),
     fully_connected.RULE,
     *blocks.RULES,
     experts.RULE,

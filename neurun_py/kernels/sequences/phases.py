@@ -38,7 +38,7 @@ class Phase(Subkernel):
     rows: int = static()  # of a tile
     vectors: int = static()
     source: Pointer  # of the product: [batch, depth]
-    panels: Pointer
+    panels: Pointer | None  # None where a `LevelProduct` has run before
     totals: Pointer  # its result: [batch, columns]
     depth: int
     columns: int
@@ -86,16 +86,21 @@ def _goes_on(phase: Phase, time: Any, row: Any) -> Any:
     return convert(True, bool) if phase.lengths is None else time < phase.lengths[row]
 
 
+@unrolled
+def _panels(phase: Phase, width: Any) -> tuple[Any, Pointer]:
+    return (0, phase.source) if phase.panels is None else (ceil_div(phase.columns, width), phase.panels)
+
+
 @routine
 def _multiply(phase: Phase, time: int, first: int, last: int) -> None:
     width = phase.vectors * LANES
-    count = ceil_div(phase.columns, width)
+    count, panels = _panels(phase, width)
     for turn in range(count):
         # To and fro, so that each time step begins with the weights that are still in the cache.
         column = (count - 1 - turn if time & 1 else turn) * width
         for row in range(first, last, phase.rows):
             rows = row_starts(phase.source, phase.depth, row, last - 1, phase.rows)
-            tile = tile_product(rows, 1, phase.panels + column * phase.depth, TILE_COLUMNS, phase.depth, phase.vectors)
+            tile = tile_product(rows, 1, panels + column * phase.depth, TILE_COLUMNS, phase.depth, phase.vectors)
             totals = phase.totals + (row * phase.columns + column)
             store_tile(tile, totals, phase.columns, last - row, phase.columns - column)
 

@@ -1,5 +1,6 @@
 """The loop over time. Threads take whole sequences of the batch, and so need no barrier between the steps."""
 
+import operator
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -17,11 +18,13 @@ from neurun_py.kernels.matmul.tiles import pack_panels
 from neurun_py.kernels.movement.copy import box_of, copy_kernel
 from neurun_py.kernels.rule import BYTES_PER_SECOND, CYCLE, MACS_PER_SECOND, Context, Rule
 from neurun_py.kernels.sequences import phases
+from neurun_py.kernels.sequences.levels import level_product, takes_weights
 from neurun_py.kernels.sequences.phases import NormalizedPhase, Phase, Units
 from neurun_py.simd import (
     LANES,
     Kernel,
     Pointer,
+    Subkernel,
     call,
     ceil_div,
     parameters,
@@ -43,14 +46,14 @@ _FIRST_PHASES: dict[type[ops.Op], Callable[[Units], None]] = {
 
 
 @unrolled
-def _run_phases(both: Sequence[Phase], time: Any, first: Any, last: Any) -> None:
+def _run_phases(both: Sequence[Subkernel], time: Any, first: Any, last: Any) -> None:
     for phase in both:
         call(phase, time, first, last)
 
 
 @parameters
 class Scan(Kernel):
-    phases: tuple[Phase, ...]
+    phases: tuple[Subkernel, ...]
     times: int
     batch: int
     reverse: bool
@@ -101,6 +104,11 @@ def _activations(op: ops.Op) -> list[Any]:
 def _refusal(node: Node) -> str | None:
     if node.inputs[0].dtype != FLOAT32:
         return f"it has no {node.op.name} on {node.inputs[0].dtype}"
+    assert isinstance(node.op, ops.Recurrent)
+    if node.op.levels and not all(takes_weights(outline.matrix) for outline in _outlines(node, node.op)):
+        return "it takes only constant weights of 8 bits here"
+    if node.op.levels and not node.inputs[-1 - node.op.ragged].constant:
+        return "it takes only constant scales"
     return None if all(_activations(node.op)) else "it takes no such activation"
 
 
@@ -152,6 +160,18 @@ def _packed(outline: _Outline, packer: Packer) -> Pointer:
     return packer.floats(("recurrent panels", outline.part), pack, outline.matrix)
 
 
+def _with_level_products(node: Node, op: ops.Recurrent, updates: Sequence[Phase], context: Context) -> tuple[Any, ...]:
+    steps: list[Subkernel] = []
+    first = 0
+    for outline, phase in zip(_outlines(node, op), updates, strict=True):
+        scales = context.weights.packed(
+            ("from", first), operator.itemgetter(slice(first, None)), node.inputs[-1 - op.ragged]
+        )
+        steps += [level_product(op, phase.source, outline.matrix, scales, phase.totals, phase.batch, context), phase]
+        first += len(outline.part)
+    return tuple(steps)
+
+
 def _build(nodes: Sequence[Node], context: Context) -> CompiledStep:
     (node,), packer, address = nodes, Packer(context), context.weights.address
     op, (gates, _, *initial), (sequence, *states) = node.op, node.inputs, node.outputs
@@ -161,7 +181,7 @@ def _build(nodes: Sequence[Node], context: Context) -> CompiledStep:
     hidden, middle = buffer(states[0]), scratch(batch * units, FLOAT32)
     cell = buffer(states[1]) if isinstance(op, ops.CellRecurrent) else scratch(batch * units, FLOAT32)
     lengths = address(node.inputs[-1]) if op.ragged else None
-    steps = tuple(
+    updates = tuple(
         (NormalizedPhase if outline.update is phases.normalized_lstm else Phase)(
             update=outline.update,
             op=replace(op, reverse=False),  # so that both directions share their code
@@ -169,7 +189,7 @@ def _build(nodes: Sequence[Node], context: Context) -> CompiledStep:
             rows=rows,
             vectors=vectors,
             source=source,
-            panels=_packed(outline, packer),
+            panels=None if op.levels else _packed(outline, packer),
             totals=scratch(batch * len(outline.part), FLOAT32),
             depth=outline.matrix.shape[1],
             columns=len(outline.part),
@@ -186,9 +206,10 @@ def _build(nodes: Sequence[Node], context: Context) -> CompiledStep:
         )
         for outline, source in zip(_outlines(node, op), (hidden, middle), strict=False)
     )
+    steps: tuple[Subkernel, ...] = _with_level_products(node, op, updates, context) if op.levels else updates
     pairs = zip(initial, states, strict=False)
     starts = [copy_kernel(box_of(x, context), box_of(y, context), y.shape, context) for x, y in pairs]
-    parts = context.parts(_cost(node, context.options), ceil_div(batch, rows))
+    parts = context.parts(_cost(node, context.options), 1 if op.shares_scale else ceil_div(batch, rows))
     scan = Scan(phases=steps, times=times, batch=batch, reverse=op.reverse, parts=parts)
     if lengths is None:
         return CompiledStep([*packer.kernels, *starts, scan])

@@ -41,6 +41,30 @@ def dynamic_quantize(op: ops.DynamicQuantize, x: np.ndarray) -> list[np.ndarray]
     return [np.clip(np.nan_to_num(np.rint(x / step)) + zero, 0, 255), np.asarray(step), zero]
 
 
+def item_levels(levels: ops.Levels, x: np.ndarray, axes: tuple[int, ...] | None) -> tuple[np.ndarray, np.ndarray]:
+    """The levels and the scales, over the range along `axes`. A NaN takes the lowest level, and its scale is NaN."""
+    low, high, one = x.min(axes, keepdims=True, initial=0), x.max(axes, keepdims=True, initial=0), np.float32(1)
+
+    def within(values: np.ndarray, least: Any, most: Any) -> np.ndarray:
+        return np.minimum(np.fmax(values, least), most)
+
+    if levels == "symmetric":
+        peak = np.maximum(high, -low)
+        inverse = np.where(peak == 0, one, 127 / peak)
+        return round_away(within(x * inverse, -127, 127)), np.where(peak == 0, one, peak / 127)
+    step = np.where(high == low, one, (high - low) / 255)
+    if levels == "unsigned":
+        zero = np.rint(within(-low / step, 0, 255))
+        return np.rint(within(x / step, -zero, 255 - zero)), step
+    zero = round_away(within(-128 - low / step, -128, 127))
+    return round_away(within(zero + x * (1 / step), -128, 127)) - zero, step
+
+
+@defines(ops.QuantizeItems)
+def quantize_items(op: ops.QuantizeItems, x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    return item_levels(op.levels, x, tuple(axis for axis in range(x.ndim) if axis != op.axis))
+
+
 @defines(
     ops.ArgReduction,
     ops.BitwiseXor,

@@ -8,7 +8,7 @@ from neurun_py.tosa import operators as tosa
 from neurun_py.tosa.graph import Tensor
 from neurun_py.tosa.mapping import stored
 from neurun_py.tosa.mapping.table import maps
-from neurun_py.tosa.mapping.unary import square_root
+from neurun_py.tosa.mapping.unary import square_root, truncated
 from neurun_py.tosa.operators import add, mul, reduce, sub, unary
 
 REDUCTIONS: dict[type[ops.Reduction], str] = {
@@ -19,6 +19,7 @@ REDUCTIONS: dict[type[ops.Reduction], str] = {
     ops.ReduceProd: "REDUCE_PRODUCT",
     ops.ReduceSum: "REDUCE_SUM",
 }
+_BELOW_HALF = 0.5 - 2**-25
 
 
 def _mean(x: Tensor, axes: Sequence[int]) -> Tensor:
@@ -75,6 +76,27 @@ def group_norm(op: ops.GroupNorm, node: Node, x: Tensor, scale: Tensor, offset: 
     groups = tosa.reshape(x, (batch, height * width, op.groups, channels // op.groups))
     standardised = _standardised(sub(groups, _mean(groups, (1, 3))), (1, 3), op.epsilon)
     return add(mul(tosa.reshape(standardised, x.shape), scale), offset)
+
+
+@maps(ops.QuantizeItems)
+def quantize_items(op: ops.QuantizeItems, node: Node, x: Tensor) -> list[Tensor]:
+    def nearest(value: Tensor, least: float) -> Tensor:
+        value = tosa.clamp(value, least, 127)
+        return truncated(add(value, tosa.select(tosa.at_least(value, 0), _BELOW_HALF, -_BELOW_HALF)))
+
+    tosa.require(op.levels != "unsigned", "it has a mapping only for TFLite's levels")
+    axes = [axis for axis in range(len(x.shape)) if axis != op.axis]
+    low = tosa.binary("MINIMUM", reduce("REDUCE_MIN", x, axes), 0)
+    high = tosa.binary("MAXIMUM", reduce("REDUCE_MAX", x, axes), 0)
+    is_symmetric = op.levels == "symmetric"
+    step = (
+        mul(tosa.binary("MAXIMUM", high, tosa.negate(low)), 1 / 127) if is_symmetric else mul(sub(high, low), 1 / 255)
+    )
+    step = tosa.select(tosa.binary("EQUAL", high, low), 1.0, step)
+    if is_symmetric:
+        return [nearest(tosa.divide(x, step), -127), step]
+    zero = nearest(sub(-128.0, tosa.divide(low, step)), -128)
+    return [sub(nearest(add(zero, tosa.divide(x, step)), -128), zero), step]
 
 
 @maps(ops.L2Normalization)

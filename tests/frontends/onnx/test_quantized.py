@@ -95,14 +95,15 @@ def test_dynamic_quantisation_runs_on_integers(tmp_path, network, options):
     assert_close(neurun_py.load(path, REFERENCE).run(b.feed), run_onnxruntime(path, b.feed), 2e-3)
 
 
-@pytest.mark.parametrize("per_channel", [False, True])
-def test_dynamically_quantised_lstm(tmp_path, per_channel):
+@pytest.mark.parametrize(("per_channel", "weight_type"), [(False, "QUInt8"), (True, "QInt8")])
+def test_dynamically_quantised_lstm(tmp_path, per_channel, weight_type):
     b = OnnxBuilder()
-    weights = b.noise(2, 24, 4) / 2, b.noise(2, 24, 6) / 2, b.noise(2, 48)
-    source = saved(b, tmp_path, b.LSTM(b.input((5, 2, 4)), *weights, hidden_size=6, direction="bidirectional"))
-    path = quantize_dynamic(source, tmp_path / "dynamic.onnx", per_channel=per_channel, reduce_range=True)
+    weights = b.noise(2, 148, 35) / 4 + 0.05, b.noise(2, 148, 37) / 4 + 0.05, b.noise(2, 296)
+    source = saved(b, tmp_path, b.LSTM(b.input((5, 2, 35)), *weights, hidden_size=37, direction="bidirectional"))
+    path = quantize_dynamic(source, tmp_path / "dynamic.onnx", weight_type, reduce_range=True, per_channel=per_channel)
     assert "DynamicQuantizeLSTM" in [node.op_type for node in onnx.load(path).graph.node]
-    assert_close(neurun_py.load(path, REFERENCE).run(b.feed), run_onnxruntime(path, b.feed), 0.02)
+    for config in (REFERENCE, {"backends": ["cpu"]}):
+        assert_close(neurun_py.load(path, config).run(b.feed), run_onnxruntime(path, b.feed), 1e-5)
 
 
 @pytest.mark.parametrize("backend", ["reference", *FAST_BACKENDS])

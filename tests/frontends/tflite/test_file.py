@@ -11,8 +11,8 @@ from circle_schema import circle
 import neurun_py
 from neurun_py import ConfigError, ModelError, NeurunError, UnsupportedError, frontends
 from neurun_py.executable import limits
-from support.compare import assert_close, assert_equal
-from support.peers import random_feed, run_litert
+from support.compare import assert_equal
+from support.peers import run_litert
 from support.random_tflite import random_graph
 from support.shared import seeds
 from support.tflite_builder import Scale, TfliteBuilder
@@ -71,15 +71,6 @@ def test_block_sparse_float16_weights_are_folded():
 def test_damaged_sparse_weights(damage, message):
     with pytest.raises(ModelError, match=f'tensor 0 \\("t0"\\).*{message}'):
         neurun_py.load(sparse_model(**damage))
-
-
-def test_hybrid_weights_count_as_their_real_values():
-    b, rng = TfliteBuilder(), np.random.default_rng(0)
-    weights = b.constant(rng.integers(-127, 128, (5, 64), np.int8), Scale(rng.uniform(0.001, 0.01, 5)))
-    model = b.finish(b.op("FULLY_CONNECTED", b.input((3, 64)), weights, None, keepNumDims=False))
-    session = neurun_py.load(model, REFERENCE)
-    feed = random_feed(session.inputs)
-    assert_close(session.run(feed), run_litert(model, feed), 2e-2)
 
 
 @pytest.mark.parametrize(

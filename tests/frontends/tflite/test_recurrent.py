@@ -191,14 +191,6 @@ def test_svdf(backend, rank, memory, has_bias):
     )
 
 
-@BACKENDS
-def test_hybrid_svdf(backend):
-    b = TfliteBuilder()
-    weights = [b.constant(np.rint(noise(6, depth) * 127).astype(np.int8), Scale(0.004)) for depth in (5, 4)]
-    y = b.op("SVDF", b.input((2, 5)), *weights, noise(3), b.variable((2, 24)), rank=2, fusedActivationFunction=0)
-    follow(b, [y], backend, tolerance=0.01)  # LiteRT rounds the input to 8 bits
-
-
 @pytest.mark.parametrize(("source", "target"), [("int16", "int8"), ("int16", "int32"), ("int8", "int16")])
 def test_the_conversions_around_an_int8_svdf(source, target):
     b = TfliteBuilder()

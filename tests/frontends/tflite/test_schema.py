@@ -22,7 +22,6 @@ BUILTINS = sorted(kind for kind in CONVERTERS if hasattr(litert.BuiltinOperator,
 UNREAD = {
     "the tensors say the same": "depthMultiplier numSplits valuesCount num",
     "the tensors have those types": "inDataType outDataType outputType outType idxOutType",
-    "hybrid models compute on floats": "asymmetricQuantizeInputs",
     "a composite runs as its decomposition": "name compositeAttributes compositeAttributesFormat version",
     "it only asks for a check": "validateIndices",
     "they only promise what a kernel may rely on": "indicesAreSorted uniqueIndices",

@@ -30,6 +30,7 @@ def check_sample(backends):
         weights = net.weights((1, 3, 3, channels), 3, centred=backend == "cpu")
         net.product(ops.DepthwiseConv2D, x, weights, channels, rectified=True)
         net.arithmetic(ops.Add, x, net.apply(ops.Tanh(), x, scale=0.0213))
+        net.apply(ops.Softmax(axis=1), net.tensor(5, 75, scale=0.05))
         net.check(backend)
 
 

@@ -71,6 +71,7 @@ def test_softmax(kind):
         net = QuantizedNet(seed)
         x = net.tensor(3, net.pick(1, 2, 10, 1001, 9000), 4, scale=net.pick(None, None, 1e-7, 40))
         net.apply(kind(axis=net.pick(1, 1, 2)), x)
+        net.apply(kind(axis=1), net.tensor(9, net.pick(48, 64, 197, 9000), scale=net.pick(None, None, 1e-7, 0.3, 40)))
         net.check()
 
 

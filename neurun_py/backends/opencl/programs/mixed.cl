@@ -238,6 +238,25 @@ KERNEL quantize_dynamically(
     }
 }
 
+typedef struct {
+    int items, length, is_symmetric;
+} Items;
+
+KERNEL quantize_items(
+    const Items p, global const float *restrict x, global const float *restrict least, global const float *restrict most,
+    global float *restrict y, global float *restrict scales
+) {
+    const int item = get_global_id(0), line = item / p.length;
+    if (item >= p.items) return;
+    const float low = SMALLER(least[line], 0.0f), high = LARGER(most[line], 0.0f), peak = LARGER(high, -low);
+    const float step = high == low ? 1.0f : p.is_symmetric ? quotient_of(peak, 127.0f) : quotient_of(high - low, 255.0f);
+    const float inverse = high == low ? 1.0f : p.is_symmetric ? quotient_of(127.0f, peak) : quotient_of(1.0f, step);
+    const float zero = p.is_symmetric ? 0.0f : round(fmin(fmax(-128.0f - quotient_of(low, step), -128.0f), 127.0f));
+    const float scaled = x[item] * inverse;
+    y[item] = round(fmin(fmax(zero + scaled, p.is_symmetric ? -127.0f : -128.0f), 127.0f)) - zero;
+    if (item % p.length == 0) scales[line] = step;
+}
+
 // The input is [outer, length, inner], and a work-item takes one value.
 typedef struct {
     int items, length, inner, before, after;

@@ -11,7 +11,6 @@ from neurun_py.frontends.onnx.converters.registry import ALL, converts
 from neurun_py.frontends.onnx.converters.slicing import concat
 from neurun_py.ir import Operand, ops
 from neurun_py.ir.ops import require
-from neurun_py.ir.tensor import FLOAT32
 
 
 def _in_either_order(pool: Callable[[Builder, Operand], Operand]) -> Callable[[Builder, Operand], Operand]:
@@ -70,14 +69,17 @@ def linear_where(node: Builder, condition: Operand, *rest: Any) -> Operand:
 
 @converts("com.microsoft.DynamicQuantizeLSTM")
 def dynamic_lstm(node: Builder, x: Operand, w: Operand, r: Operand, *rest: Any) -> list[Operand]:
-    """The weights take their real values, and the activations stay floats."""
+    """All of the input has one scale, and so has the whole batch's state at each step."""
 
-    def real(weights: Operand, *parameters: Operand) -> Operand:
-        scale, zero = (
-            node.reshape(node.cast(p, FLOAT32), (w.shape[0], 1, p.type.size // w.shape[0])) for p in parameters
+    def weights(values: Operand, *parameters: Operand) -> recurrent.Weights:
+        require(len(values.shape) == 3 and values.shape[0], "its weights are not 3-D")
+        directions, _, rows = values.shape
+        require(all(p and p.type.size in (directions, directions * rows) for p in parameters), "its scales do not fit")
+        tables = (
+            node.expand(node.reshape(p, (directions, p.type.size // directions)), (directions, rows))
+            for p in parameters
         )
-        values = node.emit(ops.Mul(), node.emit(ops.Sub(), node.cast(weights, FLOAT32), zero), scale)
-        return node.transpose(values, (0, 2, 1))
+        return recurrent.Weights(node.transpose(values, (0, 2, 1)), *tables)
 
     require(len(rest) == 9, "it does not have 12 inputs")
-    return recurrent.lstm(node, x, real(w, *rest[5:7]), real(r, *rest[7:]), *rest[:5])
+    return recurrent.lstm_of(node, x, weights(w, *rest[5:7]), weights(r, *rest[7:]), *rest[:5])

@@ -1,5 +1,6 @@
 """Convolutions and matrix products."""
 
+import math
 import struct
 from dataclasses import replace
 
@@ -8,6 +9,7 @@ import numpy as np
 from neurun_py.frontends.tflite import scaling
 from neurun_py.frontends.tflite.importer import Site
 from neurun_py.frontends.tflite.operators.blocks import block_product, block_weights
+from neurun_py.frontends.tflite.operators.hybrid import apart, hybrid_product, is_hybrid, levels_of
 from neurun_py.frontends.tflite.operators.table import as_signed, converts
 from neurun_py.frontends.tflite.operators.windows import (
     is_same_padded,
@@ -61,7 +63,18 @@ def convolution(site: Site) -> Operand:
         clamp=scaling.fused_clamp(site),
         rescale=scaling.convolution_rescale(site, x, weights),
     )
-    return site.result(op, x, weights, bias_of(site, 2, x, weights.shape[op.channel_axis]))
+    # LiteRT takes a zero point for the input unless the convolution is the plainest kind.
+    has_one_scale = weights.quantization and len(set(weights.quantization.scales)) == 1
+    is_plain = has_one_scale and isinstance(op, ops.Conv2D) and op.groups == 1
+    bias = bias_of(site, 2, x, weights.shape[op.channel_axis])
+    return _product(site, op, x, weights, bias, "symmetric" if is_plain else "asymmetric")
+
+
+def _product(site: Site, op: ops.Op, x: Operand, weights: Operand, bias: Operand, levels: ops.Levels) -> Operand:
+    if not is_hybrid(x, weights, getattr(op, "channel_axis", 0)) or site.output_tensor().type.dtype != x.dtype:
+        return site.result(op, x, weights, bias)
+    op.result_types([x.type, weights.type, bias.type])  # a fault is named in the file's own terms
+    return hybrid_product(site, op, x, *apart(site, weights), bias, levels)
 
 
 @converts("TRANSPOSE_CONV")
@@ -101,7 +114,7 @@ def _transposed(
         clamp=scaling.fused_clamp(site),
         rescale=scaling.convolution_rescale(site, x, weights),
     )
-    return site.result(op, x, weights, bias_of(site, bias, x, weights.shape[0]))
+    return _product(site, op, x, weights, bias_of(site, bias, x, weights.shape[0]), "asymmetric")
 
 
 @converts("FULLY_CONNECTED")
@@ -118,7 +131,7 @@ def fully_connected(site: Site) -> Operand:
     if blocks:
         return block_product(site, x, blocks, bias_of(site, 2, x, channels))
     op = ops.FullyConnected(clamp=scaling.fused_clamp(site), rescale=scaling.fully_connected_rescale(site, x, weights))
-    return site.result(op, x, weights, bias_of(site, 2, x, channels))
+    return _product(site, op, x, weights, bias_of(site, 2, x, channels), levels_of(site))
 
 
 @converts("BATCH_MATMUL")
@@ -130,4 +143,15 @@ def batch_matmul(site: Site) -> Operand:
         transpose_rhs=bool(site.option("adjointRhs")),
         rescale=scaling.matmul_rescale(lhs, rhs, site.output_tensor().type),
     )
-    return site.result(op, lhs, rhs)
+    fits = min(lhs.type.rank, rhs.type.rank) >= 2 and site.output_tensor().type.dtype == lhs.dtype
+    if not fits or not is_hybrid(lhs, rhs, rhs.type.rank - 1 - op.transpose_rhs):
+        return site.result(op, lhs, rhs)
+    (result,), emitter = op.result_types([lhs.type, rhs.type]), site.emitter
+    stored, scales = apart(site, rhs)
+    if op.transpose_lhs:
+        lhs = emitter.transpose(lhs, (*range(lhs.type.rank - 2), lhs.type.rank - 1, lhs.type.rank - 2))
+    if math.prod(rhs.shape[:-2]) != 1:
+        return hybrid_product(site, replace(op, transpose_lhs=False), lhs, stored, scales, None, levels_of(site))
+    matrix = emitter.transpose(site.reshape(stored, rhs.shape[-2:]), (0, 1) if op.transpose_rhs else (1, 0))
+    y = hybrid_product(site, ops.FullyConnected(), lhs, matrix, scales, None, levels_of(site))
+    return site.reshape(y, result.shape)

@@ -1,12 +1,14 @@
 """RNN and LSTM, over one step or a whole sequence, in one direction or both."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from neurun_py.frontends.tflite.importer import Site
+from neurun_py.frontends.tflite.operators.hybrid import apart, hybrid_product, is_hybrid, levels_of
 from neurun_py.frontends.tflite.operators.integer_lstm import integer_lstm
 from neurun_py.frontends.tflite.operators.sequences import (
     BIASES,
@@ -24,7 +26,7 @@ from neurun_py.frontends.tflite.operators.sequences import (
     state,
     time_major,
 )
-from neurun_py.frontends.tflite.operators.table import converts
+from neurun_py.frontends.tflite.operators.table import as_signed, converts
 from neurun_py.frontends.unsupported import Unsupported
 from neurun_py.ir import Operand, ops
 from neurun_py.ir.ops import require
@@ -51,12 +53,39 @@ def _matrix(site: Site, position: int) -> Operand:
     return site.add(ops.Mul(), weights, site.constant(np.eye(units, dtype=weights.dtype)), implied=True)
 
 
-def _from_inputs(
-    site: Site, x: Operand, weights: Operand, bias: Operand, second: tuple[Operand, Operand] | None
-) -> Operand:
-    if second:
-        x = site.add(ops.Concat(axis=2), x, second[0], implied=True)
-        weights = site.add(ops.Concat(axis=1), weights, second[1], implied=True)
+def _are_hybrid(site: Site, x: Operand, positions: Iterable[int]) -> bool:
+    given = [as_signed(site, site.input(position)) for position in positions if site.has_input(position)]
+    return all(is_hybrid(x, weights) and weights.type.rank == 2 for weights in given)
+
+
+def _stacked(site: Site, first: int, count: int, read: Callable[[Site, int], Operand] = real_weight) -> Operand:
+    return site.add(ops.Concat(axis=0), *_gates(site, first, count, read)) if count > 1 else read(site, first)
+
+
+def _levels(site: Site, position: int) -> Operand:
+    return site.emitter.cast(apart(site, as_signed(site, site.input(position)))[0], FLOAT32)
+
+
+def _scales(site: Site, first: int, count: int) -> np.ndarray:
+    """One for each row of `_stacked` levels."""
+    present = [position if site.has_input(position) else position + 1 for position in range(first, first + count)]
+    given = [as_signed(site, site.input(position)) for position in present]
+    return np.concatenate([np.broadcast_to(apart(site, weights)[1], weights.shape[:1]) for weights in given])
+
+
+def _from_inputs(site: Site, x: Operand, first: int, count: int, bias: Operand, aux: Auxiliary) -> Operand:
+    """The inputs' share of `count` gates, whose weights lie from `first` on."""
+    parts = [(x, first), *([aux] if aux else [])]
+    if _are_hybrid(site, x, [start + gate for _, start in parts for gate in range(count)]):
+        for own, start in parts:
+            stored = site.emitter.cast(_stacked(site, start, count, _levels), INT8)
+            scales = _scales(site, start, count)
+            bias = hybrid_product(site, ops.FullyConnected(), own, stored, scales, bias, levels_of(site))
+        return bias
+    weights = _stacked(site, first, count)
+    if aux:
+        x = site.add(ops.Concat(axis=2), x, aux[0], implied=True)
+        weights = site.add(ops.Concat(axis=1), weights, _stacked(site, aux[1], count), implied=True)
     return site.add(ops.FullyConnected(), x, weights, bias, implied=True)
 
 
@@ -69,10 +98,9 @@ def _lstm(
     aux: Auxiliary = None,
     normalized: bool = False,
 ) -> Operand:
-    def joined(position: int, read: Callable[[Site, int], Operand] = real_weight) -> Operand:
-        return site.add(ops.Concat(axis=0), *_gates(site, position, 4, read))
-
-    recurrent, bias = joined(first + RECURRENT_WEIGHTS, _matrix), joined(first + BIASES)
+    own, projects = first + RECURRENT_WEIGHTS, site.has_input(first + PROJECTION)
+    is_rounded = _are_hybrid(site, x, [*range(own, own + 4), first + PROJECTION])
+    recurrent, bias = _stacked(site, own, 4, _levels if is_rounded else _matrix), _stacked(site, first + BIASES, 4)
     require(recurrent.type.rank == 2, "its recurrent weights are not matrices")
     batch, units, width = x.shape[1], recurrent.shape[0] // 4, recurrent.shape[1]
     if site.has_input(first + PEEPHOLES + 1):
@@ -84,7 +112,7 @@ def _lstm(
         rows += [real_weight(site, NORM_SCALES + (gate or not site.has_input(NORM_SCALES))) for gate in range(4)]
         rows += _gates(site, first + BIASES, 4)
         bias = site.constant(np.zeros(4 * units, x.dtype))
-    gates = _from_inputs(site, x, joined(first + INPUT_WEIGHTS), bias, aux and (aux[0], joined(aux[1])))
+    gates = _from_inputs(site, x, first + INPUT_WEIGHTS, 4, bias, aux)
     states = [state(site, hidden, (batch, width)), state(site, hidden + 1, (batch, units))]
     inputs = [gates, recurrent, *states, site.add(ops.Pack(axis=0), *rows)]
     fields: dict[str, Any] = {
@@ -93,13 +121,19 @@ def _lstm(
         "cell_activation": activation(site),
         "cell_clip": _clip(site, "cellClip"),
         "normalized": normalized,
+        "levels": levels_of(site) if is_rounded else None,
     }
-    if not site.has_input(first + PROJECTION):
-        return run_layer(site, ops.LSTM(**fields), inputs, (hidden, hidden + 1))
+    scales = []
+    if is_rounded:
+        parts = [_scales(site, own, 4), *([_scales(site, first + PROJECTION, 1)] if projects else [])]
+        scales = [site.constant(np.concatenate(parts))]
+    if not projects:
+        return run_layer(site, ops.LSTM(**fields), [*inputs, *scales], (hidden, hidden + 1))
     has_bias = site.has_input(first + PROJECTION_BIAS)
     offset = site.input(first + PROJECTION_BIAS) if has_bias else site.constant(np.zeros(width, x.dtype))
     op = ops.ProjectedLSTM(projection_clip=_clip(site, "projClip"), **fields)
-    return run_layer(site, op, [*inputs, real_weight(site, first + PROJECTION), offset], (hidden, hidden + 1))
+    projection = (_levels if is_rounded else real_weight)(site, first + PROJECTION)
+    return run_layer(site, op, [*inputs, projection, offset, *scales], (hidden, hidden + 1))
 
 
 def _clip(site: Site, option: str) -> float:
@@ -135,10 +169,15 @@ def lstm(site: Site) -> Operand | list[Operand]:
 
 def _rnn(site: Site, x: Operand, first: int, reverse: bool = False, aux: Auxiliary = None) -> Operand:
     """From `first` on lie the input's weights, the recurrent ones, the bias and the state."""
-    second = aux and (aux[0], real_weight(site, aux[1]))
-    gates = _from_inputs(site, x, real_weight(site, first), site.input(first + 2), second)
-    inputs = [gates, real_weight(site, first + 1), state(site, first + 3, gates.shape[1:])]
-    return run_layer(site, ops.RNN(candidate_activation=activation(site), reverse=reverse), inputs, (first + 3,))
+    gates = _from_inputs(site, x, first, 1, site.input(first + 2), aux)
+    op, hidden = (
+        ops.RNN(candidate_activation=activation(site), reverse=reverse),
+        state(site, first + 3, gates.shape[1:]),
+    )
+    if not _are_hybrid(site, x, [first + 1]):
+        return run_layer(site, op, [gates, real_weight(site, first + 1), hidden], (first + 3,))
+    inputs = [gates, _levels(site, first + 1), hidden, site.constant(_scales(site, first + 1, 1))]
+    return run_layer(site, replace(op, levels=levels_of(site)), inputs, (first + 3,))
 
 
 @converts("RNN", "UNIDIRECTIONAL_SEQUENCE_RNN")

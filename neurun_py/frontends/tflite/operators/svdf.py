@@ -4,8 +4,9 @@ import numpy as np
 
 from neurun_py.frontends.tflite import scaling
 from neurun_py.frontends.tflite.importer import Site
+from neurun_py.frontends.tflite.operators.hybrid import apart, hybrid_product, is_hybrid, levels_of
 from neurun_py.frontends.tflite.operators.sequences import activation, keep, real_weight, state
-from neurun_py.frontends.tflite.operators.table import converts
+from neurun_py.frontends.tflite.operators.table import as_signed, converts
 from neurun_py.frontends.unsupported import Unsupported
 from neurun_py.ir import Operand, Rescale, TensorType, ops
 from neurun_py.ir.ops import require
@@ -30,7 +31,11 @@ def svdf(site: Site) -> Operand:
     require(x.type.rank == over_time.type.rank == 2, "its input or its weights are not a matrix")
     require(rank > 0 and over_time.type.size, "its rank is not positive, or its weights are empty")
     filters, dtype = over_time.shape[0], FLOAT32 if is_float else INT32
-    features = site.add(ops.FullyConnected(), x, over_features, site.constant(np.zeros(filters, dtype)), implied=True)
+    if is_hybrid(x, stored := as_signed(site, site.input(1))):
+        features = hybrid_product(site, ops.FullyConnected(), x, *apart(site, stored), None, levels_of(site))
+    else:
+        no_bias = site.constant(np.zeros(filters, dtype))
+        features = site.add(ops.FullyConnected(), x, over_features, no_bias, implied=True)
     bias = site.input(3) if site.has_input(3) else site.constant(np.zeros(filters // rank, dtype))
     before, output = state(site, _STATE, (x.shape[0], *over_time.shape)), site.output_tensor().type
     op = ops.SVDF(rank=rank)

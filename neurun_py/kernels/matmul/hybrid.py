@@ -1,0 +1,94 @@
+"""A hybrid model's product. Its input is what QuantizeItems gives: floats that a zero point turns into bytes.
+
+The float kernels give the same totals, and serve the layers that are too small for this.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from neurun_py.contract import CompiledStep, Options
+from neurun_py.ir import Node, Operand, Quantization, ops
+from neurun_py.ir.tensor import FLOAT32, INT8
+from neurun_py.kernels.epilogue import build_epilogue, channel_epilogue_nodes
+from neurun_py.kernels.matmul.byte_tiles import byte_product, describe_tile, packed_bytes, product_seconds
+from neurun_py.kernels.matmul.lists import MULTIPLIES_BYTES, SPAN, Lists, list_levels, new_lists, safe_length
+from neurun_py.kernels.matmul.patches import Patches, gather_patch, patches_of
+from neurun_py.kernels.rule import CYCLE, Context, Rule
+from neurun_py.simd import LANES, Kernel, Pointer, ceil_div, parameters, scratch, share
+from neurun_py.simd.kernel import whole_lines
+
+LEAST_DEPTH, LEAST_CHANNELS, LEAST_WINDOW_CHANNELS = 64, 48, 64
+_CYCLES_FOR_A_VECTOR = 4
+
+
+@parameters
+class ListLevels(Kernel):
+    patches: Patches
+    lists: Lists
+    room: Pointer  # a tile's rows for each worker
+    room_size: int
+
+    def run(self, worker: int, workers: int) -> None:
+        lists, depth, room = self.lists, self.patches.depth, self.room + worker * self.room_size
+        first, last = share(ceil_div(lists.rows, lists.tile_rows), worker, workers)
+        for tile in range(first, last):
+            top = tile * lists.tile_rows
+            rows, count = gather_patch(self.patches, top, room), min(lists.tile_rows, lists.rows - top)
+            for number in range(1, count):
+                gather_patch(self.patches, top + number, room + number * depth)
+            list_levels(lists, tile, rows, count, depth)
+
+
+def _is_levels(x: Operand) -> bool:
+    while (maker := x.producer) and isinstance(maker.op, ops.Reshape | ops.Permute):
+        x = maker.inputs[0]
+    return bool(maker and isinstance(maker.op, ops.QuantizeItems) and x is maker.outputs[0])
+
+
+def _refusal(node: Node) -> str | None:
+    x, weights, bias = node.inputs
+    is_whole = weights.dtype == INT8 and weights.quantization == Quantization((1.0,), (0,))
+    if not (MULTIPLIES_BYTES and is_whole and weights.constant and bias.constant and _is_levels(x)):
+        return "it has no levels to multiply"
+    channels, depth = weights.shape[0], math.prod(weights.shape[1:])
+    least = LEAST_CHANNELS if depth == weights.shape[-1] else LEAST_WINDOW_CHANNELS
+    suits = getattr(node.op, "groups", 1) == 1 and depth >= LEAST_DEPTH and channels >= least and not bias.data.any()
+    return None if suits else "it has no use for bytes in such a layer"
+
+
+def _sizes(node: Node) -> tuple[Any, int, int]:
+    channels, *rest = node.inputs[1].shape
+    return node.output.type.size // channels, channels, math.prod(rest)
+
+
+def _listing_seconds(node: Node) -> float:
+    rows, _, depth = _sizes(node)
+    return rows * depth * (_CYCLES_FOR_A_VECTOR * CYCLE / LANES)
+
+
+def _seconds(node: Node, options: Options) -> float:
+    return _listing_seconds(node) + product_seconds(*_sizes(node))
+
+
+def _build(nodes: Sequence[Node], context: Context) -> CompiledStep:
+    node, weights, patches = nodes[0], nodes[0].inputs[1], patches_of(nodes[0], SPAN, context)
+    rows, channels, _ = _sizes(node)
+    lists = new_lists(rows, patches.depth, is_rounded=False, safe=safe_length(weights, context))
+    parts = context.parts(_listing_seconds(node), ceil_div(rows, lists.tile_rows))
+    size = whole_lines(lists.tile_rows * patches.depth + LANES)
+    listing = ListLevels(patches=patches, lists=lists, room=scratch(parts * size, FLOAT32), room_size=size, parts=parts)
+    panels = context.weights.packed("levels", lambda data: packed_bytes(data.reshape(channels, -1)), weights)
+    product = byte_product(lists, panels, *build_epilogue(nodes, -1, context.weights), context)
+    return CompiledStep([listing, product], method=f"hybrid product, {describe_tile(product)}")
+
+
+def rule_for(operation: type[ops.Op]) -> Rule:
+    return Rule(
+        operations=(operation,),
+        refusal=_refusal,
+        cost=_seconds,
+        extend=channel_epilogue_nodes,
+        build=_build,
+        priority=2,
+    )
