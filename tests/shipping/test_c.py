@@ -11,8 +11,9 @@ import pytest
 import neurun_py
 from support.commands import DIGITS, ROOT, neurun, refusal
 from support.compare import assert_close, assert_equal
+from support.decoders import MS
 from support.onnx_builder import OnnxBuilder
-from support.peers import random_feed, run_litert
+from support.peers import random_feed, run_litert, run_onnxruntime
 from support.platforms import classifier
 from support.stored_models import dense, staged, summing
 
@@ -131,10 +132,13 @@ def test_the_sample(tmp_path):
     assert "It is a 7" in outcome.stdout
 
 
-@pytest.mark.skipif(platform.machine() == "aarch64", reason="the other tests run on Arm here")
-@pytest.mark.skipif(
-    not all(map(shutil.which, ("aarch64-linux-gnu-gcc", "qemu-aarch64-static"))), reason="it needs QEMU and gcc for Arm"
+on_arm = pytest.mark.skipif(
+    platform.machine() == "aarch64" or not all(map(shutil.which, ("aarch64-linux-gnu-gcc", "qemu-aarch64-static"))),
+    reason="it needs QEMU and gcc for Arm, on another processor",
 )
+
+
+@on_arm
 def test_a_model_for_arm_under_qemu(tmp_path):
     model = classifier("int8")
     program = built(
@@ -144,3 +148,33 @@ def test_a_model_for_arm_under_qemu(tmp_path):
     assert_close(
         *results_of(["qemu-aarch64-static", "-cpu", "neoverse-n1", program], [feed], [run_litert(model, feed)])
     )
+
+
+def integer_products():
+    """One of each kind, with rows that leave the last pair and the last tile part full."""
+    b, rng = OnnxBuilder(), np.random.default_rng(0)
+    x, image, unit = b.input((13, 128)), b.input(b.noise(1, 5, 7, 3, dtype=np.uint8)), np.float32(0.01)
+    levels, scales = rng.integers(0, 256, (20, 4, 16), np.uint8), b.noise(80) / 8
+    filters = b.noise(22, 5, 3, 2, dtype=np.uint8)
+    return b, [
+        b.MatMul(x, b.noise(128, 70)),
+        b.node(MS + "MatMulNBits", x, levels, scales, K=128, N=20, bits=4, block_size=32, accuracy_level=4),
+        b.node(MS + "DynamicQuantizeMatMul", b.input((1, 40)), b.noise(40, 37, dtype=np.int8) // 2, unit),
+        b.node(MS + "DynamicQuantizeMatMul", x, b.noise(128, 37, dtype=np.int8) // 2, unit),
+        b.ConvInteger(image, filters, np.uint8(9), np.uint8(77)),
+    ]
+
+
+@on_arm
+def test_integer_products_with_i8mm_under_qemu(tmp_path):
+    (b, outputs), small = integer_products(), classifier("int8")
+    (tmp_path / "int8.yaml").write_text("precision: int8")
+    models = {"products": b.model(*outputs).SerializeToString(), "small": small}
+    options = "--target", "armv8.6-a", "--config", tmp_path / "int8.yaml"
+    program = built(tmp_path, models, *options, compiler="aarch64-linux-gnu-gcc", flags=["-static"])
+    assert "smmla" in subprocess.check_output(["aarch64-linux-gnu-objdump", "-D", program], text=True)
+    feed = random_feed(neurun_py.load(small, {"backends": ["reference"]}).inputs)
+    peers = [run_onnxruntime(models["products"], b.feed), run_litert(small, feed)]
+    actual, expected = results_of(["qemu-aarch64-static", "-cpu", "max", program], [b.feed, feed], peers)
+    assert_close(actual[:2], expected[:2], 0.02)
+    assert_close(actual[2:], expected[2:], 1e-6)

@@ -20,7 +20,15 @@ from neurun_py.kernels.matmul import experts
 from neurun_py.kernels.matmul.lists import MULTIPLIES_BYTES
 from neurun_py.kernels.matmul.panels import PanelTiles, go_on_fetching, panel_product, start_fetching, tile_rows_for
 from neurun_py.kernels.matmul.routes import Routes, input_row, most_slots, sorting
-from neurun_py.kernels.matmul.tiles import STREAM_LEAD, STREAMS, Tile, fetch, spread_panels, whole_panels
+from neurun_py.kernels.matmul.tiles import (
+    STREAM_LEAD,
+    STREAMS,
+    Tile,
+    fetch,
+    octet_products,
+    spread_panels,
+    whole_panels,
+)
 from neurun_py.kernels.rule import CYCLE, MACS_PER_SECOND, Context, Rule, memory_seconds
 from neurun_py.semantics.products import NO_SUCH_EXPERT, unpacked
 from neurun_py.simd import (
@@ -50,6 +58,7 @@ from neurun_py.simd import (
     round_up,
     scratch,
     share,
+    shuffle,
     splat,
     static,
     store,
@@ -60,6 +69,7 @@ from neurun_py.simd import (
     zeros,
 )
 from neurun_py.simd.lookup import gather_close
+from neurun_py.simd.matrices import OCTETS, crossed
 from neurun_py.simd.widening import MOST_STEPS, SIGNED_LEVELS, WIDEST_LEVELS, LevelProducts, narrowest, widened
 
 VECTORS = 2  # of a panel
@@ -233,8 +243,10 @@ def _halves(levels: Pointer, word: int, half: int) -> list[Vector]:
 @unrolled
 def _unpack(kernel: UnpackPanel, panel: Any, span: Any, thread: Any) -> None:
     source, target = _levels_at(kernel, panel, span // kernel.spans.in_block, span), _room_at(kernel, thread, span)
-    for row in range(2 * _level_words(kernel) // COLUMNS):
-        store(target + row * COLUMNS, join(_halves(source, *divmod(row, 2))))
+    for word in range(_level_words(kernel) // COLUMNS):
+        low, high = (join(_halves(source, word, half)) for half in (0, 1))
+        order = np.arange(2 * COLUMNS).reshape(2, COLUMNS)
+        store(target + 2 * word * COLUMNS, shuffle(low, high, (order.T if OCTETS else order).ravel().tolist()))
 
 
 def _span_bytes(tiles: BlockTiles) -> int:
@@ -282,7 +294,9 @@ def _integer_totals(tiles: BlockTiles, rows: Sequence[Pointer], levels: Pointer)
     def half(row: int) -> list[Vector]:
         return whole(row) if is_unpacked else _halves(levels, *divmod(row, 2))
 
-    if tiles.blocks.bits == 4:
+    if OCTETS and is_unpacked:
+        sums: Tile = crossed(octet_products([[zeros(LANES, np.int32)] * VECTORS] * len(rows), rows, levels, steps))
+    elif tiles.blocks.bits == 4:
         sums = _integer_sums(rows, steps, half, 1 if is_unpacked else 2)
     elif WIDEST_LEVELS == 8:
         sums = _integer_sums(rows, steps, whole, 1)

@@ -26,7 +26,7 @@ from neurun_py.kernels.matmul.lists import (
     start_of,
 )
 from neurun_py.kernels.matmul.panels import PanelProduct, PanelTiles, go_on_fetching, panel_product, start_fetching
-from neurun_py.kernels.matmul.tiles import STREAMS, Tile, fetch_stream, spread_panels, whole_panels
+from neurun_py.kernels.matmul.tiles import STREAMS, Tile, fetch_stream, octet_products, spread_panels, whole_panels
 from neurun_py.kernels.rule import BYTES_PER_SECOND, MACS_PER_SECOND, STEP_SECONDS, Context
 from neurun_py.semantics.products import channel_sums
 from neurun_py.simd import (
@@ -49,6 +49,7 @@ from neurun_py.simd import (
     zeros,
 )
 from neurun_py.simd.integer import PAIRS, QUADS, byte_pair_products, dot
+from neurun_py.simd.matrices import OCTETS, crossed
 from neurun_py.simd.vector import as_summed
 
 VECTORS = 4 if QUADS and REGISTERS == 32 else 2  # of a panel
@@ -63,6 +64,7 @@ _SPAN_WORDS = STEPS * COLUMNS
 class ByteTiles(PanelTiles):
     lists: Lists
     # [panels, steps + TERMS, COLUMNS]. A step has words of four weights, with 128 added unless there are QUADS.
+    # With OCTETS, each column's words of two steps lie together.
     weights: Pointer
     panel_words: int
     y: Pointer
@@ -114,6 +116,8 @@ def _added(lists: Lists, tile: Tile, entry: Pointer, first: Any, weights: Pointe
         return as_summed(dot(QUADS, total, inputs, vector) if QUADS else total + byte_pair_products(vector, inputs))
 
     rows = [first + number for number in range(len(tile))]
+    if OCTETS:
+        return octet_products(tile, [inputs_of(entry, row) for row in rows], weights, STEPS)
     sums = tile if QUADS else [[reinterpret(splat(start_of(lists, entry, row)[0]), np.int16)] * VECTORS for row in rows]
     for step in range(STEPS):
         vectors = [load(weights + (step * COLUMNS + number * LANES)) for number in range(VECTORS)]
@@ -130,7 +134,7 @@ def _added(lists: Lists, tile: Tile, entry: Pointer, first: Any, weights: Pointe
 @unrolled
 def _finish(tiles: ByteTiles, tile: Tile, first: Any, stop: Any, panels: Sequence[Any]) -> None:
     lists = tiles.lists
-    for number, column in enumerate(zip(*tile, strict=True)):
+    for number, column in enumerate(zip(*(crossed(tile) if OCTETS else tile), strict=True)):
         panel, offset = panels[number // VECTORS], number % VECTORS * LANES
         channel = panel * COLUMNS + offset
         terms = tiles.weights + ((panel + 1) * tiles.panel_words + offset - TERMS * COLUMNS)
@@ -174,6 +178,8 @@ def packed_bytes(
     sums = np.empty(channels, np.int64)
     for rows in pieces(weights, 512):
         words, sums[rows] = whole_panels(_words(weights[rows].view(UINT8)), COLUMNS), channel_sums(weights[rows])
+        if OCTETS:
+            words = words.reshape(len(words), -1, 2, COLUMNS).swapaxes(2, 3).reshape(words.shape)
         target = panels[rows.start // COLUMNS : rows.stop // COLUMNS, :-TERMS]
         np.bitwise_xor(words, np.uint32(flip), out=target.view(np.uint32))
     start, for_zero, for_sum = _terms(zero_points, weights, sums, bias, taken)

@@ -14,14 +14,17 @@ from neurun_py.simd import (
     Pointer,
     Vector,
     fma,
+    keep_order,
     load,
     minimum,
     prefetch,
+    reinterpret,
     round_up,
     take,
     unrolled,
 )
 from neurun_py.simd.kernel import CACHE_LINE
+from neurun_py.simd.matrices import add_octets
 from neurun_py.simd.widening import widened
 
 Tile = Sequence[Sequence[Vector]]
@@ -125,3 +128,13 @@ def multiply_add(tile: Tile, rows: Sequence[Pointer], index: Any, panels: Sequen
         [fma(scalar, take(vector, 0, total.lanes), total) for vector, total in zip(vectors, totals, strict=True)]
         for scalar, totals in ((row[index], totals) for row, totals in zip(rows, tile, strict=True))
     ]
+
+
+def octet_products(tile: Tile, rows: Sequence[Pointer], weights: Pointer, steps: int) -> Tile:
+    """Adds so many words of each row to a crossed tile. Each column's words of two steps lie together."""
+    for step in range(0, steps, 2):
+        first = weights + step * len(tile[0]) * LANES
+        inputs = [load(reinterpret(row, np.int32) + step, 2) for row in rows]
+        tile = add_octets(tile, inputs, [first + 2 * LANES * number for number in range(len(tile[0]))])
+        keep_order()
+    return tile

@@ -134,13 +134,14 @@ def _tiling(product: QuantizedProduct) -> QuantizedTiling:
     return QuantizedTiling(dot, best.shape, product.pixels, *sizes)
 
 
-def _summing(product: QuantizedProduct) -> QuantizedProduct:
+def _as_dense(product: QuantizedProduct) -> QuantizedProduct:
     """Summing a pixel's inputs pays where many channels share the sum."""
-    return replace(product, may_sum_inputs=product.groups == 1 and typical(product.channels) > LANES)
+    may_sum_inputs = product.groups == 1 and typical(product.channels) > LANES
+    return replace(product, may_sum_inputs=may_sum_inputs, may_pair_rows=True)
 
 
 def dense_seconds(product: QuantizedProduct) -> float:
-    product = _summing(product)
+    product = _as_dense(product)
     moved = 2 * product.x.type.nbytes + product.weights.type.nbytes
     return _tiling(product).seconds + moved / BYTES_PER_SECOND + packing_seconds(product)
 
@@ -215,7 +216,7 @@ def _packed(product: QuantizedProduct, context: Context) -> tuple[QuantizedProdu
 
 def dense_kernels(product: QuantizedProduct, context: Context, pairs: Sequence[Pointer] | None = None) -> list[Kernel]:
     """`pairs` says which input each image takes, and which weights."""
-    product, further = _summing(product), None
+    product, further = _as_dense(product), None
     if is_packed := pairs is None and product.is_constant:
         product, data, further = _packed(product, context)
     tiling, (runs, length) = _tiling(product), _runs(product)

@@ -26,20 +26,20 @@ from neurun_py.simd import (
     where,
     zeros,
 )
-from neurun_py.simd.integer import Dot, dot
+from neurun_py.simd.integer import QUADS, dot
 
 
 @parameters
 class InputSums(Subkernel):
     """Stage a band, and then write each pixel's sum behind it."""
 
-    dot: Dot = static()
+    words: int = static()  # of a step
     stage: Subkernel
     origins: Pointer
     width: int
-    runs: int  # of adjacent words in a window
+    runs: int  # of adjacent steps in a window
     run_length: int
-    offsets: Pointer  # of each word
+    offsets: Pointer  # of each step
     start: int  # of the sums in the room, in words
 
     def run(self, room: Pointer, image: int, first: int, count: int) -> None:
@@ -49,15 +49,16 @@ class InputSums(Subkernel):
             origin, total = reinterpret(room, np.uint8) + self.origins[pixel], zeros(LANES, np.int32)
             for run in range(self.runs):
                 words = reinterpret(origin + self.offsets[run * self.run_length], np.int32)
-                for word in range(0, self.run_length, LANES):
-                    total = _with_words(self, total, words + word, self.run_length - word)
+                for word in range(0, self.run_length * self.words, LANES):
+                    total = _with_words(total, words + word, self.run_length * self.words - word)
             sums[pixel] = _over_lanes(total)
 
 
 @unrolled
-def _with_words(sums: InputSums, total: Vector, words: Pointer, count: Any) -> Vector:
+def _with_words(total: Vector, words: Pointer, count: Any) -> Vector:
     ones = where(iota(LANES) < convert(count, np.int32), splat(convert(0x01010101, np.int32)), 0)
-    return dot(sums.dot, total, load(words), ones)
+    assert QUADS
+    return dot(QUADS, total, load(words), ones)
 
 
 @unrolled

@@ -19,6 +19,7 @@ from neurun_py.kernels.quantized.rescaling import rescale_refusal
 from neurun_py.kernels.rule import Context
 from neurun_py.simd import TARGET, Buffer, Pointer, Subkernel
 from neurun_py.simd.integer import PAIRS, QUADS, Dot
+from neurun_py.simd.matrices import OCTETS
 
 # Without VNNI, a dot product is a multiply and an add. With it, only half of the vector units take one.
 INSTRUCTIONS_FOR_A_DOT = 4 if TARGET.tiles == "neon" and not QUADS else 2
@@ -61,6 +62,7 @@ class QuantizedProduct:
     sink: Buffer | None = None
     has_cold_weights: bool = False  # they serve few rows, so the wait for memory shows
     may_sum_inputs: bool = False  # see `input_sums`
+    may_pair_rows: bool = False  # see `simd.matrices`
     saturating: Dot | None = None  # see `splitting`
 
     @property
@@ -101,7 +103,9 @@ class QuantizedProduct:
     @functools.cached_property
     def dot(self) -> Dot:
         """Weights less a zero point take nine bits, which only the 16-bit product has."""
-        return QUADS if QUADS and (self.may_sum_inputs or not self.weight_zeros.any()) else self.saturating or PAIRS
+        if QUADS and (self.may_sum_inputs or not self.weight_zeros.any()):
+            return OCTETS if OCTETS and self.may_pair_rows else QUADS
+        return self.saturating or PAIRS
 
     def staged_flip(self, dot: Dot) -> int:
         """What turns an input byte into a factor of `dot`."""

@@ -31,6 +31,7 @@ from neurun_py.simd import (
     unrolled,
 )
 from neurun_py.simd.integer import PAIRS, Dot, dot
+from neurun_py.simd.matrices import OCTETS, add_octets, crossed
 
 
 @parameters
@@ -108,6 +109,7 @@ def _totals(tiles: Tiles, tile: Tile, origins: Sequence[Pointer], own: int, pane
     weights, step = tiles.panels.data + own * tiles.span * tiles.steps * _step_size(tiles), 0
     # Tiles take turns at the vectors of the next panel, so each step asks for one line only.
     ahead = tiles.steps * _step_size(tiles) + turn % tiles.vectors * LANES * tiles.dot.depth
+    tile = _as_summed(tiles, tile)
     while True:
         if tiles.prefetches:
             prefetch(weights + ahead)
@@ -120,7 +122,13 @@ def _totals(tiles: Tiles, tile: Tile, origins: Sequence[Pointer], own: int, pane
         tile = _further(tiles, tiles.panels.further, tile, origins, own * tiles.span, 0)
         if tiles.has_second_panel:
             tile = _further(tiles, tiles.panels.further, tile, origins, own * tiles.span, 1)
-    return tile
+    return _as_summed(tiles, tile)
+
+
+@unrolled
+def _as_summed(tiles: Tiles, tile: Tile) -> Tile:
+    """To the order in which the instruction adds, and back."""
+    return crossed(tile) if tiles.dot == OCTETS else tile
 
 
 @routine
@@ -157,6 +165,12 @@ def _step_size(tiles: Tiles) -> int:
 def _multiply(tiles: Tiles, tile: Tile, origins: Sequence[Pointer], offset: Any, weights: Pointer, panel: Any) -> Tile:
     lanes, zeros = LANES * tiles.dot.depth, tiles.panels.zeros
     panels = [weights + number * _step_size(tiles) * tiles.steps for number in range(tiles.span)]
+    if tiles.dot == OCTETS:
+        inputs, count = (
+            [load(reinterpret(origin + offset, np.int32), 2) for origin in origins],
+            tiles.vectors // tiles.span,
+        )
+        return add_octets(tile, inputs, [panel + number * lanes for panel in panels for number in range(count)])
     factors = [convert(vector, tiles.dot.weight) for vector in panel_vectors(panels, tiles.vectors, lanes)]
     if zeros is not None and tiles.dot == PAIRS:
         factors = [w - load(zeros + (panel * tiles.vectors + v) * lanes, lanes) for v, w in enumerate(factors)]

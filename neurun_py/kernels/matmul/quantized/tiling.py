@@ -18,6 +18,7 @@ from neurun_py.kernels.quantized.rescaling import Finish, finish_of
 from neurun_py.kernels.rule import INSTRUCTIONS_PER_SECOND, STEP_SECONDS, Context
 from neurun_py.simd import LANES, Kernel, Pointer, Subkernel, aligned, ceil_div, computed_table, round_up
 from neurun_py.simd.integer import BYTES, PAIRS, Dot
+from neurun_py.simd.matrices import OCTETS
 
 LEAST_BAND_PIXELS = 96  # a band must repay reading the weights
 INSTRUCTIONS_FOR_SATURATING = {4: 3.2, 8: 5.4}  # by its depth, as timed beside `INSTRUCTIONS_FOR_A_DOT`
@@ -67,6 +68,8 @@ class QuantizedTiling:
         widening = vectors if self.dot.depth == 2 else 0
         # A load takes as long as two instructions, and a chain of totals waits for the one before.
         step = max(rows * vectors * INSTRUCTIONS_FOR_A_DOT + widening, 2 * loads, 16 if self.dot.depth == 4 else 8)
+        if self.dot == OCTETS:
+            step = max(round_up(rows, 2) * vectors * INSTRUCTIONS_FOR_A_DOT + rows, 4 * vectors + 2 * rows, 16)
         if self.dot.saturates:
             step = round(rows * vectors * INSTRUCTIONS_FOR_SATURATING[self.dot.depth]) + 2
         is_whole = typical(self.pixels) >= rows and typical(self.channels) >= self.shape.columns
@@ -168,7 +171,7 @@ def tiled_kernels(
     stage, room_size = staging.stage, staged_bytes
     if panels.zeros is not None and tiling.dot != PAIRS:
         stage = InputSums(
-            dot=tiling.dot,
+            words=tiling.dot.nbytes // 4,
             stage=stage,
             origins=origins,
             width=width,
