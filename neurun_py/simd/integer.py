@@ -84,6 +84,8 @@ def dot(kind: Dot, total: Vector, activations: Vector, weights: Vector) -> Vecto
         if kind.depth == 8:
             sums = take(sums, 0, sums.lanes // 2) + take(sums, sums.lanes // 2, sums.lanes // 2)
         return dot(PAIRS, total, sums, as_value(1, np.int16, sums.lanes))
+    if kind.activation == kind.weight and isinstance(activations.llvm, ir.ShuffleVector) and _ARM:
+        activations, weights = weights, activations  # only the second factor can be a lane: see `as_factor`
     factors = reinterpret(activations, kind.activation), reinterpret(weights, kind.weight)
     return join([_dot(kind, *parts) for parts in zip(*map(_registers, (total, *factors)), strict=True)])
 
@@ -99,6 +101,8 @@ def _dot(kind: Dot, total: Vector, x: Vector, w: Vector) -> Vector:
     if TARGET.has("dotprod") and kind.activation == np.int8:
         return _call("llvm.aarch64.neon.sdot.v4i32.v16i8", np.int32, total, x, w)
     products = convert(x, np.int32) * convert(w, np.int32)
+    if _ARM and kind == PAIRS:  # LLVM would part the lanes first
+        return total + _call("llvm.aarch64.neon.addp.v4i32", np.int32, take(products, 0, 4), take(products, 4, 4))
     while products.lanes > total.lanes:
         products = _pick(products, range(0, products.lanes, 2)) + _pick(products, range(1, products.lanes, 2))
     return total + products

@@ -11,7 +11,7 @@ import numpy as np
 from neurun_py.simd.integer import Dot
 from neurun_py.simd.target import TARGET
 from neurun_py.simd.values import Pointer, Vector, call_intrinsic
-from neurun_py.simd.vector import join, load, reinterpret, shuffle, zeros
+from neurun_py.simd.vector import finished, join, load, reinterpret, shuffle, zeros
 
 # A column's eight weights lie together.
 OCTETS = Dot(8, np.dtype(np.int8), np.dtype(np.int8)) if TARGET.has("i8mm") and TARGET.tiles == "neon" else None
@@ -45,4 +45,6 @@ def add_octets(tile: Tile, inputs: Sequence[Vector], weights: Sequence[Pointer])
             if len(rows) % 2:  # beside a row of zeros, each half adds to its own two lanes
                 alone = join([nothing, inputs[-1]] if half else [inputs[-1], nothing])
                 rows[-1][number] = _multiply_add(rows[-1][number], alone, columns)
+        for row in rows:  # or all the weights would be loaded first, and spilled
+            row[number] = finished(row[number])
     return rows

@@ -106,10 +106,10 @@ def keep_order() -> None:
 def finished(value: Vector) -> Vector:
     """The same value, computed before any later load. LLVM may move arithmetic past `keep_order`. It is free."""
     bits = 8 * value.lanes * value.dtype.itemsize
-    # x86's scheduler is the one that does so, and an operand of assembly must fit one register.
-    if not TARGET.has({256: "avx", 512: "avx512f"}.get(bits, "no such feature")):
+    # An operand of assembly must fit one register.
+    if not (bits == 128 if TARGET.is_arm else TARGET.has({256: "avx", 512: "avx512f"}.get(bits, "no such feature"))):
         return value
-    kind, register = value.llvm.type, "v" if TARGET.has("avx512vl") or bits == 512 else "x"
+    kind, register = value.llvm.type, "w" if TARGET.is_arm else "v" if TARGET.has("avx512vl") or bits == 512 else "x"
     return value.like(
         builder().asm(ir.FunctionType(kind, [kind]), "", f"={register},0,~{{memory}}", [value.llvm], True)
     )
@@ -120,6 +120,15 @@ def as_summed(value: Vector) -> Vector:
     floats = reinterpret(value, FLOAT)
     fenced = call_intrinsic(f"llvm.arithmetic.fence.{type_suffix(floats)}", floats.llvm.type, floats.llvm)
     return reinterpret(floats.like(fenced), value.dtype)
+
+
+def as_factor(scalar: Any, lanes: int = LANES) -> Vector:
+    """`splat` for a loaded factor. Arm multiplies by a lane, which spares a vector unit the spreading."""
+    if not TARGET.is_arm or lanes > 4:
+        return splat(scalar, lanes)
+    alone = builder().insert_element(llvm_type(scalar.dtype, 4)(ir.Undefined), scalar.llvm, LANE_INDEX(0))
+    held = as_summed(Traced(alone, scalar.dtype, 4))
+    return shuffle(held, held, [0] * lanes)
 
 
 @unrolled

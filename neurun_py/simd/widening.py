@@ -10,7 +10,7 @@ from neurun_py.ir.pieces import pieces
 from neurun_py.simd.integer import PAIRS, QUADS, byte_pair_products, dot
 from neurun_py.simd.target import TARGET
 from neurun_py.simd.values import Vector
-from neurun_py.simd.vector import as_summed, convert, reinterpret, splat
+from neurun_py.simd.vector import as_factor, as_summed, convert, reinterpret, splat
 
 # numpy has no bfloat16, so its bits are held as this.
 BFLOAT16 = np.dtype(np.uint16)
@@ -81,7 +81,7 @@ class LevelProducts:
         self._pairs: list[Vector] = []
 
     def add(self, levels: Vector, word: Any) -> None:
-        factors = splat(word, levels.lanes)
+        factors = as_factor(word, levels.lanes)
         if QUADS:
             self._total = dot(QUADS, self._total, levels, factors)
         else:

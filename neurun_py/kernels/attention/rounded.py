@@ -55,7 +55,7 @@ from neurun_py.simd import (
 )
 from neurun_py.simd.integer import PAIRS, QUADS, dot
 from neurun_py.simd.levels import MOST_LEVEL, WHOLE, greater_size, inverse_of, rounded_bits, whole_peak
-from neurun_py.simd.vector import as_summed
+from neurun_py.simd.vector import as_factor, as_summed
 
 LEAST_KEYS = 192  # with fewer, rounding the keys and values costs most of what the products gain
 _DOT = QUADS or PAIRS
@@ -269,7 +269,10 @@ def _starts(rows: Sequence[Pointer]) -> Tile:
 def _multiply_add(tile: Tile, rows: Sequence[Pointer], index: Any, panel: Pointer) -> Tile:
     vectors = panel_vectors([reinterpret(panel, INT32)], TILE_VECTORS)
     tile = [
-        [as_summed(dot(_DOT, total, vector, splat(row[index]))) for total, vector in zip(totals, vectors, strict=True)]
+        [
+            as_summed(dot(_DOT, total, vector, as_factor(row[index])))
+            for total, vector in zip(totals, vectors, strict=True)
+        ]
         for row, totals in zip(rows, tile, strict=True)
     ]
     keep_order()

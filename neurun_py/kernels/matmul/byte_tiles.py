@@ -1,5 +1,6 @@
 """Listed rows of bytes times 8-bit weights. The totals are exact, and end as floats."""
 
+import contextlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -39,10 +40,12 @@ from neurun_py.simd import (
     fma,
     keep_order,
     load,
+    minimum,
     parameters,
     reinterpret,
     round_up,
     splat,
+    static,
     store_partial,
     unrolled,
     when,
@@ -50,7 +53,7 @@ from neurun_py.simd import (
 )
 from neurun_py.simd.integer import PAIRS, QUADS, byte_pair_products, dot
 from neurun_py.simd.matrices import OCTETS, crossed
-from neurun_py.simd.vector import as_summed
+from neurun_py.simd.vector import as_factor, as_summed
 
 VECTORS = 4 if QUADS and REGISTERS == 32 else 2  # of a panel
 COLUMNS = VECTORS * LANES
@@ -69,6 +72,7 @@ class ByteTiles(PanelTiles):
     panel_words: int
     y: Pointer
     channels: int
+    is_ragged: bool = static()  # whether the channels end within a panel
     epilogue: Epilogue
 
     def run(self, first: int, stop: int, panel: int, gap: int, last: int, expert: int, thread: int) -> None:
@@ -122,7 +126,7 @@ def _added(lists: Lists, tile: Tile, entry: Pointer, first: Any, weights: Pointe
     for step in range(STEPS):
         vectors = [load(weights + (step * COLUMNS + number * LANES)) for number in range(VECTORS)]
         sums = [
-            [step_on(total, splat(inputs_of(entry, row)[step]), w) for total, w in zip(own, vectors, strict=True)]
+            [step_on(total, as_factor(inputs_of(entry, row)[step]), w) for total, w in zip(own, vectors, strict=True)]
             for row, own in zip(rows, sums, strict=True)
         ]
         keep_order()
@@ -133,23 +137,25 @@ def _added(lists: Lists, tile: Tile, entry: Pointer, first: Any, weights: Pointe
 
 @unrolled
 def _finish(tiles: ByteTiles, tile: Tile, first: Any, stop: Any, panels: Sequence[Any]) -> None:
-    lists = tiles.lists
     for number, column in enumerate(zip(*(crossed(tile) if OCTETS else tile), strict=True)):
         panel, offset = panels[number // VECTORS], number % VECTORS * LANES
         channel = panel * COLUMNS + offset
         terms = tiles.weights + ((panel + 1) * tiles.panel_words + offset - TERMS * COLUMNS)
         start, *factors = (load(terms + n * COLUMNS) for n in range(TERMS))
-        for below, total in enumerate(column):
-            row = first + below
-            with when((channel < tiles.channels) & (row < stop)):
-                exact = total + start
-                for factor, notes in zip(factors, (lists.zeros, lists.sums), strict=True):
-                    exact = exact if notes is None else exact + factor * notes[row]
-                value = convert(exact, FLOAT32)
-                if lists.scales is not None:
-                    value = fma(value * lists.scales[row], *(reinterpret(each, FLOAT32) for each in factors))
-                value = tiles.epilogue.interleaved(value, row, channel)
-                store_partial(tiles.y + (row * tiles.channels + channel), value, tiles.channels - channel)
+        with when(channel < tiles.channels) if tiles.is_ragged else contextlib.nullcontext():
+            # Spare rows are stored in the last row's place, and then overwritten.
+            for below, total in reversed(list(enumerate(column))):
+                row = minimum(first + below, stop - 1)
+                value = tiles.epilogue.interleaved(_real(tiles.lists, total + start, factors, row), row, channel)
+                count = tiles.channels - channel if tiles.is_ragged else LANES
+                store_partial(tiles.y + (row * tiles.channels + channel), value, count)
+
+
+def _real(lists: Lists, total: Vector, factors: Sequence[Vector], row: Any) -> Vector:
+    if lists.scales is not None:
+        return fma(convert(total, FLOAT32) * lists.scales[row], *(reinterpret(each, FLOAT32) for each in factors))
+    total += factors[0] * lists.zeros[row]
+    return convert(total if lists.sums is None else total + factors[1] * lists.sums[row], FLOAT32)
 
 
 def _words(stored: np.ndarray) -> np.ndarray:
@@ -223,6 +229,7 @@ def byte_tiles(lists: Lists, weights: np.ndarray, epilogue: Epilogue, y: Pointer
         panel_words=weights.shape[1] * COLUMNS,
         y=y,
         channels=channels,
+        is_ragged=bool(channels % COLUMNS),
         epilogue=epilogue,
     )
 
@@ -237,4 +244,4 @@ def byte_product(
 
 
 def describe_tile(product: PanelProduct) -> str:
-    return f"tile {product.tile_rows}x{product.streams * COLUMNS}"
+    return f"tile {product.tiles.tile_rows}x{product.tiles.streams * COLUMNS}"

@@ -26,6 +26,7 @@ from neurun_py.simd import (
     share,
     static,
     unrolled,
+    when,
     where,
 )
 from neurun_py.simd.kernel import CACHE_LINE
@@ -47,38 +48,60 @@ class PanelTiles(Subkernel):
 
 
 @parameters
-class PanelProduct(Kernel):
+class FittedTiles:
     tall: PanelTiles
     short: PanelTiles | None  # for the rows that would leave much of a tall tile empty
+    tile_rows: int = static()
+    streams: int = static()
+
+
+def fitted_tiles(tall: PanelTiles, rows: int | None) -> FittedTiles:
+    """None stands for a count of rows that comes with the data."""
+    height = tall.height
+    has_rest = rows is None or is_open(rows) or (rows < _MOST_FITTED_ROWS and 0 < rows % height < height - 1)
+    short = replace(tall, height=height // _SHORT_SHARE) if has_rest and height > 1 else None
+    return FittedTiles(tall=tall, short=short, tile_rows=height, streams=tall.streams)
+
+
+@unrolled
+def multiply_panel(tiles: FittedTiles, first: Any, stop: Any, others: tuple[Any, ...]) -> None:
+    """It takes the arguments of `PanelTiles.run`. `first` begins a tile."""
+    if tiles.short is None:
+        call(tiles.tall, first, stop, *others)
+        return
+    rest = (stop - first) % tiles.tile_rows
+    cut = where(rest <= tiles.tile_rows - 2, stop - rest, stop)
+    with when(first < cut):
+        call(tiles.tall, first, cut, *others)
+    with when(cut < stop):
+        call(tiles.short, cut, stop, *others)
+
+
+@parameters
+class PanelProduct(Kernel):
+    tiles: FittedTiles
     prepare: Subkernel | None  # `run(panel, expert, thread)`, before the tiles pass a panel
     routes: Routes | None  # then the rows are its slots, and `rows` is not used
     rows: int
-    tile_rows: int = static()
-    streams: int = static()
     panels: int
     band: int  # the rows that stay in the cache while the panels pass
     by_rows: bool  # workers divide the rows rather than the panels
 
     def run(self, worker: int, workers: int, thread: int) -> None:
         first, last = share(self.panels, 0 if self.by_rows else worker, 1 if self.by_rows else workers)
-        gap = ceil_div(last - first, self.streams)
+        gap = ceil_div(last - first, self.tiles.streams)
         for expert in range(_experts(self)):
             start, stop = _rows_of(self, expert, worker, workers)
             for top in range(start, stop, self.band):
-                end = min(top + self.band, stop)
-                cut = _end_of_tall(self, top, end)
                 for panel in range(first, first + gap):
-                    _call(self.prepare, (panel, expert, thread))
-                    if top < cut:
-                        _call(self.tall, (top, cut, panel, gap, last, expert, thread))
-                    if cut < end:
-                        _call(self.short, (cut, end, panel, gap, last, expert, thread))
+                    _prepare(self, panel, expert, thread)
+                    multiply_panel(self.tiles, top, min(top + self.band, stop), (panel, gap, last, expert, thread))
 
 
 @unrolled
-def _call(subkernel: Any, arguments: Any) -> None:
-    if subkernel is not None:
-        call(subkernel, *arguments)
+def _prepare(product: PanelProduct, panel: Any, expert: Any, thread: Any) -> None:
+    if product.prepare is not None:
+        call(product.prepare, panel, expert, thread)
 
 
 @unrolled
@@ -90,19 +113,9 @@ def _experts(product: PanelProduct) -> Any:
 def _rows_of(product: PanelProduct, expert: Any, worker: Any, workers: Any) -> tuple[Any, Any]:
     if product.routes is not None:
         return product.routes.starts[expert], product.routes.stops[expert]
-    first, last = (
-        each * product.tile_rows for each in share(ceil_div(product.rows, product.tile_rows), worker, workers)
-    )
-    is_divided = product.by_rows != 0
-    return where(is_divided, first, 0), where(is_divided, minimum(last, product.rows), product.rows)
-
-
-@unrolled
-def _end_of_tall(product: PanelProduct, top: Any, end: Any) -> Any:
-    if product.short is None:
-        return end
-    rest = (end - top) % product.tile_rows
-    return where(rest <= product.tile_rows - 2, end - rest, end)
+    height, is_divided = product.tiles.tile_rows, product.by_rows != 0
+    first, last = share(ceil_div(product.rows, height), worker, workers)
+    return where(is_divided, first * height, 0), where(is_divided, minimum(last * height, product.rows), product.rows)
 
 
 def _fetches(nbytes: int) -> int:
@@ -144,18 +157,12 @@ def panel_product(
     prepare: Subkernel | None = None,
 ) -> PanelProduct:
     tile_rows = tall.height
-    has_rest = (
-        routes is not None or is_open(rows) or (rows < _MOST_FITTED_ROWS and 0 < rows % tile_rows < tile_rows - 1)
-    )
     by_rows, pieces = _sharing(1 if routes else ceil_div(rows, tile_rows), panels, context.options.threads)
     return PanelProduct(
-        tall=tall,
-        short=replace(tall, height=tile_rows // _SHORT_SHARE) if has_rest and tile_rows > 1 else None,
+        tiles=fitted_tiles(tall, None if routes else rows),
         prepare=prepare,
         routes=routes,
         rows=rows,
-        tile_rows=tile_rows,
-        streams=tall.streams,
         panels=panels,
         band=max(1, budgets.MATMUL_BAND // (row_bytes * tile_rows)) * tile_rows,
         by_rows=by_rows,

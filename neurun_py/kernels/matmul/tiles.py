@@ -13,8 +13,8 @@ from neurun_py.simd import (
     TARGET,
     Pointer,
     Vector,
+    finished,
     fma,
-    keep_order,
     load,
     minimum,
     prefetch,
@@ -25,6 +25,7 @@ from neurun_py.simd import (
 )
 from neurun_py.simd.kernel import CACHE_LINE
 from neurun_py.simd.matrices import add_octets
+from neurun_py.simd.vector import as_factor
 from neurun_py.simd.widening import widened
 
 Tile = Sequence[Sequence[Vector]]
@@ -124,10 +125,14 @@ def panel_vectors(panels: Sequence[Pointer], count: int, lanes: int = LANES) -> 
 def multiply_add(tile: Tile, rows: Sequence[Pointer], index: Any, panels: Sequence[Pointer]) -> Tile:
     """`tile[r] += rows[r][index] * (the vectors at the panels)`. A shorter total takes the first lanes."""
     vectors = [widened(vector) for vector in panel_vectors(panels, len(tile[0]))]
-    return [
-        [fma(scalar, take(vector, 0, total.lanes), total) for vector, total in zip(vectors, totals, strict=True)]
-        for scalar, totals in ((row[index], totals) for row, totals in zip(rows, tile, strict=True))
-    ]
+    result: list[list[Vector]] = []
+    for row, totals in zip(rows, tile, strict=True):
+        # Arm's scheduler would load the scalars of all rows first, and then spill.
+        if TARGET.is_arm and len(result) == len(rows) // 2 and len(rows) * (len(totals) + 1) + len(totals) > REGISTERS:
+            result = [list(map(finished, each)) for each in result]
+        scalar, pairs = row[index], zip(vectors, totals, strict=True)
+        result.append([fma(as_factor(scalar, each.lanes), take(vector, 0, each.lanes), each) for vector, each in pairs])
+    return result
 
 
 def octet_products(tile: Tile, rows: Sequence[Pointer], weights: Pointer, steps: int) -> Tile:
@@ -136,5 +141,4 @@ def octet_products(tile: Tile, rows: Sequence[Pointer], weights: Pointer, steps:
         first = weights + step * len(tile[0]) * LANES
         inputs = [load(reinterpret(row, np.int32) + step, 2) for row in rows]
         tile = add_octets(tile, inputs, [first + 2 * LANES * number for number in range(len(tile[0]))])
-        keep_order()
     return tile

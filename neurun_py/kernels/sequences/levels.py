@@ -1,23 +1,24 @@
-"""The product of a time step where the weights are integers: the state is rounded to bytes, row by row."""
+"""The product of a time step where the weights are integers, and the state is rounded to bytes."""
 
 from typing import Any
 
 import numpy as np
 
 from neurun_py.ir import Operand, ops
+from neurun_py.ir.symbolic import typical
 from neurun_py.ir.tensor import FLOAT32, INT8
 from neurun_py.kernels.elementwise.dynamic_quantize import extremes_of
 from neurun_py.kernels.elementwise.quantize_items import round_run, scaling
 from neurun_py.kernels.epilogue import Epilogue
-from neurun_py.kernels.matmul.byte_tiles import ByteTiles, byte_tiles, packed_bytes
-from neurun_py.kernels.matmul.lists import MULTIPLIES_BYTES, SPAN, Lists, list_levels, longest_safe, new_lists
+from neurun_py.kernels.matmul.byte_tiles import byte_tiles, packed_bytes
+from neurun_py.kernels.matmul.lists import MULTIPLIES_BYTES, ROWS, SPAN, Lists, list_levels, longest_safe, new_lists
+from neurun_py.kernels.matmul.panels import FittedTiles, fitted_tiles, multiply_panel
 from neurun_py.kernels.rule import Context
 from neurun_py.semantics.digits import remembered
 from neurun_py.simd import (
     LANES,
     Pointer,
     Subkernel,
-    call,
     ceil_div,
     load,
     parameters,
@@ -40,33 +41,34 @@ class LevelProduct(Subkernel):
     room: Pointer  # [batch, padded]
     padded: int
     lists: Lists
-    tiles: ByteTiles
+    tiles: FittedTiles
     panels: int
-    gap: int  # between the panels of a tile
+    row_scales: Pointer
     scales: Pointer
     totals: Pointer  # [batch, columns]
     columns: int
 
     def run(self, time: int, first: int, last: int) -> None:
-        depth, gap = self.depth, self.gap
+        """`first` begins a tile."""
+        depth, height, gap = self.depth, self.lists.tile_rows, ceil_div(self.panels, self.tiles.streams)
         scaled = scaling(self, extremes_of(self.source + first * depth, (last - first) * depth * self.shares_scale))
         for row in range(first, last):
-            x, levels, totals = (
-                self.source + row * depth,
-                self.room + row * self.padded,
-                self.totals + row * self.columns,
-            )
+            x, levels = self.source + row * depth, self.room + row * self.padded
             if not self.shares_scale:
                 scaled = scaling(self, extremes_of(x, depth))
             for index in range(self.padded - SPAN, self.padded, LANES):
                 store(levels + index, zeros())
             round_run(self, x, levels, depth, scaled)
-            list_levels(self.lists, row, levels, 1, self.padded)
-            for turn in range(gap):
-                # To and fro, so that each row begins with the weights that are still in the cache.
-                call(self.tiles, row, row + 1, gap - 1 - turn if (time + row) & 1 else turn, gap, self.panels, 0, 0)
+            self.row_scales[row] = scaled[0][0]
+        for row in range(first, last, height):
+            list_levels(self.lists, row // height, self.room + row * self.padded, min(height, last - row), self.padded)
+        for turn in range(gap):
+            # To and fro, so that each time step begins with the weights that are still in the cache.
+            multiply_panel(self.tiles, first, last, (gap - 1 - turn if time & 1 else turn, gap, self.panels, 0, 0))
+        for row in range(first, last):
+            totals = self.totals + row * self.columns
             for index in range(0, self.columns, LANES):
-                real = load(totals + index) * (scaled[0] * load(self.scales + index))
+                real = load(totals + index) * (load(self.scales + index) * self.row_scales[row])
                 store_partial(totals + index, real, self.columns - index)
 
 
@@ -99,7 +101,7 @@ def level_product(
     )
     safe = None if QUADS else packed("safe state", lambda data: longest_safe(_as_int8(data)), weights)
     lists, padded = (
-        new_lists(batch, depth, is_rounded=False, has_sums=True, safe=safe, tallest=1),
+        new_lists(batch, depth, is_rounded=False, has_sums=True, safe=safe, tallest=ROWS if typical(batch) > 1 else 1),
         round_up(depth, SPAN),
     )
     tiles = byte_tiles(lists, panels, Epilogue(clamp=ops.NO_CLAMP), totals, columns)
@@ -111,9 +113,9 @@ def level_product(
         room=scratch(batch * padded, FLOAT32),
         padded=padded,
         lists=lists,
-        tiles=tiles,
+        tiles=fitted_tiles(tiles, batch),
         panels=len(panels),
-        gap=ceil_div(len(panels), tiles.streams),
+        row_scales=scratch(batch, FLOAT32),
         scales=scales,
         totals=totals,
         columns=columns,

@@ -18,7 +18,7 @@ from neurun_py.kernels.matmul.tiles import pack_panels
 from neurun_py.kernels.movement.copy import box_of, copy_kernel
 from neurun_py.kernels.rule import BYTES_PER_SECOND, CYCLE, MACS_PER_SECOND, Context, Rule
 from neurun_py.kernels.sequences import phases
-from neurun_py.kernels.sequences.levels import level_product, takes_weights
+from neurun_py.kernels.sequences.levels import LevelProduct, level_product, takes_weights
 from neurun_py.kernels.sequences.phases import NormalizedPhase, Phase, Units
 from neurun_py.simd import (
     LANES,
@@ -56,11 +56,13 @@ class Scan(Kernel):
     phases: tuple[Subkernel, ...]
     times: int
     batch: int
+    unit: int  # the sequences that stay together
     reverse: bool
 
     def run(self, worker: int, workers: int) -> None:
-        first, last = share(self.batch, worker, workers)
-        for tick in range(self.times):
+        first, last = share(ceil_div(self.batch, self.unit), worker, workers)
+        first, last = first * self.unit, min(last * self.unit, self.batch)
+        for tick in range(self.times if first < last else 0):
             _run_phases(self.phases, self.times - 1 - tick if self.reverse else tick, first, last)
 
 
@@ -209,8 +211,9 @@ def _build(nodes: Sequence[Node], context: Context) -> CompiledStep:
     steps: tuple[Subkernel, ...] = _with_level_products(node, op, updates, context) if op.levels else updates
     pairs = zip(initial, states, strict=False)
     starts = [copy_kernel(box_of(x, context), box_of(y, context), y.shape, context) for x, y in pairs]
-    parts = context.parts(_cost(node, context.options), 1 if op.shares_scale else ceil_div(batch, rows))
-    scan = Scan(phases=steps, times=times, batch=batch, reverse=op.reverse, parts=parts)
+    unit = steps[0].lists.tile_rows if isinstance(steps[0], LevelProduct) else 1
+    parts = context.parts(_cost(node, context.options), 1 if op.shares_scale else ceil_div(batch, max(rows, unit)))
+    scan = Scan(phases=steps, times=times, batch=batch, unit=unit, reverse=op.reverse, parts=parts)
     if lengths is None:
         return CompiledStep([*packer.kernels, *starts, scan])
     sizes = {"times": times, "batch": batch, "width": sequence.shape[2], "units": units}

@@ -10,7 +10,7 @@ from circle_schema import circle
 
 import neurun_py
 from neurun_py.frontends.tflite import scaling, variables
-from neurun_py.frontends.tflite.operators import CONVERTERS, sequences, windows
+from neurun_py.frontends.tflite.operators import CONVERTERS, hybrid, sequences, windows
 from neurun_py.frontends.tflite.schema import newest_version
 from support.peers import litert_interpreter
 from support.tflite_builder import Scale, TfliteBuilder, options_table
@@ -50,7 +50,7 @@ def test_circle_has_the_fields_of_litert():
 @pytest.mark.parametrize("kind", [kind for kind in BUILTINS if options_table(kind)])
 def test_each_option_is_read_or_needs_no_reading(kind):
     table = options_table(kind)
-    modules = sys.modules[CONVERTERS[kind].__module__], scaling, sequences, variables, windows
+    modules = sys.modules[CONVERTERS[kind].__module__], hybrid, scaling, sequences, variables, windows
     source = "".join(map(inspect.getsource, modules))
     unread = {name for name in fields(getattr(circle, table), table) if f'"{name}"' not in source}
     assert unread <= set(" ".join(UNREAD.values()).split())

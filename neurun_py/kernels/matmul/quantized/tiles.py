@@ -13,10 +13,12 @@ from neurun_py.kernels.matmul.tiles import Tile, panel_vectors
 from neurun_py.kernels.quantized.rescaling import Finish
 from neurun_py.simd import (
     LANES,
+    TARGET,
     Pointer,
     Subkernel,
     Vector,
     convert,
+    finished,
     join,
     load,
     local,
@@ -24,7 +26,6 @@ from neurun_py.simd import (
     prefetch,
     reinterpret,
     routine,
-    splat,
     static,
     store,
     store_partial,
@@ -32,6 +33,7 @@ from neurun_py.simd import (
 )
 from neurun_py.simd.integer import PAIRS, Dot, dot
 from neurun_py.simd.matrices import OCTETS, add_octets, crossed
+from neurun_py.simd.vector import as_factor
 
 
 @parameters
@@ -193,12 +195,14 @@ def _with_products(
         words = reinterpret(origin + offset, np.int32)
         if tiles.depthwise:
             return load(words + vector * LANES)
-        return join([splat(words[number]) for number in range(tiles.dot.nbytes // 4)])
+        return join([as_factor(words[number]) for number in range(tiles.dot.nbytes // 4)])
 
     result = [list(totals) for totals in tile]
     for origin, totals in zip(origins, result, strict=True):
         for vector, weights in factors.items():
             totals[vector] = dot(tiles.dot, totals[vector], inputs(origin, vector), weights)
+            if TARGET.is_arm and tiles.dot == PAIRS:  # its partial products would pile up, and spill
+                totals[vector] = finished(totals[vector])
     return result
 
 
