@@ -69,4 +69,4 @@ def test_hybrid(backend):
     session = neurun_py.load(path, {"backends": [backend]})
     for seed in seeds(5):
         feed = random_feed(session.inputs, seed)
-        assert_close(session.run(feed), run_litert(path, feed), 2e-2)
+        assert_close(session.run(feed), run_litert(path, feed), 2e-3)  # a value may round to the next level

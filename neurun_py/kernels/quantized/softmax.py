@@ -72,7 +72,8 @@ class Shares:
     def of_vector(self, line: tuple[Any, Any], first: Any, limits: np.iinfo) -> Vector:
         """Nothing is negative, so the second rounding needs only the upper half of the product."""
         inverse, shift = splat(convert(line[0], np.int32)), convert(minimum(line[1] - 1, 31), np.int32)
-        high = bits_of(*(each + (1 << 30) for each in wide_products(load(self.weights + first), inverse, inverse)), 31)
+        one, other = wide_products(load(self.weights + first), inverse, inverse)
+        high = bits_of(one + (1 << 30), other + (1 << 30), 31)
         return minimum((((high >> shift) + 1) >> 1) + limits.min, limits.max)
 
 

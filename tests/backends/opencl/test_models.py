@@ -92,5 +92,5 @@ def test_a_hybrid_model_computes_as_on_reference():
     path = shared_model("keywords_hybrid")
     feed = random_feed(frontends.read(path).inputs)
     results = neurun_py.load(path, ALONE).run(feed)
-    assert_close(results, run_litert(path, feed), 2e-2)  # LiteRT quantises the activations too
+    assert_close(results, run_litert(path, feed), 2e-3)  # a value may round to the next level
     assert_close(results, neurun_py.load(path, {"backends": ["reference"]}).run(feed))

@@ -123,7 +123,7 @@ def lstm_of(node: Builder, x: Operand, w: Weights, r: Weights, *optional: Operan
         )
         return make, node.emit(ops.Add(), input_bias, state_bias), [node.reshape(weights, shape)]
 
-    w, r = (Weights(*(each and reordered(each, (0, 2, 3, 1)) for each in both)) for both in (w, r))
+    w, r = (Weights._make(each and reordered(each, (0, 2, 3, 1)) for each in both) for both in (w, r))
     bias = bias and reordered(bias, (0, 2, 3, 1, 4, 6, 7, 5))
     return _layer(node, cell, ["sigmoid", "tanh", "tanh"], x, w, r, bias, lengths, hidden, state)
 
