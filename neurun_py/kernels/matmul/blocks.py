@@ -78,7 +78,7 @@ ROWS = 6 if REGISTERS == 32 else 3  # of a tile; each has totals for the span, a
 LONGEST_SPAN = 4 * MOST_STEPS
 # For one row. With several streams, the arithmetic leaves the processor too little time to run ahead by itself.
 _STREAMS = STREAMS if STREAM_LEAD else min(STREAMS, 2)
-_FETCH_AHEAD = 256  # words
+_FETCH_AHEAD = 256 if _STREAMS > 1 else 1024  # words. An expert's panels end before the processor gets ahead by itself
 _SETS = 4 if REGISTERS == 32 else 2
 # Where one instruction looks up 16 floats, that is quicker than a mask and a conversion.
 _PLAIN_CODES = tuple(range(16)) if LANES == 16 and TARGET.has("avx512f") else ()
@@ -345,7 +345,7 @@ def _add_span(
         levels = (
             _levels_at(kernel, panel, block, span) if kernel.blocks.room is None else _room_at(kernel, thread, span)
         )
-        if len(panels) > 1:
+        if spans.tile_rows == 1:
             fetch(levels + _FETCH_AHEAD, _level_words(kernel))
         sums = (_integer_totals if spans.values.dtype == INT8 else _float_totals)(kernel, rows, levels)
         head = _scales_at(kernel, panel, block)
