@@ -29,7 +29,8 @@ _RESERVE_BYTES = 1 << 30
 _SEALED_NS = 1_000_000_000 * 10**9
 _DRAFT_SECONDS = 3600  # an older draft has lost its process
 # The folder may hold the user's own files too, which are never touched.
-_OURS = r"[0-9a-f.-]+\.(kernel|stamp|fact|plan|weights|source|draft)"
+_DIGEST = "[0-9a-f]{32}"
+_OURS = rf"(\d+-|{_DIGEST}\.)?{_DIGEST}\.(kernel|stamp|fact|plan|weights|source)|[0-9a-f]{{16}}\.draft|0\.fact"
 MODELS = "models"
 GRAPH = "graph-"  # begins the name of a folder there that holds a graph from PyTorch
 
@@ -68,7 +69,7 @@ def opened(path: str) -> Iterator[tuple[BinaryIO, os.stat_result]]:
     with open(path, "rb", buffering=0, opener=_without_waiting) as file:
         status = os.fstat(file.fileno())
         is_foreign = hasattr(os, "geteuid") and (
-            status.st_uid not in (0, os.geteuid()) or status.st_mode & stat.S_IWOTH
+            status.st_uid not in (0, os.geteuid()) or status.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
         )
         if is_foreign or not stat.S_ISREG(status.st_mode):
             raise PermissionError(f"{path} is not this user's own")
@@ -188,7 +189,8 @@ def entries() -> list[Entry]:
     if not top:
         return []
     found, models, is_ours = [], join(top, MODELS), re.compile(_OURS).fullmatch
-    for folder in (top, models, *(join(models, name) for name in names_in(models) if not is_ours(name))):
+    homes = filter(re.compile(rf"(\d+-|{GRAPH}){_DIGEST}").fullmatch, names_in(models))
+    for folder in (top, models, *[join(models, name) for name in homes]):
         for name in filter(is_ours, names_in(folder)):
             with contextlib.suppress(OSError):  # another process may be trimming too
                 status = os.lstat(path := join(folder, name))

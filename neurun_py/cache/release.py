@@ -3,8 +3,10 @@
 import functools
 import importlib.util
 import os
+import time
 
 from neurun_py.cache import stamps
+from neurun_py.version import IMPORTED_NS
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__))
 _SHAPING_NO_PLAN = {"__pycache__", "cli", "conformance", "data", "opencl", "shipping", "tosa_ref", "tuning"}
@@ -39,7 +41,9 @@ def digest() -> str | None:
 def is_unchanged() -> bool:
     """After an upgrade under this process, the compiler that it imports is not the one of `digest`."""
     try:
-        return stamps.identity(list(map(os.stat, _paths()))) == _at_first()[1]
+        statuses, now = list(map(os.stat, _paths())), time.time_ns()
+        is_newer = any(IMPORTED_NS < changed <= now for x in statuses for changed in (x.st_ctime_ns, x.st_mtime_ns))
+        return not is_newer and stamps.identity(statuses) == _at_first()[1]
     except OSError:
         return False
 

@@ -1,5 +1,6 @@
 """What the cache holds of one model: facts, executables, and the packed weights that those share."""
 
+import contextlib
 import weakref
 from collections.abc import Callable, Iterator
 from os.path import basename, join
@@ -95,6 +96,7 @@ class Store:
 
     def __init__(self, home: str, settings: str, weights: Weights) -> None:
         self._home, self._settings, self._weights = home, settings, weights
+        self.is_overfull = False  # whether a plan has found no room among `MOST_RANGES`
 
     def recall(self, key: str) -> Any:
         return folder.read(join(self._home, f"{stamps.digest(self._settings, key)}.fact"))
@@ -120,6 +122,7 @@ class Store:
 
         def compile_and_store() -> Any:
             is_full = sum(name != basename(path) for name in self._ranges(key)) >= MOST_RANGES
+            self.is_overfull |= is_full
             if is_full or not release.is_unchanged():
                 return executable.code.get()
             large = [array for array in executable.arrays if array.nbytes >= LEAST_SHARED_BYTES]
@@ -150,12 +153,12 @@ def _while_building(work: Callable[[], Any]) -> Any:
 
 def _beside(compute: Callable[[], object], write: Callable[[], Any]) -> Any:
     """The result of `write`, which mostly waits for the disk, and so runs in a thread while this one computes."""
-    from concurrent.futures import ThreadPoolExecutor
-
-    with ThreadPoolExecutor(1, "neurun-store") as writer:
+    with contextlib.ExitStack() as stack:
         try:
-            written = writer.submit(write)
-        except RuntimeError:  # no thread can be started
+            from concurrent.futures import ThreadPoolExecutor
+
+            written = stack.enter_context(ThreadPoolExecutor(1, "neurun-store")).submit(write)
+        except RuntimeError:  # no thread can be started, as once the main one has ended
             return write()
         compute()
         return written.result()

@@ -39,6 +39,8 @@ def execute(arguments: argparse.Namespace) -> int:
         if ranges and at_end(ranges, 0) == at_end(ranges, 1):  # for a service that loads it with these `shapes`
             _warm(arguments, Session(catalog, at_end(ranges, 0), outputs), {})
         _warm(arguments, Session(catalog, None, outputs), ranges)
+        for cause in catalog.why_unstored():
+            logger.warning(f"{catalog.origin}: {cause}, so only its kernels are stored, and each process plans again")
         console.result(f"{printable(str(model))}: ready after {time.perf_counter() - started:.1f} s")
     return 0
 
@@ -56,8 +58,6 @@ def _warm(arguments: argparse.Namespace, session: Session, ranges: Ranges) -> No
         plans = coverage.cover(first)
     for plan in plans:
         plan.executable.code.get()
-    if any(plan.executable.callbacks for plan in plans):
-        logger.warning(f"{loaded.origin}: a plan with a step in Python is not stored; each process makes it again")
     if not loaded.interface.resizable:
         inferred_outputs(loaded)  # for `InferenceSession.get_outputs`
     if can_run(processor.host(), processor.target().needs):

@@ -89,7 +89,7 @@ def likely_results(chosen: Chosen, draw: Callable[[], int] = _likely_count) -> I
         shape = list(map(slots.item, output.shape))
         if output.counted:
             axis, _ = output.counted
-            shape[axis] = min(shape[axis], draw())
+            shape[axis] = min(shape[axis], max(draw(), 0))
         if output.constant is not None:
             yield output.name, output.constant
         elif output.elements is not None:

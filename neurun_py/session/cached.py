@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from neurun_py.cache import folder, release, stamps
-from neurun_py.cache.store import Store, Weights
+from neurun_py.cache.store import MOST_RANGES, Store, Weights
 from neurun_py.config import Config, ConfigLike, operators, schema
 from neurun_py.executable.ranges import Feed
 from neurun_py.executable.records import Executable, Lazy, Range
@@ -33,6 +33,7 @@ class CachedCatalog(Catalog):
         self.origin, self.threads = files.origin, config.threads or default_threads()
         self._compiler: ModelCompiler | None = None
         self._holds_a_value = False  # of an input, in a later stage or a body
+        self._unstored: set[str] = set()
         home = self._home()
         self._weights = Weights(home) if home else None
         self._store = self._open_store(home) if home else None
@@ -66,11 +67,23 @@ class CachedCatalog(Catalog):
         self, key: str, stage: Lazy["StageCompiler"], feed: Feed, has_values: bool
     ) -> "tuple[Executable, CompiledStage] | None":
         made = self.compiler.compile(stage, feed, has_values)
-        if made and made[1].range.trace.pinned_values:
+        if not made:
+            return None
+        if made[1].range.trace.pinned_values or self._holds_a_value:
             self._holds_a_value |= bool(made[0].inner)  # they may get it as a constant
-        elif made and self._store and self._may_write() and not (made[0].callbacks or self._holds_a_value):
+            self._unstored.add("a plan holds the value of an input")
+        elif made[0].callbacks:
+            self._unstored.add("a plan has a step in Python")
+        elif self._store and self._may_write():
             return self._store.keeping(key, made[0]), made[1]
+        else:
+            self._unstored.add("the cache is off, or is not for a plug-in, a device or a custom operator")
         return made
+
+    def why_unstored(self) -> list[str]:
+        """Of the plans that have been compiled."""
+        is_overfull = bool(self._store and self._store.is_overfull)
+        return sorted(self._unstored) + [f"a stage has more than {MOST_RANGES} plans"] * is_overfull
 
     def _may_write(self) -> bool:
         return self.files.may_cache and not (self._compiler and self._compiler.has_custom_operators)

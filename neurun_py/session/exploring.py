@@ -82,7 +82,11 @@ class Explorer:
 
     def _sweep(self, feed: Feed) -> None:
         """With one number for all draws: each small one, and between the larger ones wherever the plans change."""
-        numbers = [*range(_SMALL_DRAWS), *(1 << bits for bits in range(6, LARGEST_DRAW.bit_length()))]
+        numbers = [
+            -LARGEST_DRAW,
+            *range(-2, _SMALL_DRAWS),
+            *(1 << bits for bits in range(6, LARGEST_DRAW.bit_length())),
+        ]
         outcomes = {number: self._trial(feed, itertools.repeat(number).__next__) for number in numbers}
         gaps = list(itertools.pairwise(numbers))
         for low, high in gaps:
@@ -174,7 +178,7 @@ class _Trial(chain.Sketch):
 
     def controlled(self, control: Control, arrays: Arrays, bodies: Call, origin: str) -> Arrays:
         """Each body is sketched, and then the control goes the way that the drawn data steers it."""
-        sketched = controls.sketch(control, arrays, bodies, origin, passes=self.draw())
+        sketched = controls.sketch(control, arrays, bodies, origin, passes=max(self.draw(), 0))
         passes, latest = itertools.count(), dict[int, object]()
 
         def call(model: int, feed: Arrays) -> Arrays:

@@ -32,7 +32,9 @@ def parse_extents(given: Any) -> tuple[int | Sweep, ...]:
         if not given:
             return ()
     parts = [part.split("..") for part in re.split(r"\s*[x,]\s*|\s+", given.lower().strip("()[], "))]
-    if not all(len(ends) <= 2 and all(map(str.isdecimal, ends)) and int(ends[0]) <= int(ends[-1]) for ends in parts):
+    if not all(
+        len(ends) <= 2 and all(map(str.isdecimal, ends)) and int(ends[0]) <= int(ends[-1]) < 1 << 40 for ends in parts
+    ):
         raise ValueError(given)
     return tuple(Sweep(*map(int, ends)) if int(ends[0]) < int(ends[-1]) else int(ends[0]) for ends in parts)
 

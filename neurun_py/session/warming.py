@@ -24,6 +24,7 @@ logger = logging.getLogger("neurun_py.compile")
 
 MOST_SHAPES = 1 << 24  # of more, the ends and evenly spaced sizes of each sweep stand for all
 MOST_TRIES = 2000  # of shapes and values that no plan so far serves
+MOST_VALUES = 150  # that are tried for the inputs that decide a plan
 _SIZES_AT_EACH_END = 64
 DEFAULT_PAST = 4095  # positions in a decoder's cache
 
@@ -119,6 +120,9 @@ class Coverage:
                     if key not in seen:
                         seen.add(key)
                         waiting.append(other)
+            if len(waiting) > MOST_VALUES:
+                self.needs_values.update(name for each in waiting for name in each if name not in self._given)
+                break
         if not self.example:
             raise self._errors[0]
         if not self._loaded.has_logits or self._loaded.variant.last_logits:
@@ -183,8 +187,9 @@ class Coverage:
                 self.needs_values.add(place.input)
                 continue
             low, high = trace.range()[variable]
+            least, most = (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
             for number in (low - 1, high + 1):
-                if 0 <= number <= (1 if dtype.kind == "b" else min(np.iinfo(dtype).max, LARGEST)):
+                if max(least, -LARGEST) <= number <= min(most, LARGEST):
                     array = np.array(feed[place.input])
                     array.flat[place.position] = number
                     yield {**values, place.input: array}

@@ -39,16 +39,20 @@ def compile(
     if not isinstance(shapes or {}, Mapping) or not isinstance(values or {}, Mapping):
         raise ConfigError("compile: shapes and values are each a dict by the names of inputs")
     given = [(name, _extents(name, shape)) for name, shape in (shapes or {}).items()]
-    arrays = {name: np.asarray(value) for name, value in (values or {}).items()}
+    arrays = {name: _array(name, value) for name, value in (values or {}).items()}
+    if not isinstance(output, str | os.PathLike):
+        raise ConfigError(f"compile: the output is a path, not {type(output).__name__}")
+    model = bytes(model) if isinstance(model, bytearray | memoryview) else model
     write_compiled(Order(model, Config.of(config), given, outputs, arrays), Path(output), targets)
 
 
 def write_compiled(order: Order, path: Path, targets: Sequence[str]) -> list[Listed]:
+    if not (targets and isinstance(targets, Sequence)):
+        raise ConfigError("targets: it takes a list of one or more names")
     chosen = list(dict.fromkeys(map(target_named, [targets] if isinstance(targets, str) else targets)))
-    if not chosen:
-        raise ConfigError("targets: name at least one")
-    check_target(path, Path(order.model) if isinstance(order.model, str | os.PathLike) else None)
-    builds = [carried_out("builds", order, target) for target in chosen]
+    model = Path(order.model) if isinstance(order.model, str | os.PathLike) else None
+    check_target(path, model, Path(order.config.origin))
+    builds = [carried_out("builds", order._replace(output=path), target) for target in chosen]
     listed = [Listed(each.name, each.needs, sum(map(len, pieces))) for each, pieces in zip(chosen, builds, strict=True)]
     with replacing(path) as stream:
         for pieces in (encoding.encode(Contents(__version__, tuple(listed))), *builds):
@@ -62,6 +66,13 @@ def target_named(name: str) -> Target:
     if not isinstance(name, str) or name not in TARGETS:
         raise ConfigError(f"unknown target {printable(repr(name))}; choose from {', '.join([NATIVE, *TARGETS])}")
     return TARGETS[name]
+
+
+def _array(name: str, value: Any) -> np.ndarray:
+    try:
+        return np.asarray(value)
+    except ValueError:
+        raise ConfigError(f"values: {printable(str(name))}: it is neither a number nor an array") from None
 
 
 def _extents(name: str, shape: Any) -> Extents:

@@ -19,7 +19,7 @@ from neurun_py.session.catalog import key_of
 from neurun_py.session.ranges import at_end, bounds_of
 from neurun_py.session.warming import Coverage
 from neurun_py.shipping.orders import Order
-from neurun_py.shipping.recording import RecordingCatalog, check_compiled, compiler_for, loaded_for
+from neurun_py.shipping.recording import RecordingCatalog, check_compiled, check_values_matter, compiler_for, loaded_for
 
 logger = logging.getLogger("neurun_py.compile")
 
@@ -28,9 +28,8 @@ THREAD_COUNTS = (1, 2, 4, 8)
 
 
 def make(order: Order) -> list[Any]:
-    counts = [order.config.threads] if order.config.threads else THREAD_COUNTS
     compiler, catalogs, warned = compiler_for(order, 1), {}, set[str]()
-    for threads in counts:
+    for threads in [compiler.config.threads] if compiler.config.threads else THREAD_COUNTS:
         logger.info("planning for %d thread%s", threads, "s" * (threads > 1))
         catalog = catalogs[threads] = RecordingCatalog(compiler.for_threads(threads), warned)
         loaded, ranges = loaded_for(order, catalog)
@@ -48,8 +47,10 @@ def make(order: Order) -> list[Any]:
 
     interface = loaded.interface._replace(
         bounds={name: tuple(map(bounds_of, shape)) for name, shape in ranges.items()},
+        overridable=(),
         example=_with_arrays(chosen.example),
     )
+    check_values_matter(order, catalog)
     facts = catalog.facts | {key_of("interface", loaded.variant): interface}
     pairs = [pair for each in catalogs.values() for pair in itertools.chain(*each.recorded.values())]
     compile_together([executable for executable, _ in pairs], default_threads())
@@ -61,7 +62,7 @@ def make(order: Order) -> list[Any]:
         }
         for threads, each in catalogs.items()
     }
-    build = Build(loaded.shapes, loaded.variant.outputs, order.config.threads, facts, executables)  # type: ignore[arg-type]
+    build = Build(loaded.shapes, loaded.variant.outputs, compiler.config.threads, facts, executables)  # type: ignore[arg-type]
     return encoding.encode(build, merges=True)
 
 

@@ -16,18 +16,19 @@ from neurun_py.session.ranges import at_end
 from neurun_py.shipping.c_header import Tensor, header
 from neurun_py.shipping.c_object import object_file
 from neurun_py.shipping.orders import Order
-from neurun_py.shipping.recording import RecordingCatalog, check_compiled, compiler_for, loaded_for
+from neurun_py.shipping.recording import RecordingCatalog, check_compiled, check_values_matter, compiler_for, loaded_for
 
 
 def make(order: Order) -> tuple[str, bytes]:
     """The header and the object."""
-    loaded, ranges = loaded_for(order, RecordingCatalog(compiler_for(order, 1)))
+    loaded, ranges = loaded_for(order, catalog := RecordingCatalog(compiler_for(order, 1)))
     origin, shapes = loaded.origin, at_end(ranges, 0)
     if moving := [name for name, shape in at_end(ranges, 1).items() if shape != shapes[name]]:
         raise ConfigError(f'{origin}: input "{printable(moving[0])}": an object for C takes one shape, not a range')
     values = loaded.checker.values(order.values, shapes)
     feed = {spec.name: values.get(spec.name, placeholder(shapes[spec.name], spec.dtype)) for spec in loaded.inputs}
     state, chosen = _plan(loaded, feed, values)
+    check_values_matter(order, catalog)
     check_compiled(compiled := chosen.plan.compiled.get())
 
     executable = link(compiled.program.plan, all_in_arena=True)

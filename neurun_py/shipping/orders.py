@@ -7,6 +7,7 @@ import subprocess
 import sys
 import threading
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -28,6 +29,7 @@ class Order(NamedTuple):
     outputs: Sequence[str] | None = None
     values: Mapping[str, np.ndarray] = {}
     name: str = ""  # for C
+    output: Path | None = None
 
 
 def carried_out(module: str, order: Order, target: Target) -> Any:

@@ -1,6 +1,7 @@
 """A catalog that compiles all it is asked for, and keeps it."""
 
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,7 @@ from neurun_py.executable.interface import Variant
 from neurun_py.executable.ranges import Feed
 from neurun_py.executable.records import Executable, Lazy, Range
 from neurun_py.files import open_model
+from neurun_py.files.writing import check_target
 from neurun_py.session.catalog import Catalog
 from neurun_py.session.compiling import ModelCompiler
 from neurun_py.session.feed import FeedChecker
@@ -52,7 +54,10 @@ class RecordingCatalog(Catalog):
 
 def compiler_for(order: Order, threads: int) -> ModelCompiler:
     files = open_model(order.model)
-    return ModelCompiler(files, files.configured(order.config), threads)
+    compiler = ModelCompiler(files, files.configured(order.config), threads)
+    if order.output:
+        check_target(order.output, *[Path(files.folder or "", location) for location in files.data_files])
+    return compiler
 
 
 def loaded_for(order: Order, catalog: Catalog) -> tuple[LoadedModel, Ranges]:
@@ -78,6 +83,13 @@ def loaded_for(order: Order, catalog: Catalog) -> tuple[LoadedModel, Ranges]:
             )
     shapes = {name: np.shape(value) for name, value in order.values.items() if name in interface.any_rank}
     return loaded, {spec.name: ranges.get(spec.name, shapes.get(spec.name, spec.shape)) for spec in loaded.inputs}
+
+
+def check_values_matter(order: Order, catalog: RecordingCatalog) -> None:
+    deciding = {name for made in catalog.recorded.values() for _, compiled in made for name in compiled.by_value}
+    any_rank = catalog.compiler.whole.any_rank  # the value of such an input gives its shape
+    if unused := [printable(name) for name in order.values if name not in deciding and name not in any_rank]:
+        raise ConfigError(f'{catalog.origin}: the value of "{unused[0]}" decides no plan; give it to each run instead')
 
 
 def check_compiled(compiled: CompiledStage) -> None:

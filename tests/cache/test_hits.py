@@ -9,7 +9,7 @@ import pytest
 
 import neurun_py
 from neurun_py import compat
-from support.commands import DIGITS, neurun, python
+from support.commands import DIGITS, attempt, neurun, python
 from support.compare import assert_close, assert_equal
 from support.decoders import Decoder
 from support.onnx_builder import OnnxBuilder
@@ -156,11 +156,20 @@ def test_the_command_shows_and_clears_only_its_own_files(tmp_path, cache):
     dense(tmp_path / "m.onnx")
     session = compat.InferenceSession(tmp_path / "m.onnx")
     expected = session.run(None, {"x": np.ones((2, 64), "f")})
-    (cache / "notes.txt").write_text("mine")
+    (cache / "models" / "yolo").mkdir()
+    mine = {cache / name for name in ("notes.txt", "face.weights", "2026-12.draft", "models/yolo/0.fact")}
+    for path in mine:
+        path.write_text("mine")
     assert neurun("cache").splitlines()[-1].split()[2::3] == ["1", str(tmp_path / "m.onnx")]
     assert "deleted" in neurun("cache", "--clear")
-    assert [path.name for path in cache.rglob("*") if path.is_file()] == ["notes.txt"]
+    assert {path for path in cache.rglob("*") if path.is_file()} == mine
     assert_equal(session.run(None, {"x": np.ones((2, 64), "f")}), expected)
+
+
+def test_warmup_says_what_it_could_not_store(tmp_path):
+    (tmp_path / "c.yaml").write_text("cache: false")
+    assert "the cache is off" in attempt("warmup", DIGITS, "--config", tmp_path / "c.yaml").err
+    assert "a step in Python" in attempt("warmup", DIGITS, "--backend", "reference").err
 
 
 def test_a_light_later_stage_takes_any_count(tmp_path, compiled):

@@ -289,3 +289,23 @@ def test_eight_processes_race_while_one_evicts(tmp_path, monkeypatch, cache):
         assert process.returncode == 0, err
         np.testing.assert_allclose(np.float32(out.split()), [expected] * 6, rtol=1e-5)
     assert not list(cache.rglob("*.draft"))
+
+
+def test_nothing_is_stored_after_an_upgrade_under_the_process(tmp_path, cache, monkeypatch):
+    dense(tmp_path / "m.onnx")
+    monkeypatch.setattr(release, "IMPORTED_NS", 0)
+    neurun_py.load(tmp_path / "m.onnx").run(np.ones((2, 64), "f"))
+    assert not list(cache.rglob("*.plan"))
+
+
+def test_a_first_run_in_a_thread_that_outlives_the_main_one(tmp_path):
+    dense(tmp_path / "m.onnx")
+    program = """
+import sys, threading, numpy as np, neurun_py
+session = neurun_py.load(sys.argv[1], threads=1)
+def work():
+    threading.main_thread().join()
+    print(session.run(np.ones((2, 64), "f"))["y"].shape)
+threading.Thread(target=work).start()
+"""
+    assert python("-c", program, tmp_path / "m.onnx")[1:] == ("(2, 48)\n", "")

@@ -117,6 +117,31 @@ def test_values_that_choose_a_branch_are_found_and_a_setting_must_be_given(tmp_p
         session.run({**feed, "axis": np.int64([1])})
 
 
+def test_negative_values_are_found_and_too_many_must_be_given(tmp_path):
+    b = OnnxBuilder()
+    model = b.model(b.Slice(b.input((6,), "x"), b.input(np.int64([2]), "start"), [6])).SerializeToString()
+    session = compiled(tmp_path, model)
+    for start in (-5000, -7, -6, -2, -1, 0, 1, 5, 6, 5000):
+        feed = {**b.feed, "start": np.int64([start])}
+        assert_equal(session.run(feed), run_onnxruntime(model, feed))
+    with pytest.raises(neurun_py.ConfigError, match='the value of "x" decides no plan'):
+        compiled(tmp_path, model, values={"x": 1.0})
+    b = OnnxBuilder()
+    y = b.Slice(b.input((6,), "x"), b.Neg(b.ReduceSum(b.input(np.ones(6, np.int64), "mask"))), [6])
+    with pytest.raises(neurun_py.ConfigError, match="--input mask=VALUE"):
+        compiled(tmp_path, b.model(y).SerializeToString())
+
+
+def test_no_input_is_overwritten_and_wrong_arguments_are_named(tmp_path):
+    dense(model := tmp_path / "m.onnx", external=True)
+    (config := tmp_path / "c.yaml").write_text("threads: 1")
+    for output in (tmp_path / "weights", config):
+        assert "would be overwritten" in refusal("compile", model, "--shape", "1x64", "-c", config, "-o", output)
+    for wrong in ({"targets": None}, {"values": {"x": [[1], []]}}, {"shapes": {"x": f"1..{10**20}x64"}}):
+        with pytest.raises(neurun_py.ConfigError, match=next(iter(wrong))):
+            compiled(tmp_path, model, **wrong)
+
+
 def test_variables(tmp_path):
     session = compiled(tmp_path, summing())
     stream = session.stream()
