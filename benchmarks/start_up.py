@@ -1,6 +1,7 @@
 """From the start of a process to its first result, and its peak memory, beside LiteRT's or ONNX Runtime's, on Linux.
 
 The ways take turns. Open shapes get a size that no earlier process has used, and a decoder gives two tokens.
+The way `executorch` runs only ResNet-50, and needs executorch and transformers.
 """
 
 import os
@@ -21,7 +22,7 @@ from workloads import TASKS, Feed, Task
 
 import neurun_py
 
-WAYS = ("peer", "load", "adapter", "compiled")
+WAYS = ("peer", "load", "adapter", "compiled", "executorch")
 EARLIER_PROCESSES = 3  # they fill the cache, with sizes of their own
 
 
@@ -45,6 +46,18 @@ CASES = {
         {"input_ids": "1x1..512"},
     ),
 }
+
+
+def for_executorch(path: Path) -> None:
+    """ResNet-50 from PyTorch, lowered to XNNPACK."""
+    import torch
+    import transformers
+    from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
+    from executorch.exir import to_edge_transform_and_lower
+
+    model = transformers.AutoModelForImageClassification.from_pretrained("microsoft/resnet-50").eval()
+    program = torch.export.export(model, (torch.zeros(1, 3, 224, 224),))
+    path.write_bytes(to_edge_transform_and_lower(program, partitioner=[XnnpackPartitioner()]).to_executorch().buffer)
 
 
 def started(way: str, path: Path, threads: int, feed: Feed) -> tuple[subprocess.Popen, float, float]:
@@ -85,12 +98,14 @@ def workers_bytes(way: str, path: Path, feeds: Iterator[Feed], count: int) -> fl
 
 def main() -> None:
     parser = common.parser(__doc__, CASES, threads=[2], rounds=9)
-    parser.add_argument("--ways", nargs="+", choices=WAYS[1:], default=WAYS[1:])
+    parser.add_argument("--ways", nargs="+", choices=WAYS[1:], default=WAYS[1:4])
     parser.add_argument("--cold", action="store_true", help="time a first ever run too, with an empty cache")
     parser.add_argument("--workers", type=common.count, help="give the memory of so many processes together instead")
     parser.add_argument("--folder", type=Path, help="keeps the compiled files from run to run")
     parser.add_argument("--seed", type=int, default=0, help="of the sizes; another gives new ones for the same cache")
     arguments = parser.parse_args()
+    if "executorch" in arguments.ways and arguments.names != ["resnet50"]:
+        parser.error("the way executorch needs the name resnet50")
     os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
     scratch, (threads, *_), ways = tempfile.TemporaryDirectory(), arguments.threads, ["peer", *arguments.ways]
     folder = arguments.folder or Path(scratch.name)
@@ -105,8 +120,11 @@ def main() -> None:
             table.row(name, *(f"{workers_bytes('load', path, feeds, n) / 1e6:.0f}" for n in (1, arguments.workers)))
             continue
         paths = {**dict.fromkeys(WAYS, path), "compiled": (compiled := folder / f"{name}.neurun")}
+        paths["executorch"] = folder / f"{name}.pte"
         if "compiled" in ways and not compiled.exists():
-            neurun_py.compile(path, compiled, shapes=shapes)
+            neurun_py.compile(path, compiled, {"threads": threads}, shapes=shapes)
+        if "executorch" in ways and not paths["executorch"].exists():
+            for_executorch(paths["executorch"])
         rounds = range(EARLIER_PROCESSES + arguments.rounds)
         samples = []
         for _, feed in zip(rounds, feeds, strict=False):
