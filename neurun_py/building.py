@@ -1,11 +1,12 @@
 """What reading, planning and compiling run under."""
 
-import gc
 import logging  # noqa: F401 (see the fork hook below)
 import os
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+
+from neurun_py.interrupts import without_collection
 
 # A fork waits for it, so that no child inherits a lock of LLVM's, numba's or a cached property's that nobody releases.
 # Runs of a finished plan never take it. The hook that is registered last runs first, and this one must run before that
@@ -17,12 +18,5 @@ if hasattr(os, "register_at_fork"):
 
 @contextmanager
 def collection_paused() -> Iterator[None]:
-    """For work that makes many objects which all stay alive: each collection would walk them in vain."""
-    with BUILDING:
-        was_enabled = gc.isenabled()
-        gc.disable()
-        try:
-            yield
-        finally:
-            if was_enabled:
-                gc.enable()
+    with BUILDING, without_collection():
+        yield

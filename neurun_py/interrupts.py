@@ -1,11 +1,12 @@
 """Holds Ctrl-C back during the few steps that cannot be repeated once they are cut short."""
 
+import gc
 import importlib
 import signal
 import sys
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from types import FrameType, ModuleType
 
 from neurun_py.errors import needing_packages
@@ -32,5 +33,19 @@ def signals_deferred() -> Iterator[None]:
 
 def imported(name: str) -> ModuleType:
     """A module that is imported on first use. An interrupted import of a package can spoil every later one."""
-    with nullcontext() if name in sys.modules else signals_deferred(), needing_packages():
+    if name in sys.modules:
+        return importlib.import_module(name)  # it waits for another thread's import
+    with signals_deferred(), needing_packages(), without_collection():
         return importlib.import_module(name)
+
+
+@contextmanager
+def without_collection() -> Iterator[None]:
+    """For work that makes many objects which all stay alive: each collection would walk them in vain."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()

@@ -20,8 +20,8 @@ from neurun_py.errors import ConfigError, printable, warn
 from neurun_py.executable import encoding
 from neurun_py.executable.arrays import aligned_empty
 
-# A smaller file is read, and checked whole. A larger one is mapped.
-LEAST_MAPPED_BYTES = 4 << 20
+LEAST_MAPPED_BYTES = 512 << 10  # a smaller file is read
+LEAST_SEALED_BYTES = 4 << 20  # a smaller file is checked whole at each load
 DEFAULT_GIGABYTES = 10
 # Storing stops before a disk has less room than this, or than a twentieth of its size if that is less.
 _RESERVE_BYTES = 1 << 30
@@ -105,7 +105,7 @@ def write(path: str, value: Any) -> bool:
     nbytes = sum(map(len, pieces))
     with contextlib.suppress(OSError), drafted(dirname(path), nbytes) as draft:
         draft.write(pieces)
-        if nbytes >= LEAST_MAPPED_BYTES:
+        if nbytes >= LEAST_SEALED_BYTES:
             draft.seal()
         draft.become(basename(path))
         return True

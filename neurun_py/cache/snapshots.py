@@ -13,7 +13,6 @@ from typing import BinaryIO
 from neurun_py.cache import folder, stamps
 from neurun_py.errors import ModelError, printable
 
-LEAST_COPIED_BYTES = 512 << 10
 _BLOCK_BYTES = 2 << 20
 
 _mappings: "weakref.WeakSet[mmap.mmap]" = weakref.WeakSet()
@@ -54,7 +53,7 @@ class Snapshot:
 def snapshot(file: BinaryIO, path: str, may_copy: bool) -> Snapshot:
     """Of an open, regular file."""
     status = os.fstat(file.fileno())
-    if may_copy and status.st_size >= LEAST_COPIED_BYTES and (top := folder.root()):
+    if may_copy and status.st_size >= folder.LEAST_MAPPED_BYTES and (top := folder.root()):
         copies = os.path.join(top, folder.MODELS)
         if found := _copied_before(file, path, status, copies):
             return found

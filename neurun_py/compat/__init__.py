@@ -2,7 +2,6 @@
 
 # ruff: noqa: F401 (`__all__` comes from the table of names)
 
-import importlib
 from typing import TYPE_CHECKING, Any
 
 from neurun_py.compat.installation import install
@@ -50,7 +49,9 @@ __all__ += _HOMES
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+    from neurun_py.interrupts import imported
+
+    return getattr(imported(f"{__name__}.{_HOMES[name]}"), name)
 
 
 def __dir__() -> list[str]:

@@ -10,6 +10,7 @@ from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 from neurun_py.compat.surface import LITERT, ONNX_RUNTIME, ONNX_RUNTIME_ERRORS, ONNX_RUNTIME_VERSION
+from neurun_py.interrupts import imported
 
 if TYPE_CHECKING:
     from neurun_py.config import ConfigLike
@@ -102,7 +103,7 @@ def finish_import() -> bool:
 
 
 def _ours(names: Mapping[str, str]) -> dict[str, Any]:
-    return {name: getattr(importlib.import_module(f"{__package__}.{home}"), name) for name, home in names.items()}
+    return {name: getattr(imported(f"{__package__}.{home}"), name) for name, home in names.items()}
 
 
 def _replacements(module: ModuleType) -> dict[str, Any]:

@@ -10,7 +10,7 @@ import numpy as np
 
 from neurun_py.errors import InputError, ModelError, UnsupportedError, printable
 from neurun_py.executable import encoding
-from neurun_py.executable.arrays import aligned_empty
+from neurun_py.executable.arrays import address_of, aligned_empty
 from neurun_py.executable.ranges import Feed
 from neurun_py.executable.records import Executable, Lazy, Range
 from neurun_py.executable.shipped import Build, Contents, Listed
@@ -20,6 +20,8 @@ from neurun_py.runtime.cores import default_threads
 from neurun_py.runtime.plans import Chosen
 from neurun_py.session.catalog import Catalog
 from neurun_py.session.report import report_of
+
+_HUGE_PAGE = 2 << 20
 
 
 class ShippedCatalog(Catalog):
@@ -109,9 +111,17 @@ def _choose(builds: Any, origin: str) -> int:
 
 
 def _read(file: BinaryIO, start: int, nbytes: int) -> np.ndarray:
-    content = aligned_empty([nbytes], np.uint8, lambda size: np.empty(size, np.uint8))
+    content = aligned_empty([nbytes], np.uint8, _memory)
     file.seek(start)
     return content[: file.readinto(content.data)]  # type: ignore[attr-defined]
+
+
+def _memory(nbytes: int) -> np.ndarray:
+    """numpy asks for huge pages from 4 MiB on. Filling small ones would take longer than a small model's run."""
+    if nbytes < _HUGE_PAGE // 2:
+        return np.empty(nbytes, np.uint8)
+    memory = np.empty(nbytes + 2 * _HUGE_PAGE, np.uint8)
+    return memory[-address_of(memory) % _HUGE_PAGE :]
 
 
 def _decoded(content: np.ndarray, origin: str) -> Any:

@@ -1,6 +1,6 @@
 import pytest
 
-from neurun_py.cache import folder, snapshots, stamps
+from neurun_py.cache import folder, stamps
 from neurun_py.compiler.stages import StageCompiler
 
 
@@ -18,7 +18,7 @@ def either_size(request, monkeypatch):
     """Small files take the way of large ones too."""
     if request.param == "mapped":
         monkeypatch.setattr(folder, "LEAST_MAPPED_BYTES", 2000)
-        monkeypatch.setattr(snapshots, "LEAST_COPIED_BYTES", 2000)
+        monkeypatch.setattr(folder, "LEAST_SEALED_BYTES", 2000)
 
 
 @pytest.fixture

@@ -185,6 +185,7 @@ def test_damaged_entries(tmp_path, cache, damage, compiled):
 
 def test_large_weights_that_are_changed_in_place(tmp_path, cache, monkeypatch):
     monkeypatch.setattr(folder, "LEAST_MAPPED_BYTES", 2000)
+    monkeypatch.setattr(folder, "LEAST_SEALED_BYTES", 2000)
     check(tmp_path / "m.onnx", model := dense(tmp_path / "m.onnx"))
     with next(cache.rglob("*.weights")).open("r+b") as file:
         file.seek(1000)
@@ -265,8 +266,8 @@ def test_entries_are_private_and_those_that_others_can_write_are_not_run(tmp_pat
 
 RACE = """
 import pathlib, sys, numpy as np, neurun_py
-from neurun_py.cache import folder, snapshots
-folder.LEAST_MAPPED_BYTES = snapshots.LEAST_COPIED_BYTES = 2000
+from neurun_py.cache import folder
+folder.LEAST_MAPPED_BYTES = folder.LEAST_SEALED_BYTES = 2000
 for turn in range(3):
     session = neurun_py.load(sys.argv[1], threads=1)
     if turn == 1 and sys.argv[2] == "0":
