@@ -12,13 +12,14 @@ import stat
 import time
 from collections.abc import Iterable, Iterator
 from os.path import basename, dirname, join
-from typing import Any, BinaryIO, NamedTuple
+from typing import Any, BinaryIO
 
 import numpy as np
 
 from neurun_py.errors import ConfigError, printable, warn
 from neurun_py.executable import encoding
 from neurun_py.executable.arrays import aligned_empty
+from neurun_py.executable.tuples import Record
 
 LEAST_MAPPED_BYTES = 512 << 10  # a smaller file is read
 LEAST_SEALED_BYTES = 4 << 20  # a smaller file is checked whole at each load
@@ -178,7 +179,7 @@ def _warn_once(message: str) -> None:
     warn(message, "neurun_py.compile")
 
 
-class Entry(NamedTuple):
+class Entry(Record):
     path: str
     nbytes: int
     used: float  # the time of its latest use

@@ -6,7 +6,7 @@ import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
-from neurun_py.compat import installation, native_options, session_options
+from neurun_py.compat import installation
 from neurun_py.compat.errors import reworded
 from neurun_py.errors import ModelError, NeurunError, UnsupportedError, printable, warn
 
@@ -60,6 +60,8 @@ def real_session(source: Any, options: Any, *providers: Any, **others: Any) -> A
 
 def real_options(options: Any) -> Any:
     """ONNX Runtime's own session or run options, which say the same but for initializers."""
+    from neurun_py.compat import native_options, session_options  # an `Interpreter` needs neither
+
     if options is None or native_options.is_native(options):
         return options
     real = installation.displaced("onnxruntime")

@@ -1,13 +1,14 @@
 """What an `Interpreter` knows of its file. It comes from the cache, so that a run need not parse the file."""
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from neurun_py.errors import NeurunError, printable
 from neurun_py.executable.interface import Variant
 from neurun_py.executable.specs import Quantization, Shape
+from neurun_py.executable.tuples import Record
 from neurun_py.interrupts import imported
 from neurun_py.session.catalog import Catalog
 from neurun_py.session.variables import State
@@ -16,7 +17,7 @@ if TYPE_CHECKING:
     from neurun_py.frontends.tflite.file import Subgraph
 
 
-class Tensor(NamedTuple):
+class Tensor(Record):
     index: int  # type: ignore[assignment]
     name: str  # unique in its subgraph
     written_name: str
@@ -30,7 +31,7 @@ class Tensor(NamedTuple):
         return f'tensor {self.index} ("{printable(self.name)}")'
 
 
-class Signature(NamedTuple):
+class Signature(Record):
     subgraph: int
     inputs: Mapping[str, int]
     outputs: Mapping[str, int]

@@ -4,9 +4,8 @@ A kernel is `status = kernel(parameters, arena, worker, workers, thread)`, and i
 part number `worker` of `workers`. Calls that run at once differ in `thread`.
 """
 
-from typing import NamedTuple
-
 from neurun_py.executable import limits
+from neurun_py.executable.tuples import Record
 
 ALIGNMENT = 64  # bytes: of the arena, of each block and array, and of each kernel's code
 # A kernel may read this many bytes before or after any buffer, if it discards those lanes. It may write none.
@@ -27,7 +26,7 @@ SEATS, SEAT_WORDS = 4 * LINE_WORDS, 3 * LINE_WORDS  # one for each thread
 POOL_WORDS = SEATS + limits.THREADS * SEAT_WORDS
 
 
-class CoreFunctions(NamedTuple):
+class CoreFunctions(Record):
     """The addresses of Linux's functions, with which a pool of at most `cores` threads moves them between cores."""
 
     cores: int
@@ -41,7 +40,7 @@ class CoreFunctions(NamedTuple):
 # The runtime itself calls three kernels. Their parameters are one unused word, and then these.
 
 
-class RunParameters(NamedTuple):
+class RunParameters(Record):
     """Copy, make some calls, and copy again. The status is 0, or one more than the number of the call that failed."""
 
     rows: int  # the address of the first call's
@@ -56,14 +55,14 @@ class RunParameters(NamedTuple):
     count_after: int = 0
 
 
-class HelpParameters(NamedTuple):
+class HelpParameters(Record):
     """Serve the pool as thread number `worker`, and return once no run has come for a while."""
 
     pool: int
     yield_core: int
 
 
-class EvaluateParameters(NamedTuple):
+class EvaluateParameters(Record):
     """Run instructions of `Formulas` on their slots. The status is 0 unless one fails."""
 
     code: int

@@ -1,11 +1,10 @@
 """Branches, loops and calls that the data steers. They run between two stages, and name the arrays that they use."""
 
-from typing import NamedTuple
-
 from neurun_py.executable.specs import TensorSpec
+from neurun_py.executable.tuples import Record
 
 
-class Body(NamedTuple):
+class Body(Record):
     """An inner model of a stage, with the names that the control's values have in that model."""
 
     role: str  # "then", "else", "body" or "condition"
@@ -16,7 +15,7 @@ class Body(NamedTuple):
     assigns: tuple[str, ...] = ()  # those of the captures that it gives too: variables, which each pass replaces
 
 
-class Branch(NamedTuple):
+class Branch(Record):
     """It runs the first body if the condition holds, and else the second. Without a condition it is a call."""
 
     title: str  # names the node
@@ -26,12 +25,12 @@ class Branch(NamedTuple):
     condition: str = ""
 
 
-class Scanned(NamedTuple):
+class Scanned(Record):
     axis: int = 0
     direction: int = 1  # or -1
 
 
-class Loop(NamedTuple):
+class Loop(Record):
     """The last body takes the states and a slice of each scanned input. It gives the states and the rows to collect.
 
     A body before that one takes the states, and tells before each pass whether to go on.

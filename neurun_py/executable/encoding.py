@@ -4,7 +4,7 @@ import json
 import struct
 import zlib
 from collections.abc import Iterable, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -12,6 +12,7 @@ from neurun_py.executable import controls, formulas, interface, records, shipped
 from neurun_py.executable.arrays import as_bytes
 from neurun_py.executable.calling import ALIGNMENT, SLACK
 from neurun_py.executable.records import Lazy
+from neurun_py.executable.tuples import Record
 
 MAGIC = b"\x89NEURUN\n"
 VERSION = 1
@@ -35,7 +36,7 @@ class OtherVersion(Unreadable):
     pass
 
 
-class Header(NamedTuple):
+class Header(Record):
     text_checksum: int
     arrays_checksum: int
     text_bytes: int

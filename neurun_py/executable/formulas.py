@@ -12,9 +12,11 @@ import math
 import operator
 from array import array
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
+
+from neurun_py.executable.tuples import Record
 
 INT, FLOAT = np.dtype(np.int64), np.dtype(np.float64)
 
@@ -22,7 +24,7 @@ INT, FLOAT = np.dtype(np.int64), np.dtype(np.float64)
 Text = tuple[str | int, ...]
 
 
-class Operation(NamedTuple):
+class Operation(Record):
     name: str
     arity: int
     takes: np.dtype
@@ -85,7 +87,7 @@ OPERATIONS = (
 OPCODES = {operation.name: opcode for opcode, operation in enumerate(OPERATIONS)}
 
 
-class Formulas(NamedTuple):
+class Formulas(Record):
     initial: np.ndarray  # int64 [slots]: the constants, with floats as their bits, and 0 elsewhere
     code: np.ndarray  # int32 [instructions, 5]
 
@@ -139,7 +141,7 @@ def run_on_arrays(code: np.ndarray, values: list[Any]) -> None:
                 values[result] = function(x, values[b].view(takes), values[c].view(takes))
 
 
-class Table(NamedTuple):
+class Table(Record):
     """An array whose elements are one formula in the slots and in their own indices.
 
     Its code numbers its own values: an index for each axis, then the slots that it `reads`, then the results.

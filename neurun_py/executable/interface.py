@@ -1,14 +1,15 @@
 """What a session knows of a model without reading it."""
 
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 from neurun_py.executable.specs import TensorSpec
+from neurun_py.executable.tuples import Record
 
 LOGITS = "logits"
 
 
-class Variant(NamedTuple):
+class Variant(Record):
     """Which model is made of a file."""
 
     outputs: tuple[str, ...] | None = None  # tensors to compute instead of its own outputs
@@ -19,7 +20,7 @@ class Variant(NamedTuple):
     last_logits: bool = False  # whether the output `LOGITS` is needed only for the last position
 
 
-class Interface(NamedTuple):
+class Interface(Record):
     """A model, a body or a later stage, from outside. `frontends.Model` explains the fields."""
 
     inputs: tuple[TensorSpec, ...]

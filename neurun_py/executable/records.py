@@ -4,7 +4,7 @@ Whatever depends on the shapes is a slot of its `Formulas`, for a fixed shape to
 """
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Generic, NamedTuple, Protocol, TypeVar
+from typing import Any, Generic, Protocol, TypeVar
 
 import numpy as np
 
@@ -14,6 +14,7 @@ from neurun_py.executable.formulas import Formulas, Table, Text
 from neurun_py.executable.interface import Interface
 from neurun_py.executable.specs import Quantization
 from neurun_py.executable.targets import Processor
+from neurun_py.executable.tuples import Record
 
 JSON_VERSION = 1  # of all JSON that shows a plan or a run
 
@@ -35,7 +36,7 @@ class Lazy(Generic[Value]):
         return self._made[0]
 
 
-class Input(NamedTuple):
+class Input(Record):
     """What a feed must have under a name."""
 
     name: str
@@ -43,7 +44,7 @@ class Input(NamedTuple):
     shape: tuple[int | None, ...]  # None is open
 
 
-class Place(NamedTuple):
+class Place(Record):
     """Where a feed holds a number: in an input's shape, or among its values."""
 
     input: str
@@ -51,7 +52,7 @@ class Place(NamedTuple):
     is_value: bool = False
 
 
-class Range(NamedTuple):
+class Range(Record):
     """The feeds that an executable serves."""
 
     inputs: tuple[Input, ...]
@@ -61,7 +62,7 @@ class Range(NamedTuple):
     holds: Slot  # of `guards`: 1 within the range
 
 
-class View(NamedTuple):
+class View(Record):
     """A tensor in the arena."""
 
     dtype: np.dtype
@@ -69,7 +70,7 @@ class View(NamedTuple):
     shape: tuple[Slot, ...]
 
 
-class Output(NamedTuple):
+class Output(Record):
     name: str
     dtype: np.dtype
     shape: tuple[Slot, ...]
@@ -81,7 +82,7 @@ class Output(NamedTuple):
     counted: tuple[int, str] | None = None
 
 
-class OutputGroup(NamedTuple):
+class OutputGroup(Record):
     """Outputs of one type that share an array of their own: a decoder's many caches, or else a single one."""
 
     names: tuple[str, ...]
@@ -91,14 +92,14 @@ class OutputGroup(NamedTuple):
     pasts: tuple[int, ...]  # the numbers among `Outside.inputs` of those that they could extend in place, or none
 
 
-class Outside(NamedTuple):
+class Outside(Record):
     """Tensors that stay outside the arena, since copying them in and out would be much of a run."""
 
     inputs: tuple[tuple[str, np.dtype], ...]
     outputs: tuple[OutputGroup, ...]
 
 
-class Words(NamedTuple):
+class Words(Record):
     """All parameters. Each field but `template` has two rows: places among the words, and a number for each."""
 
     template: np.ndarray
@@ -113,13 +114,13 @@ class Words(NamedTuple):
     tables: np.ndarray  # the address of that one of `Executable.tables`
 
 
-class Step(NamedTuple):
+class Step(Record):
     calls: int  # how many rows it has
     failure: Text = ()  # what a status other than 0 means
     is_callback: bool = False
 
 
-class Code(NamedTuple):
+class Code(Record):
     """Machine code that runs at any address and refers to nothing outside itself. The numbers are offsets into it."""
 
     needs: Processor
@@ -131,7 +132,7 @@ class Code(NamedTuple):
     evaluate: int | None
 
 
-class StepFacts(NamedTuple):
+class StepFacts(Record):
     """What a profile shows of a step beside its description."""
 
     title: str
@@ -141,7 +142,7 @@ class StepFacts(NamedTuple):
     moved_bytes: Slot | None  # of a step that only moves data
 
 
-class Report(NamedTuple):
+class Report(Record):
     """What `lir` and `describe` show."""
 
     inputs: tuple[str, ...]  # a line for each, where there are open dimensions
@@ -184,7 +185,7 @@ class PythonSteps(Protocol):
         """Whether their backends take these sizes, which lie within the guards, as they took the first."""
 
 
-class Executable(NamedTuple):
+class Executable(Record):
     formulas: Formulas
     is_open: bool  # whether the first slots are the sizes at `Range.places`
     arena_bytes: Slot

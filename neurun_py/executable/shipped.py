@@ -1,13 +1,14 @@
 """A compiled model: a `Contents`, and after it the bytes of each of its builds."""
 
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 from neurun_py.executable.records import Executable, Lazy, Range
 from neurun_py.executable.targets import Processor
+from neurun_py.executable.tuples import Record
 
 
-class Listed(NamedTuple):
+class Listed(Record):
     """A build, as the contents list it."""
 
     target: str
@@ -15,12 +16,12 @@ class Listed(NamedTuple):
     nbytes: int
 
 
-class Contents(NamedTuple):
+class Contents(Record):
     release: str  # that wrote it
     builds: tuple[Listed, ...]
 
 
-class Build(NamedTuple):
+class Build(Record):
     """All that a session needs of a model on one target. The keys are those of `session.catalog`."""
 
     shapes: Mapping[str, tuple[int, ...]]  # as `load` takes them, where they are fixed

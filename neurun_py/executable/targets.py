@@ -4,18 +4,20 @@ So a plan follows from a target's name, whatever else a processor has or a virtu
 """
 
 from collections.abc import Iterable
-from typing import NamedTuple, TypeVar
+from typing import TypeVar
+
+from neurun_py.executable.tuples import Record
 
 X86, ARM = "x86-64", "aarch64"
 
 
-class Processor(NamedTuple):
+class Processor(Record):
     architecture: str
     features: frozenset[str]  # LLVM's names, of those that kernels are written for
     vendor: str = ""  # "amd" or "apple", where that changes a choice
 
 
-class Target(NamedTuple):
+class Target(Record):
     name: str  # as C compilers spell it
     needs: Processor
     tuning: str  # the processor whose timings LLVM schedules for

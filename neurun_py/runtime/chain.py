@@ -2,13 +2,13 @@
 
 import math
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
 
 import numpy as np
 
 from neurun_py.errors import NeurunError
 from neurun_py.executable.controls import Control, item_name
 from neurun_py.executable.ranges import Feed
+from neurun_py.executable.tuples import Record
 from neurun_py.runtime import controls
 from neurun_py.runtime.caches import Caches
 from neurun_py.runtime.controls import Arrays, Call
@@ -55,7 +55,7 @@ def _run_stage(plans: Plans, arrays: Arrays, watch: Watcher | None, caches: Cach
     return chosen.plan, chosen.plan.run(feed, chosen.sizes, caches)
 
 
-class Section(NamedTuple):
+class Section(Record):
     """A stage for the dump. Where it cannot be planned without data, `chosen` is None and `problem` says why."""
 
     path: tuple[str, ...]  # such as ("stage 1", 'node 3 (Loop "steps")', "body", "stage 1")

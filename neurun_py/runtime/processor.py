@@ -5,10 +5,10 @@ import functools
 import os
 import sys
 from collections.abc import Iterator
-from typing import NamedTuple
 
 from neurun_py.errors import ConfigError, UnsupportedError, printable
 from neurun_py.executable.targets import ARM, TARGETS, X86, Processor, Target, best_for
+from neurun_py.executable.tuples import Record
 from neurun_py.runtime.code import IS_ARM, MACHINE, LoadedCode, c_library, callable_at, sysctl
 
 # Each takes four 32-bit words for eax, ebx, ecx and edx, and puts those registers back after its instruction.
@@ -38,7 +38,7 @@ _HAS_XGETBV = 1 << 27
 _SAVED_REGISTERS = {"avx": 0x06, "avx512f": 0xE6}
 
 
-class _ArmFeature(NamedTuple):
+class _ArmFeature(Record):
     linux: tuple[int, int]  # an entry of the auxiliary vector, and a bit of it
     macos: bytes  # a name for sysctl
     windows: int  # a number for IsProcessorFeaturePresent
