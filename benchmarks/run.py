@@ -13,7 +13,6 @@ from typing import Any
 import common
 import mnn_peer
 import runtimes
-from footprint import footprint
 from models import Case, cases
 from peak import peak_macs_per_second
 
@@ -64,20 +63,13 @@ def measure(case: Case, threads: int, arguments: argparse.Namespace) -> Row:
     row = {"model": case.name, "quantized": case.quantized, "threads": threads, "peer": peer_name, **seconds}
     row["ratio"] = seconds["ours"] / min(value for name, value in seconds.items() if name != "ours")
     row["macs"] = multiply_adds(inside(session).program_for(feed).lowered.graph)
-    if arguments.footprint and threads == arguments.threads[-1]:
-        row["start"], row["memory"] = footprint("neurun", case.path, threads, feed)
-        row["native_start"], row["native_memory"] = footprint(peer.__name__, case.path, threads, feed)
     return row
 
 
 def cells(row: Row, peak: float) -> list[object]:
     times = [common.milliseconds(row[name]) if name in row else None for name in ("ours", "native", *PEERS)]
     share = row["macs"] / row["ours"] / row["threads"] / peak
-    found = [row["model"], row["threads"], *times, row["ratio"], f"{share:.0%}"]
-    if "start" in row:
-        found += [f"{row['start']:.2f} / {row['native_start']:.2f}"]
-        found += [f"{row['memory'] / 1e6:.0f} / {row['native_memory'] / 1e6:.0f}"]
-    return found
+    return [row["model"], row["threads"], *times, row["ratio"], f"{share:.0%}"]
 
 
 def summary(rows: list[Row]) -> list[str]:
@@ -104,7 +96,6 @@ def main() -> None:
     parser = common.parser(__doc__, models=True, threads=[1, 2], rounds=9)
     parser.add_argument("--backend", help="this backend alone, instead of the default placement")
     parser.add_argument("--peers", nargs="*", choices=PEERS, default=list(PEERS), help="beside LiteRT or ONNX Runtime")
-    parser.add_argument("--no-footprint", dest="footprint", action="store_false", help="skip start time and memory")
     parser.add_argument("--json", type=Path, help="write the rows here too; chart.py draws them")
     arguments = parser.parse_args()
     for name, module in (("openvino", "openvino"), ("mnn", "MNN")):
@@ -114,8 +105,6 @@ def main() -> None:
     peak = peak_macs_per_second()
     print(f"Target {processor.target().name}; one core's float32 peak is {2 * peak / 1e9:.0f} GFLOP/s")
     header = ["model", "threads", "neurun-py, ms", "LiteRT or ORT", *PEERS.values(), "ratio", "of peak"]
-    if arguments.footprint:
-        header += ["start, s", "memory, MB"]
     table, rows = common.Table(*header), []
     for case in cases(arguments.models):
         for threads in arguments.threads:
