@@ -82,7 +82,7 @@ class Device:
         """A new kernel object. pyopencl or the driver keeps built programs on disk."""
         check_process()
         flags = ["-cl-std=CL1.2", "-w", *["-cl-fp32-correctly-rounded-divide-sqrt"] * self.divides_exactly]
-        defines = {**source.defines, **defines, "DIVIDES_EXACTLY": self.divides_exactly}
+        defines = {**source.defines, **defines, "DIVIDES_EXACTLY": self.divides_exactly, "IS_CPU": self.kind == "CPU"}
         options = " ".join([*flags, *(f"-D{key}={int(x)}" for key, x in sorted(defines.items()))])
         with self._lock:
             if (source, options) not in self._programs:
@@ -97,6 +97,8 @@ class Device:
         most = kernel.get_work_group_info(cl.kernel_work_group_info.WORK_GROUP_SIZE, self.device)
         if most < defines["GROUP"]:
             raise DeviceError(f"{self.name} runs {name} in groups of at most {most}; lower the group or the tile")
+        if not self.takes_parameters_in_memory:  # or pyopencl takes 15 us to find the type in each run
+            kernel.set_scalar_arg_dtypes([f"V{source.parameter_type(name).itemsize}", *[None] * (kernel.num_args - 1)])
         return kernel
 
 

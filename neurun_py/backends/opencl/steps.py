@@ -20,8 +20,8 @@ Buffer = Block | int
 
 class _Launch(NamedTuple):
     kernel: Any
-    parameters: bytes | None  # None where they are the first of the buffers
-    buffers: Sequence[tuple[int, Buffer | None]]  # each with its index among the arguments
+    arguments: Sequence[Any]  # the parameters, and then buffers and Nones
+    slots: Sequence[tuple[int, int]]  # the index of an argument that a run supplies, and its slot
     work: tuple[int, int]
     group: tuple[int, int]
 
@@ -52,12 +52,11 @@ class Step:
                         blocks.append(Block(checks[-1].flag, 0, users=0))  # it never enters the pool
                     else:
                         blocks.append(pool.take(size))
-                for kernel, parameters, buffers, work, group in self.launches:
-                    if parameters:
-                        kernel.set_arg(0, parameters)
-                    for index, buffer in buffers:
-                        block = blocks[buffer] if isinstance(buffer, int) else buffer
-                        kernel.set_arg(index, block and block.buffer)
+                for kernel, arguments, slots, work, group in self.launches:
+                    given = list(arguments)
+                    for index, slot in slots:
+                        given[index] = blocks[slot].buffer
+                    kernel.set_args(*given)
                     cl.enqueue_nd_range_kernel(pool.queue, kernel, work, group)
                 pool.note_launches(len(self.launches), self.flushes)
                 results = []
@@ -114,12 +113,14 @@ class Builder:
         """A kernel over `items` work-items, by default the field of that name, for each of `parts`."""
         size = defines.setdefault("GROUP", self.tiles.map_group)
         kernel = self._pool.kernel(source, name, {"WIDTH": self.tiles.width, **defines})
-        parameters, numbered = source.parameters(name, fields), list(enumerate(buffers, 1))
-        arguments: tuple[bytes | None, Any] = parameters, numbered
+        parameters: Any = np.void(source.parameters(name, fields))
         if self._pool.device.takes_parameters_in_memory:
-            arguments = None, [(0, self.table(np.frombuffer(parameters, np.uint8))), *numbered]
+            parameters = self.table(np.frombuffer(parameters, np.uint8))
+        given = [parameters, *buffers]
+        arguments = [x.buffer if isinstance(x, Block) else x for x in given]
+        slots = [(index, x) for index, x in enumerate(given) if isinstance(x, int)]
         groups = ceil_div(fields["items"] if items is None else items, size)
-        self._launches.append(_Launch(kernel, *arguments, (groups * size, parts), (size, 1)))
+        self._launches.append(_Launch(kernel, arguments, slots, (groups * size, parts), (size, 1)))
 
     def step(self, outputs: Sequence[Operand], flushes: bool) -> Step:
         return Step(self._pool, self._sizes, self._launches, [(self._values[x], x.type) for x in outputs], flushes)

@@ -7,6 +7,7 @@ import pytest
 
 import neurun_py
 from neurun_py.backends.opencl import driver, elementwise, programs, tiles
+from neurun_py.session import inside
 from support import random_onnx, random_tflite
 from support.commands import ROOT, neurun, python
 from support.compare import assert_close
@@ -139,15 +140,14 @@ def test_long_lines_and_deep_rows_are_shared_out(monkeypatch):
 
 def test_a_device_with_little_room_for_arguments(monkeypatch):
     """The embedded profile promises 256 bytes."""
-    device, set_arg, sizes = driver.Device(driver.chosen("").device), driver.cl.Kernel.set_arg, [0]
+    device = driver.Device(driver.chosen("").device)
     device.most_argument_bytes = 256
     monkeypatch.setattr(driver, "chosen", lambda _: device)
-    monkeypatch.setattr(
-        driver.cl.Kernel, "set_arg", lambda *x: sizes.append(len(x[2]) if type(x[2]) is bytes else 8) or set_arg(*x)
-    )
     b = OnnxBuilder()
-    b.check(b.Less(b.Neg(b.input((3, 5))), b.input((5,))), config=ALONE)
-    assert max(sizes) == 8
+    session = b.check(b.Less(b.Neg(b.input((3, 5))), b.input((5,))), config=ALONE)
+    steps = inside(session).plans.plans[-1].compiled.get().program.plan.steps
+    launches = [launch for step in steps if step.backend for launch in step.step.launches]
+    assert [type(launch.arguments[0]) for launch in launches] == [driver.cl.Buffer] * 2
 
 
 def under_oclgrind(*words):

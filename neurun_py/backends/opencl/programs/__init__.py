@@ -54,9 +54,12 @@ class Source:
     def _signatures(self) -> dict[str, str]:
         return dict(re.findall(r"KERNEL (\w+)\(\s*const (\w+) p,", self._declarations))
 
+    def parameter_type(self, kernel: str) -> np.dtype:
+        return self.structs[self._signatures[kernel]]
+
     def parameters(self, kernel: str, fields: Mapping[str, Any]) -> bytes:
         """A kernel's first argument. A mapping fills an inner struct, a name stands for an enum, and the rest is 0."""
-        struct = np.zeros((), self.structs[self._signatures[kernel]])
+        struct = np.zeros((), self.parameter_type(kernel))
         with np.errstate(over="ignore"):  # a bound beyond float32 is as good as infinite
             self._fill(struct, fields)
         return struct.tobytes()

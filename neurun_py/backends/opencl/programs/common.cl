@@ -3,7 +3,7 @@
 //   ROWS     pixels or matrix rows of a work-item
 //   VECTORS  vectors of channels of a work-item in a product
 //   GROUP    work-items of a work-group: a power of two
-// It also defines DIVIDES_EXACTLY, where the device rounds a quotient of floats correctly.
+// It also defines IS_CPU, and DIVIDES_EXACTLY where the device rounds a quotient of floats correctly.
 // The host fills each struct by its fields' names, and reads each enum, from this text. Fields have four bytes.
 // A kernel may read a tile's width beyond the end of a buffer if it discards those lanes. Buffers have that slack.
 
@@ -112,7 +112,7 @@ HELPER floatv roots_of(floatv x) {
 
 // `array[index]`. An index that is not constant would move a GPU's array from its registers to slow memory.
 #define PICK(value, array, count, index) \
-    if (count * sizeof(value) > 256) value = array[index]; \
+    if (IS_CPU) value = array[index]; \
     else UNROLLED for (int each = 0; each < count; each++) if (!each || each == index) value = array[each]
 
 // Every work-item of a group calls it, and gets the fold of all their `x`. `shared` has room for one from each.
