@@ -5,6 +5,7 @@ Paths are strings on the way to a cached result, since importing pathlib would b
 
 import contextlib
 import functools
+import math
 import mmap
 import os
 import re
@@ -34,6 +35,8 @@ _DIGEST = "[0-9a-f]{32}"
 _OURS = rf"(\d+-|{_DIGEST}\.)?{_DIGEST}\.(kernel|stamp|fact|plan|weights|source)|[0-9a-f]{{16}}\.draft|0\.fact"
 MODELS = "models"
 GRAPH = "graph-"  # begins the name of a folder there that holds a graph from PyTorch
+
+_drafted_bytes = [math.inf]  # since the latest trimming
 
 
 def root() -> str | None:
@@ -140,6 +143,7 @@ def drafted(folder: str, nbytes: int) -> Iterator[Draft]:
         descriptor = os.open(
             path, os.O_WRONLY | os.O_CREAT | os.O_EXCL | getattr(os, "O_BINARY", 0), 0o600 if is_private else 0o644
         )
+        _drafted_bytes.append(nbytes)
         with open(descriptor, "wb") as file:
             yield Draft(file, path)
     except OSError as error:
@@ -209,6 +213,13 @@ def names_in(folder: str) -> list[str]:
         return os.listdir(folder)
     except OSError:
         return []
+
+
+def trim_if_due() -> None:
+    """A look at all entries is slow. After its first, a process waits until it has stored a hundredth of the limit."""
+    if sum(_drafted_bytes) >= most_bytes() / 100:
+        _drafted_bytes.clear()
+        trim()
 
 
 def trim(nbytes: int | None = None) -> None:

@@ -87,7 +87,7 @@ def _copied_now(file: BinaryIO, status: os.stat_result, copies: str) -> Snapshot
         digest = _digest_of(file, lambda block: draft.write([block]))
         draft.become(name := f"{_name(status.st_size, digest)}.source")
     copy = Snapshot(_mapped(os.path.join(copies, name), status), digest)
-    folder.trim()
+    folder.trim_if_due()
     return copy
 
 

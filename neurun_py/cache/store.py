@@ -134,7 +134,7 @@ class Store:
                     x if place is None else None for x, place in zip(executable.arrays, places, strict=True)
                 )
                 folder.write(path, (executable._replace(arrays=own), places))
-                folder.trim()
+                folder.trim_if_due()
             return executable.code.get()
 
         return executable._replace(code=Lazy(lambda: _while_building(compile_and_store)))

@@ -182,7 +182,7 @@ class Shelf:
             folder.write(
                 os.path.join(self._home, f"{stamps.digest(values)}.fact"), (np.frombuffer(graph, np.uint8), values)
             )
-            folder.trim()
+            folder.trim_if_due()
 
 
 def _is_stable(node: torch.fx.Node) -> bool:

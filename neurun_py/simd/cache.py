@@ -73,7 +73,7 @@ def _compile_all(missing: dict[str, Form], cores: int) -> None:
             if not _load(key):  # another process may have got there meanwhile
                 with signals_deferred():
                     _compile(key, form)
-    _trim_once()
+    folder.trim_if_due()
 
 
 def _compile(key: str, form: Form) -> None:
@@ -84,6 +84,3 @@ def _compile(key: str, form: Form) -> None:
     logger.debug("%s took %.2f s", form.detail.__name__, time.perf_counter() - started)
     if path := _path(key):
         folder.write(path, np.frombuffer(code, np.uint8))
-
-
-_trim_once = functools.cache(folder.trim)  # kernels are small, and a look at all entries takes its time
