@@ -24,7 +24,7 @@ def test_every_script_imports():
 def test_the_main_table_has_a_cell_for_each_peer():
     pytest.importorskip("ai_edge_litert")
     peers = ["mnn"] if importlib.util.find_spec("MNN") else []
-    settings = "--threads", 1, "--rounds", 1, "--no-footprint", "--peers", *peers
+    settings = "--threads", 1, "--rounds", 1, "--peers", *peers
     outcome = python(ROOT / "benchmarks" / "run.py", DIGITS, *settings)
     assert outcome.status == 0, outcome.err
     header, _, row = (line.split(" | ") for line in outcome.out.splitlines() if line.startswith("|"))
