@@ -22,7 +22,7 @@ from neurun_py.session.ranges import Extents, Ranges, Sweep, at_end, bounds_of, 
 
 logger = logging.getLogger("neurun_py.compile")
 
-MOST_SHAPES = 1 << 24  # of more, the ends and evenly spaced sizes of each sweep stand for all
+MOST_SHAPES = 1 << 22  # of more, the ends and evenly spaced sizes of each sweep stand for all
 MOST_TRIES = 2000  # of shapes and values that no plan so far serves
 MOST_VALUES = 150  # that are tried for the inputs that decide a plan
 _SIZES_AT_EACH_END = 64
