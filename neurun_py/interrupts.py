@@ -43,7 +43,8 @@ def imported(name: str) -> ModuleType:
 def without_collection() -> Iterator[None]:
     """For work that makes many objects which all stay alive: each collection would walk them in vain."""
     was_enabled = gc.isenabled()
-    gc.disable()
+    if was_enabled:  # else another thread may enable it in between, and nobody would again
+        gc.disable()
     try:
         yield
     finally:
