@@ -3,6 +3,7 @@
 from neurun_py.passes.column_as_row import column_as_row
 from neurun_py.passes.compose_permutes import compose_permutes
 from neurun_py.passes.convolve_before_resize import convolve_before_resize
+from neurun_py.passes.drop_unread_channels import drop_unread_channels
 from neurun_py.passes.engine import Pass
 from neurun_py.passes.fold_batch_norm import fold_batch_norm
 from neurun_py.passes.fold_permutes import fold_permute_into_weights, fold_transpose_into_matmul
@@ -57,6 +58,7 @@ BEFORE_LOWERING: tuple[Pass, ...] = (
     column_as_row,
     convolve_before_resize,
     select_rows_early,
+    drop_unread_channels,
     tie_weights,
 )
 
