@@ -103,16 +103,21 @@ def keep_order() -> None:
     builder().fence("seq_cst", "singlethread")
 
 
-def finished(value: Vector) -> Vector:
-    """The same value, computed before any later load. LLVM may move arithmetic past `keep_order`. It is free."""
+def finished(value: Vector, *spared: Vector) -> Vector:
+    """The same value, computed before any later load. LLVM may move arithmetic past `keep_order`. It is free.
+
+    It does not take the register of one of its `spared` operands, so a total stays in its own through a loop.
+    """
     bits = 8 * value.lanes * value.dtype.itemsize
     # An operand of assembly must fit one register.
     if not (bits == 128 if TARGET.is_arm else TARGET.has({256: "avx", 512: "avx512f"}.get(bits, "no such feature"))):
         return value
     kind, register = value.llvm.type, "w" if TARGET.is_arm else "v" if TARGET.has("avx512vl") or bits == 512 else "x"
-    return value.like(
-        builder().asm(ir.FunctionType(kind, [kind]), "", f"={register},0,~{{memory}}", [value.llvm], True)
+    operands, rules = (
+        [each.llvm for each in (value, *spared)],
+        f"={register},0,{f'{register},' * len(spared)}~{{memory}}",
     )
+    return value.like(builder().asm(ir.FunctionType(kind, [kind] * len(operands)), "", rules, operands, True))
 
 
 def as_summed(value: Vector) -> Vector:
@@ -316,6 +321,14 @@ def fold_lanes(value: Vector, combine: Callable[[Any, Any], Any]) -> Any:
         half = value.lanes // 2
         value = combine(take(value, 0, half), take(value, half, half))
     return value[0]
+
+
+def fold_each(vectors: Sequence[Vector], combine: Callable[[Any, Any], Any]) -> Vector:
+    """`fold_lanes` of up to `LANES` vectors, in the first lanes. The other lanes repeat some of the results."""
+    for _ in range(LANES.bit_length() - 1):
+        pairs = zip(vectors[::2], [*vectors[1::2], vectors[-1]], strict=False)
+        vectors = [combine(*(shuffle(a, b, range(first, 2 * LANES, 2)) for first in (0, 1))) for a, b in pairs]
+    return vectors[0]
 
 
 @unrolled

@@ -11,6 +11,7 @@ from neurun_py.ir.tensor import FLOAT32
 from neurun_py.kernels.elementwise.kernel import Input, Stage, elementwise_kernel
 from neurun_py.kernels.functions import FUNCTIONS
 from neurun_py.kernels.matmul.bfloat import uses_pairs
+from neurun_py.kernels.matmul.fully_connected import build_pointwise
 from neurun_py.kernels.matmul.product import Pointwise
 from neurun_py.kernels.rule import Context, IsFree, Rule
 from neurun_py.simd import LANES, scratch
@@ -43,7 +44,7 @@ def with_channel_scales(rule: Rule) -> Rule:
     def build(nodes: Sequence[Node], context: Context) -> CompiledStep:
         if nodes[-1] is not nodes[0].inputs[0].producer:
             return rule.build(nodes, context)
-        step = rule.build(nodes[:-1], context)
+        step = build_pointwise(nodes[:-1], context)
         *packing, kernel = step.kernels
         assert isinstance(kernel, Pointwise)
         image, scales = _image_and_scales(nodes[-1])

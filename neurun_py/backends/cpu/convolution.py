@@ -10,8 +10,10 @@ from neurun_py.backends.cpu.winograd_strides import strided_schemes
 from neurun_py.contract import CompiledStep, Options
 from neurun_py.ir import Node, ops
 from neurun_py.kernels.epilogue import channel_epilogue_nodes
+from neurun_py.kernels.matmul.cross_sums import build_crossed, share_of_time
 from neurun_py.kernels.matmul.fully_connected import build_pointwise
 from neurun_py.kernels.matmul.packing import needs_float_layer
+from neurun_py.kernels.matmul.planning import Layer
 from neurun_py.kernels.matmul.skipping import is_rectified
 from neurun_py.kernels.rule import Context, Rule
 from neurun_py.semantics.digits import has_finite_weights, may_sum_exactly
@@ -29,25 +31,33 @@ def winograd_scheme(node: Node, options: Options, direct_seconds: float) -> Sche
     return scheme if pays and has_finite_weights(node) and not may_sum_exactly(node) else None
 
 
+def _product_seconds(node: Node, options: Options) -> float:
+    return direct_gemm(node).seconds * share_of_time(node, options)
+
+
 def _winograd_scheme(node: Node, options: Options) -> Scheme | None:
     assert isinstance(node.op, ops.Convolution)
     skips = options.sparse_kernels and node.op.stride != (1, 1) and is_rectified(node.inputs[0])
-    return winograd_scheme(node, options, direct_gemm(node).seconds * (_WITHOUT_ZEROS if skips else 1))
+    return winograd_scheme(node, options, _product_seconds(node, options) * (_WITHOUT_ZEROS if skips else 1))
+
+
+def _seconds(node: Node, options: Options) -> float:
+    return scheme.seconds if (scheme := _winograd_scheme(node, options)) else _product_seconds(node, options)
 
 
 def _build(nodes: Sequence[Node], context: Context) -> CompiledStep:
-    if is_pointwise(nodes[0]):
-        return build_pointwise(nodes, context)
     if scheme := _winograd_scheme(nodes[0], context.options):
         return scheme.build(scheme, nodes, context)
-    return build_direct(nodes, context)
+    build_plain = build_pointwise if is_pointwise(nodes[0]) else build_direct
+    _, weights, bias = nodes[0].inputs
+    return build_crossed(nodes, Layer(weights, bias), context) or build_plain(nodes, context)
 
 
 RULES = (
     Rule(
         operations=(ops.Conv2D, ops.DepthwiseConv2D),
         refusal=needs_float_layer,
-        cost=lambda node, options: (_winograd_scheme(node, options) or direct_gemm(node)).seconds,
+        cost=_seconds,
         extend=channel_epilogue_nodes,
         build=_build,
         priority=2,

@@ -1,6 +1,7 @@
 """Marks the tiles of interleaved pixels that hold an outlier: see `kernels/outliers.py`."""
 
 import functools
+import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -15,10 +16,9 @@ from neurun_py.simd import (
     load,
     maximum,
     parameters,
-    shuffle,
     unrolled,
 )
-from neurun_py.simd.vector import lane_bits
+from neurun_py.simd.vector import fold_each, lane_bits
 
 
 @parameters
@@ -38,18 +38,10 @@ def weighed(marker: Marker, energies: Sequence[Vector], blocks: Sequence[Any], c
     return [fma(sum_of_squares(block), gains, energy) for energy, block in zip(energies, blocks, strict=True)]
 
 
-def _lane_sums(vectors: Sequence[Vector]) -> Vector:
-    """The sum of each of up to `LANES` vectors, in the first lanes. The other lanes repeat some of the sums."""
-    for _ in range(LANES.bit_length() - 1):
-        pairs = zip(vectors[::2], [*vectors[1::2], vectors[-1]], strict=False)
-        vectors = [shuffle(a, b, range(0, 2 * LANES, 2)) + shuffle(a, b, range(1, 2 * LANES, 2)) for a, b in pairs]
-    return vectors[0]
-
-
 @unrolled
 def mark(marker: Marker, tile: Any, energies: Sequence[Vector], present: Any) -> None:
     """`present` has a bit for each block that is not all padding."""
-    sums = [_lane_sums(energies[first : first + LANES]) for first in range(0, len(energies), LANES)]
+    sums = [fold_each(energies[first : first + LANES], operator.add) for first in range(0, len(energies), LANES)]
     largest = fold_lanes(functools.reduce(maximum, sums), maximum)
     dwarfed = sum(lane_bits(is_dwarfed(each, largest)) << number * LANES for number, each in enumerate(sums))
     marker.marks[tile] = (dwarfed & present) != 0

@@ -11,6 +11,7 @@ from neurun_py.ir import Node, ops
 from neurun_py.ir.symbolic import is_open
 from neurun_py.kernels.epilogue import build_epilogue, channel_epilogue_nodes
 from neurun_py.kernels.matmul.bfloat import uses_pairs
+from neurun_py.kernels.matmul.cross_sums import build_crossed, share_of_time
 from neurun_py.kernels.matmul.packing import LEAST_NARROWED, Packer, needs_float_layer
 from neurun_py.kernels.matmul.planning import Gemm, Layer, at_precision
 from neurun_py.kernels.matmul.product import FittedPointwise, Pointwise, describe_tile
@@ -58,11 +59,15 @@ def build_pointwise(nodes: Sequence[Node], context: Context) -> CompiledStep:
     return CompiledStep([*packer.kernels, kernel], method=f"product, {describe_tile(product)}")
 
 
+def _build(nodes: Sequence[Node], context: Context) -> CompiledStep:
+    return build_crossed(nodes, _layer(nodes[0]), context) or build_pointwise(nodes, context)
+
+
 RULE = Rule(
     operations=(ops.FullyConnected,),
     refusal=needs_float_layer,
-    cost=lambda node, options: pointwise_gemm(node).seconds,
+    cost=lambda node, options: pointwise_gemm(node).seconds * share_of_time(node, options),
     extend=channel_epilogue_nodes,
-    build=build_pointwise,
+    build=_build,
     priority=2,
 )

@@ -13,7 +13,7 @@ from neurun_py.ir.tensor import FLOAT32, INT8
 from neurun_py.kernels.epilogue import build_epilogue, channel_epilogue_nodes
 from neurun_py.kernels.matmul.byte_tiles import byte_product, describe_tile, packed_bytes, product_seconds
 from neurun_py.kernels.matmul.lists import MULTIPLIES_BYTES, SPAN, Lists, list_levels, new_lists, safe_length
-from neurun_py.kernels.matmul.patches import Patches, gather_patch, patches_of
+from neurun_py.kernels.matmul.patches import Patches, gather_tile, patches_of
 from neurun_py.kernels.rule import CYCLE, Context, Rule
 from neurun_py.simd import LANES, Kernel, Pointer, ceil_div, parameters, scratch, share
 from neurun_py.simd.kernel import whole_lines
@@ -34,10 +34,8 @@ class ListLevels(Kernel):
         first, last = share(ceil_div(lists.rows, lists.tile_rows), worker, workers)
         for tile in range(first, last):
             top = tile * lists.tile_rows
-            rows, count = gather_patch(self.patches, top, room), min(lists.tile_rows, lists.rows - top)
-            for number in range(1, count):
-                gather_patch(self.patches, top + number, room + number * depth)
-            list_levels(lists, tile, rows, count, depth)
+            count = min(lists.tile_rows, lists.rows - top)
+            list_levels(lists, tile, gather_tile(self.patches, top, count, room), count, depth)
 
 
 def _is_levels(x: Operand) -> bool:

@@ -70,3 +70,12 @@ def gather_patch(patches: Patches, row: int, room: Pointer) -> Pointer:
     for index in range(patches.window[0] * patches.window[1] * patches.channels, patches.depth, LANES):
         store(room + index, zeros())
     return room
+
+
+@routine
+def gather_tile(patches: Patches, top: int, count: int, room: Pointer) -> Pointer:
+    """Where so many rows lie, one after another."""
+    first = gather_patch(patches, top, room)
+    for number in range(1, count):
+        gather_patch(patches, top + number, room + number * patches.depth)
+    return first

@@ -59,7 +59,8 @@ def checked(name, config):
 
 
 def test_alone_with_copies_only_at_its_ends(name):
-    session, plan = checked(name, ALONE)
+    # The bound below is for the model as written. Without its unread channels, the least model needs half as much.
+    session, plan = checked(name, ALONE | {"passes": {"drop_unread_channels": False}})
     assert {step.backend for step in plan.steps} == {"opencl", None}
     copies = [step.node for step in plan.steps if step.backend is None]
     assert all(node.inputs[0].producer is None or node.output.output_names for node in copies)
