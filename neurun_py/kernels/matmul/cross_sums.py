@@ -50,7 +50,7 @@ from neurun_py.simd import (
     finished,
     fma,
     load,
-    minimum,
+    maximum,
     parameters,
     prefetch,
     reinterpret,
@@ -100,11 +100,12 @@ class CrossTiles(Subkernel):
                 count = min(SPAN, self.depth - start)
                 paired = 0 if is_plain else count // _TURN * _TURN
                 stored = self.weights + (panel * self.depth + start) * columns
+                weights, ahead, step, further = _weights(self, stored, count, room, stop - first)
                 if self.copies_weights:
                     scales = _channel_scales(self, panel)
                     for index in range(0, count * columns, columns):
                         _copy_weights(stored + index, scales, room + index)
-                weights, ahead, step = _weights(self, stored, count, room, stop - first)
+                        ahead = _fetched(ahead, step)
                 for top in range(first, stop, height):
                     plain, inputs = _rows(self.scaled, band, top, start)
                     any_plain |= min(plain, 1)
@@ -114,6 +115,8 @@ class CrossTiles(Subkernel):
                     tile = _loaded(self, totals) if start else _initial(self, band, top, panel, is_plain)
                     for index in range(0, paired, _TURN):
                         tile, ahead = _add_turn(tile, inputs, weights, index, ahead, step)
+                        for _ in range(further):
+                            ahead = _fetched(_fetched(ahead, step), step)
                     for index in range(paired, count):
                         tile = multiply_add(tile, inputs, index, (weights + index * columns,))
                     if start + count < self.depth:
@@ -137,12 +140,18 @@ def _copy_weights(stored: Pointer, scales: Sequence[Vector], target: Pointer) ->
 
 
 @unrolled
-def _weights(tiles: CrossTiles, stored: Pointer, count: Any, room: Pointer, rows: Any) -> tuple[Pointer, Pointer, Any]:
-    """A span's weights as floats; where those of the next begin, and the step that spreads their fetching."""
-    columns, fetches = tiles.vectors * LANES, 2 * ceil_div(rows, tiles.scaled.height)
-    step = minimum(ceil_div(_TURN * columns * stored.dtype.itemsize, fetches), CACHE_LINE)
-    floats = where(tiles.copies_weights != 0, room, reinterpret(stored, FLOAT32))
-    return floats, reinterpret(stored + count * columns, np.uint8), step
+def _weights(tiles: CrossTiles, stored: Pointer, count: Any, room: Pointer, rows: Any) -> tuple[Any, ...]:
+    """A span's weights as floats, and where those of the next begin.
+
+    Those are fetched a step apart: once for each row that is copied, twice in each turn of each tile, and where tiles
+    are few, a further so many times twice.
+    """
+    columns, copies = tiles.vectors * LANES, tiles.copies_weights != 0
+    nbytes, in_copy = _TURN * columns * stored.dtype.itemsize, where(copies, _TURN, 0)
+    in_tiles = 2 * ceil_div(rows, tiles.scaled.height)
+    times = maximum(ceil_div(nbytes // CACHE_LINE - in_copy, in_tiles), 1)
+    floats, ahead = where(copies, room, reinterpret(stored, FLOAT32)), reinterpret(stored + count * columns, np.uint8)
+    return floats, ahead, ceil_div(nbytes, in_copy + times * in_tiles), times - 1
 
 
 @unrolled
@@ -180,9 +189,14 @@ def _add_turn(tile: Tile, inputs: Any, weights: Pointer, index: Any, ahead: Poin
             result.append([finished(fma(*each, total), *each) for each, total in zip(factors, totals, strict=True)])
         tile = multiply_add(result, inputs, first + 2, [weights + (first + 2) * vectors * LANES])
         tile = [list(map(finished, totals)) for totals in tile]
-        prefetch(ahead)
-        ahead += step
+        ahead = _fetched(ahead, step)
     return tile, ahead
+
+
+@unrolled
+def _fetched(ahead: Pointer, step: Any) -> Pointer:
+    prefetch(ahead)
+    return ahead + step
 
 
 @unrolled
