@@ -18,6 +18,7 @@ def _in_l2(fitted: int) -> int:
 COPY_PIECE = _in_l1(12 << 10)  # what interleaved copies move in one turn
 TRANSPOSE_BLOCK = _in_l1(16 << 10)
 QUANTIZED_BAND = _in_l1(20_000)  # a band's staged input and its output
+WEIGHT_SPAN = _in_l1(16 << 10)  # a part of a panel, beside the next
 WEIGHT_BLOCK = _in_l2(96 << 10)  # packed panels, beside the next such block and the pixels that pass by
 MATMUL_BAND = _in_l2(256 << 10)  # rows of the left-hand side, while the panels pass
 WINOGRAD_CHUNK = _in_l2(256 << 10)  # the transformed tiles that go through the product together

@@ -34,6 +34,7 @@ from neurun_py.simd import (
     routine,
     scratch,
     share,
+    table,
     unrolled,
 )
 from neurun_py.simd.kernel import odd_lines
@@ -42,6 +43,8 @@ from neurun_py.simd.kernel import odd_lines
 LEAST_CHUNK_TILES = 24
 # One transformed value costs about as much as this many multiply-adds.
 TRANSFORM_MACS = 7
+
+MOST_CUT_TILES, LEAST_SPAN = 32, 32
 
 TILE_SIZES = (2, 4)
 
@@ -192,20 +195,40 @@ class Chunks:
         finish = Finish(planar=False, epilogue=epilogue, y=y, channels=layer.channels, plane=layer.output_plane)
         return plain_tiles(layer, factors, finish, self._x, self._bias, self.marker.marks, self._parts)
 
+    def _spans(self) -> int:
+        """Few tiles leave the second-level cache no time to take in weights, unless they read a span from the first."""
+        scheme, gemm = self._scheme, self._scheme.gemm
+        is_plain = not scheme.offsets[1:] and gemm.tile.panels == 1 and gemm.channels >= gemm.tile.columns
+        are_few = gemm.tile.rows < typical(self._tiles) <= MOST_CUT_TILES
+        if not (is_plain and are_few and scheme.weight_bytes > budgets.COLD_WEIGHTS):
+            return 1
+        counts = range(ceil_div(4 * gemm.depth * gemm.tile.columns, budgets.WEIGHT_SPAN), gemm.depth // LEAST_SPAN + 1)
+        return next((count for count in counts if gemm.depth % count == 0), 1)
+
+    def _product(self, weights: Pointer) -> PackedProduct:
+        """For all positions, whose panels follow each other."""
+        scheme, gemm, pitch = self._scheme, self._scheme.gemm, self.input_pitches["tile_pitch"]
+        spans = self._spans()
+        whole = replace(gemm, depth=gemm.depth // spans, groups=scheme.positions * spans)
+        no_bias = aligned(np.zeros(whole.panels * gemm.tile.panel_columns, np.float32))
+        is_short = not reaches(gemm.pixels if gemm.is_worth_fixing else least(gemm.pixels), gemm.tile.rows)
+        walk = RowWalk(pitch=pitch, may_be_short=is_short or spans > 1)
+        offsets = tuple(offset * pitch for offset in scheme.offsets) if scheme.offsets[1:] else ()
+        product = whole.product(weights, no_bias, Epilogue(clamp=ops.NO_CLAMP), walk, offsets)
+        product.output_pitch, product.panel_inputs = self.output_pitches["tile_pitch"], None
+        product.panel_outputs = table(np.tile(np.repeat(gemm.panel_starts, spans), scheme.positions))
+        if spans > 1:
+            inputs = table(np.tile(np.arange(spans) * whole.depth, scheme.positions * gemm.panels))
+            product = replace(product, continues=True, panel_inputs=inputs, block=1)
+        return product
+
     def step(self, transforms: tuple[Subkernel, Subkernel], plain: PlainTiles, grid: TileGrid | None) -> CompiledStep:
         """With the input's `grid`, the products fetch the pixels of the next chunk."""
         scheme, gemm, positions = self._scheme, self._scheme.gemm, self._scheme.positions
         (input_tile_pitch, input_pitch), (output_tile_pitch, output_pitch) = (
             pitches.values() for pitches in (self.input_pitches, self.output_pitches)
         )
-        every_position = replace(gemm, groups=positions)
-        no_bias = aligned(np.zeros(every_position.panels * gemm.tile.panel_columns, np.float32))
-        is_short = not reaches(gemm.pixels if gemm.is_worth_fixing else least(gemm.pixels), gemm.tile.rows)
-        walk = RowWalk(pitch=input_tile_pitch, may_be_short=is_short)
-        offsets = tuple(offset * input_tile_pitch for offset in scheme.offsets) if scheme.offsets[1:] else ()
-        product = every_position.product(plain.factors.values, no_bias, Epilogue(clamp=ops.NO_CLAMP), walk, offsets)
-        product.output_pitch, product.panel_inputs = output_tile_pitch, None
-        product.panel_outputs = aligned(np.tile(gemm.panel_starts, positions).astype(np.int64))
+        product = self._product(plain.factors.values)
         if grid:
             product.fetches = "wanted"
         copies = 1 if self._by_phase else self._parts
@@ -226,7 +249,7 @@ class Chunks:
             input_pitch=input_pitch,
             output_pitch=output_pitch,
             positions=positions,
-            panels=gemm.panels,
+            panels=product.panels // positions,
             tiles=gemm.pixels,
             chunk=self._tiles,
             rows=gemm.tile.rows,

@@ -101,6 +101,8 @@ class PackedProduct(Subkernel):
     output_pitch: int
     group_channels: int
     finite: Pointer | None = None  # only held
+    # A panel has a part of the depth, and those that do not start at input 0 add to the results. Tiles may not overlap.
+    continues: bool = static(default=False)
 
     def run(
         self,
@@ -127,7 +129,7 @@ class PackedProduct(Subkernel):
                     _mark(self, inputs, marks)
                 for panel in range(block, block + gap):
                     panels = spread_panels(panel, gap, block_end, self.span)
-                    tile, weights = _initial(self, panels), _weights(self, panels)
+                    tile, weights = _initial(self, panels, y, pixels), _weights(self, panels)
                     if self.skips:
                         tile, ahead = _add_marked(self, tile, inputs, marks, weights, ahead, step)
                     else:
@@ -258,7 +260,12 @@ def _per_channel(product: PackedProduct, table: Pointer, panels: Sequence[Any]) 
 
 
 @unrolled
-def _initial(product: PackedProduct, panels: Sequence[Any]) -> Tile:
+def _initial(product: PackedProduct, panels: Sequence[Any], y: Pointer, pixels: Sequence[Any]) -> Tile:
+    if product.continues:
+        assert product.panel_inputs is not None
+        first, is_first = y + product.panel_outputs[panels[0]], product.panel_inputs[panels[0]] == 0
+        starts = [where(is_first, product.bias, first + pixel * product.output_pitch) for pixel in pixels]
+        return [panel_vectors([start], product.vectors) for start in starts]
     for panel in panels if product.span == STREAMS > 1 else ():
         fetch(product.bias + (panel + 1) * product.vectors * LANES, product.vectors * LANES)
     starts = _per_channel(product, product.bias, panels)

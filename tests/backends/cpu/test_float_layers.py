@@ -125,7 +125,12 @@ def test_hybrid_weights_count_as_their_real_values(zero_point):
 
 @pytest.mark.parametrize(
     ("shape", "channels", "padding", "size"),
-    [((1, 30, 27, 35), 41, SAME, 4), ((3, 14, 14, 48), 32, (0, 2, 3, 0), 4), ((1, 7, 7, 192), 192, SAME, 2)],
+    [
+        ((1, 30, 27, 35), 41, SAME, 4),
+        ((3, 14, 14, 48), 32, (0, 2, 3, 0), 4),
+        ((1, 7, 7, 192), 192, SAME, 2),
+        ((1, 2, 25, 390), 121, SAME, 2),  # few tiles take the depth in spans
+    ],
 )
 def test_winograd(shape, channels, padding, size, monkeypatch):
     monkeypatch.setattr("neurun_py.compiler.program.options_of", lambda config: Options(threads=config.threads))
