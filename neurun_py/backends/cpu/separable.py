@@ -19,7 +19,7 @@ from neurun_py.backends.cpu.depthwise import (
     is_signal,
 )
 from neurun_py.backends.cpu.geometry import is_pointwise
-from neurun_py.contract import CompiledStep, buffer
+from neurun_py.contract import CompiledStep, Options, buffer
 from neurun_py.ir import Node, Operand, ops
 from neurun_py.ir.symbolic import larger, search, smaller, typical
 from neurun_py.ir.symbolic.terms import cheapest
@@ -27,6 +27,7 @@ from neurun_py.ir.tensor import FLOAT32
 from neurun_py.kernels import budgets
 from neurun_py.kernels.epilogue import LONGEST, build_epilogue, channel_epilogue_nodes
 from neurun_py.kernels.functions import greater_of
+from neurun_py.kernels.matmul.cross_sums import share_of_time
 from neurun_py.kernels.matmul.fully_connected import pointwise_gemm
 from neurun_py.kernels.matmul.packing import Packer, needs_float_layer
 from neurun_py.kernels.matmul.planning import Layer
@@ -150,6 +151,10 @@ def _expand(kernel: Separable, ring: Pointer, image: int, row: int, last: int) -
 
 def _is_small_pointwise(node: Node | None, is_free: IsFree) -> bool:
     if node is None or not is_free(node) or not is_pointwise(node) or needs_float_layer(node):
+        return False
+    # A quicker method gains more than fusing does, as long as its input and its result stay in the cache.
+    nbytes = max(typical(each.type.nbytes) for each in (node.inputs[0], node.output))
+    if nbytes < 2 * budgets.LEAST_FUSED_EXPANSION and share_of_time(node, Options()) < 1:
         return False
     return node.inputs[1].type.nbytes <= budgets.SEPARABLE_WEIGHTS and all(
         operand.constant for operand in node.inputs[1:]

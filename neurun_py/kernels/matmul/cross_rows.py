@@ -42,14 +42,16 @@ SPAN = 96  # the inputs whose weights stay in the first-level cache together
 # These bound sums of squares. The rounding grows with the root of each.
 _MOST_SPREAD = 2.0**7  # between the weights of two channels, unless they are scaled
 _MOST_WASTE = 2.0**6  # of a row, over the same row with each input counted by its weights
-_MOST_CONTRAST = 2.0**14  # of a row so counted, over its inputs in any one lane
+_MOST_CONTRAST = 2.0**14  # of a row so counted, over its inputs in one lane, for that to count as strong
 _LARGEST = 2.0**60  # and its inverse is the smallest
 _LEAST_EXPONENT = -100  # of a channel's factor, whose inverse must be finite
 
-# The parts of a layer's terms. `LENGTH` is the sum of squares that rows are scaled to, or 0 if the weights do not suit.
-# For each input there are its weights' share of the squares, and its sign. For each channel there are what its pairs
-# take off the totals, and the factor that undoes its scale.
-LENGTH, GAINS, PAIR_SIGNS, OFFSETS, FACTORS = range(5)
+# The parts of a layer's terms. For each input there are its weights' share of the squares, and its sign. For each
+# channel there are what its pairs take off the totals, and the factor that undoes its scale.
+HEAD, GAINS, PAIR_SIGNS, OFFSETS, FACTORS = range(5)
+# The head has the sum of squares that rows are scaled to, or 0 if the weights do not suit, and the most weights of one
+# channel that are near 0.
+LENGTH, MOST_IGNORED = range(2)
 
 
 def part_start(part: int, inputs: Any, channels: Any) -> Any:
@@ -62,7 +64,7 @@ def layer_terms(matrix: np.ndarray) -> np.ndarray:
     (channels, depth), turns = matrix.shape, matrix.shape[1] // len(SIGNS)
     inputs = round_up(depth, LANES)
     terms = np.zeros(part_start(FACTORS, inputs, channels) + channels, FLOAT32)
-    length, gains, signs, offsets, factors = np.split(terms, [part_start(n, inputs, channels) for n in range(1, 5)])
+    head, gains, signs, offsets, factors = np.split(terms, [part_start(n, inputs, channels) for n in range(1, 5)])
     signs[: turns * len(SIGNS)], factors[:] = SIGNS * turns, 1
     squares = np.concatenate([np.square(matrix[rows], dtype=np.float64).sum(axis=1) for rows in pieces(matrix, 64)])
     if not 1 / _LARGEST < (most := squares.max()) < _LARGEST:
@@ -80,9 +82,9 @@ def layer_terms(matrix: np.ndarray) -> np.ndarray:
     small, lengths = np.sqrt(gains[:depth] / depth**3), np.sqrt(squares[:, None], dtype=FLOAT32) / scales
     for rows in pieces(matrix, 64):
         most_small = max(most_small, (np.abs(matrix[rows]) < lengths[rows] * small).sum(axis=1, dtype=INT32).max())
-    # With fewer small weights than lanes, no channel ignores a large input in every lane.
     if most_small < LANES:
-        length[0] = np.sqrt(max(squares[squares > 0].min(), most / _MOST_SPREAD) * most)
+        head[LENGTH] = np.sqrt(max(squares[squares > 0].min(), most / _MOST_SPREAD) * most)
+        head[MOST_IGNORED] = most_small
     return terms
 
 
@@ -151,11 +153,10 @@ def _add_to_sums(scaled: Scaled, sums: Any, rows: Sequence[Pointer], index: Any)
 @unrolled
 def _scales(scaled: Scaled, sums: Any, band: Pointer, top: Any) -> Vector:
     each_row = functools.partial(fold_each, combine=operator.add)
-    (squares, counted, pairs), faintest = (
-        map(each_row, zip(*sums, strict=True)),
-        fold_each([s[1] for s in sums], minimum),
-    )
-    suits = (faintest * _MOST_CONTRAST > counted) & (counted * _MOST_WASTE > squares)
+    squares, counted, pairs = map(each_row, zip(*sums, strict=True))
+    strong = each_row([where(own[1] * _MOST_CONTRAST > counted[row], 1.0, zeros()) for row, own in enumerate(sums)])
+    # Then no channel ignores all of the large inputs.
+    suits = (strong > scaled.terms[MOST_IGNORED]) & (counted * _MOST_WASTE > squares)
     suits &= (squares > 1 / _LARGEST) & (squares < _LARGEST)
     nearest = reinterpret(reinterpret(sqrt(2 * scaled.terms[LENGTH] / squares), INT32) & 0x7F800000, FLOAT32)
     scales, (plain, offsets, factors) = where(suits, nearest, 1.0), scaled.head(band, top)

@@ -99,7 +99,7 @@ def test_large_inputs_with_small_weights_keep_their_digits():
     assert_rounded_like_a_plain_sum(y, x, weights)
 
 
-@pytest.mark.parametrize(("count", "is_expected"), [(1, True), (LANES - 1, True), (40, False)])
+@pytest.mark.parametrize(("count", "is_expected"), [(1, True), (LANES - 2, True), (40, False)])
 def test_a_channel_that_ignores_outliers_keeps_its_digits(count, is_expected):
     x, weights = factors()
     x[3, :count], weights[:count, 9] = 1e8, 0
