@@ -48,13 +48,14 @@ _ROOM_FOR_TAPS = MOST_TAPS * LANES
 _ZERO = aligned(np.zeros(1, np.float32))
 
 
-def channel_gains(weights: Operand, packer: Packer) -> Pointer:
+def channel_gains(weights: Operand, packer: Packer, groups: int = 1) -> Pointer:
     """For each input channel, its weights' mean square. Times an input's square, that is its energy in the outputs."""
 
     def mean_squares(values: np.ndarray) -> np.ndarray:
-        return np.einsum("khwc,khwc->hwc", values, values).sum((0, 1)) * np.float32(values.shape[-1] / values.size)
+        share, values = groups * values.shape[-1] / values.size, values.reshape(groups, -1, *values.shape[1:])
+        return np.einsum("gkhwc,gkhwc->ghwc", values, values).sum((1, 2)).ravel() * np.float32(share)
 
-    return packer.floats("mean squares", mean_squares, weights)
+    return packer.floats(("mean squares", groups), mean_squares, weights)
 
 
 def sum_of_squares(values: Sequence[Vector]) -> Vector:
@@ -103,7 +104,7 @@ class TiledLayer:
     tile_width: int
     window_height: int
     window_width: int
-    depth: int
+    depth: int  # of a group
     input_width: int
     input_plane: int
     before: int  # the pixels of padding above the image
@@ -113,6 +114,7 @@ class TiledLayer:
     channels: int
     output_width: int
     output_plane: int
+    groups: int = 1
     stride_down: int = 1
     stride_across: int = 1
     # A transposed convolution has a set of channels for each phase. Those from `whole_phases` on lack the first tap.
@@ -167,25 +169,25 @@ class PlainTiles(Subkernel):
     finish: Finish
     x: Pointer
     bias: Pointer
-    marks: Pointer  # for each tile; a tile also reads the inputs of the one below for each further piece
+    marks: Pointer  # for each tile and group; a tile also reads the inputs of the one below for each further piece
     space: Pointer  # for each thread, the weights of a vector of channels
     space_size: int
     zero: Pointer
 
     def run(self, thread: int, first_tile: int, stop_tile: int, first_channel: int, stop_channel: int) -> None:
-        while first_tile < stop_tile and not _is_marked(self, first_tile):
-            first_tile += 1
-        if first_tile >= stop_tile:
-            return
         layer, weights = self.layer, self.space + thread * self.space_size
-        for phase in range(layer.phases):
-            for channel in range(first_channel, stop_channel, LANES):
-                channels = _lanes_from(channel, stop_channel)
-                _recover(self.factors, layer.depth, channels + phase * layer.channels, weights)
-                for tile in range(first_tile, stop_tile):
-                    if _is_marked(self, tile):
-                        for output in range(0, layer.tile_height * layer.tile_width, _TOGETHER):
-                            _convolve(self, weights, tile, output, phase, channel, stop_channel)
+        width = layer.channels // layer.groups
+        for group in range(layer.groups):
+            marked, stop = first_tile, min(stop_channel, (group + 1) * width)
+            while marked < stop_tile and not _is_marked(self, marked, group):
+                marked += 1
+            for phase in range(layer.phases if marked < stop_tile else 0):
+                for channel in range(max(first_channel, group * width), stop, LANES):
+                    _recover(self.factors, layer.depth, _lanes_from(channel, stop) + phase * layer.channels, weights)
+                    for tile in range(marked, stop_tile):
+                        if _is_marked(self, tile, group):
+                            for output in range(0, layer.tile_height * layer.tile_width, _TOGETHER):
+                                _convolve(self, weights, tile, output, phase, channel, stop)
 
 
 def plain_tiles(
@@ -207,10 +209,10 @@ def plain_tiles(
 
 
 @routine
-def _is_marked(kernel: PlainTiles, tile: int) -> bool:
+def _is_marked(kernel: PlainTiles, tile: int, group: int) -> bool:
     marks = 0
     for piece in range(kernel.factors.pieces):
-        marks += kernel.marks[tile + piece * kernel.layer.across]
+        marks += kernel.marks[(tile + piece * kernel.layer.across) * kernel.layer.groups + group]
     return marks != 0
 
 
@@ -251,14 +253,14 @@ def _place(layer: TiledLayer, tile: Any, output: Any) -> tuple[Any, Any]:
 
 
 @unrolled
-def _sources(kernel: PlainTiles, image: Any, places: Sequence[Any], row: Any, column: Any) -> list[tuple[Pointer, Any]]:
+def _sources(kernel: PlainTiles, x: Pointer, places: Sequence[Any], row: Any, column: Any) -> list[tuple[Pointer, Any]]:
     """For each place, the pixel that a tap meets, and the pitch of its channels."""
     layer, sources = kernel.layer, []
     for top, left in places:
         across = left * layer.stride_across + column - layer.left
         pixel = (top * layer.stride_down + row) * layer.input_width + across - layer.before
         exists = (across >= 0) & (across < layer.input_width) & (pixel >= 0) & (pixel < layer.input_plane)
-        source = kernel.x + (image * layer.input_plane * layer.depth + pixel * layer.pixel_pitch)
+        source = x + pixel * layer.pixel_pitch
         sources.append((where(exists, source, kernel.zero), where(exists, layer.channel_pitch, 0)))
     return sources
 
@@ -287,9 +289,11 @@ def _spilled(totals: Sequence[Vector]) -> Pointer:
 def _convolve(kernel: PlainTiles, weights: Pointer, tile: int, output: int, phase: int, first: int, stop: int) -> None:
     layer = kernel.layer
     image = tile // (layer.down * layer.across)
+    group = first // (layer.channels // layer.groups)
+    x = kernel.x + (image * layer.input_plane * layer.groups + group) * layer.depth
     places, totals = _start(kernel, tile, output, first, stop)
     for tap in range(0 if phase < layer.whole_phases else 1, layer.window_height * layer.window_width):
-        sources = _sources(kernel, image, places, tap // layer.window_width, tap % layer.window_width)
+        sources = _sources(kernel, x, places, tap // layer.window_width, tap % layer.window_width)
         for channel in range(layer.depth):
             totals = _add(totals, sources, channel, weights + (tap * layer.depth + channel) * LANES)
     results = _spilled(totals)

@@ -47,6 +47,8 @@ LAYERS = {
     "few tiles": ("cpu", "Winograd", layer((1, 200, 9, 11), 280, (3, 3), pads=[0, 2, 1, 0])),
     "pruned tiles": ("cpu", "Winograd", layer((1, 40, 29, 26), 40, (3, 3), zeros=0.7, **SAME)),
     "open tiles": ("cpu", "Winograd", layer((1, 40, 9, 14), 40, (3, 3), is_open=True, **SAME)),
+    "groups": ("cpu", "Winograd", layer((2, 111, 21, 22), 111, (3, 3), group=3, **SAME)),
+    "open groups": ("cpu", "Winograd", layer((1, 64, 9, 6), 144, (3, 3), is_open=True, group=2, **SAME)),
     "signal": ("cpu", "F(4, 3)", layer((2, 64, 301), 64, (3,), pads=[1, 1])),
     "pruned signal": ("cpu", "F(4, 5)", layer((1, 64, 301), 64, (5,), zeros=0.7, pads=[2, 2])),
     "pieces": ("cpu", "F(4, 4)", layer((2, 64, 301), 64, (9,), is_open=True, pads=[12, 12], dilations=[3])),
@@ -93,6 +95,15 @@ def test_an_input_reaches_only_its_own_outputs(name):
         assert_close(result[is_untouched], expected[is_untouched])
         assert_close(result, expected)
         assert_equal(threaded.run(spoilt)[y], result)
+
+
+def test_an_outlier_is_found_in_a_group_of_small_inputs():
+    b = OnnxBuilder()
+    y = LAYERS["groups"][2](b)
+    b.feed["x"][:, :74] *= 1e6
+    b.feed["x"][0, 80, 5, 6] = 1e6
+    result, expected = (b.load(y, config={"backends": [name]}).run(b.feed)[y] for name in ("cpu", "reference"))
+    assert_close(result[0, 74:, 7:], expected[0, 74:, 7:], 1e-5)
 
 
 def test_an_outlier_leaves_the_bits_of_other_tiles():

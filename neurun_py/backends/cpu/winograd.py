@@ -23,6 +23,7 @@ from neurun_py.kernels.outliers import Finish, PlainTiles, TiledLayer, channel_g
 from neurun_py.kernels.rule import MACS_PER_SECOND, MEMORY_BYTES_PER_SECOND, Context
 from neurun_py.simd import (
     LANES,
+    Fixed,
     Kernel,
     Pointer,
     Subkernel,
@@ -138,16 +139,21 @@ class Scheme:
     @property
     def inputs(self) -> int:
         """The channels of a transformed tile."""
-        return self.gemm.depth // len(self.offsets)
+        return self.gemm.groups * self.gemm.depth // len(self.offsets)
+
+    @property
+    def outputs(self) -> int:
+        return self.gemm.groups * self.gemm.channels
 
     @property
     def weight_bytes(self) -> int:
-        return 4 * self.positions * self.gemm.channels * self.gemm.depth
+        return 4 * self.positions * self.outputs * self.gemm.depth
 
     @property
     def seconds(self) -> float:
         gemm = self.gemm
-        transforms = gemm.pixels * (self.inputs + gemm.channels + 2 * LANES) * self.transform_macs / MACS_PER_SECOND
+        values = self.inputs + self.outputs + (1 + gemm.groups) * LANES
+        transforms = gemm.pixels * values * self.transform_macs / MACS_PER_SECOND
         loading = self.weight_bytes / MEMORY_BYTES_PER_SECOND if self.weight_bytes > budgets.COLD_WEIGHTS else 0
         return self.positions * transforms + max(self.positions * gemm.seconds, loading)
 
@@ -158,8 +164,9 @@ class Chunks:
     def __init__(self, scheme: Scheme, node: Node, context: Context) -> None:
         self._scheme, gemm = scheme, scheme.gemm
         self._x, self._bias = (context.weights.address(node.inputs[number]) for number in (0, 2))
-        marks = scratch(gemm.pixels + scheme.offsets[-1], UINT8)
-        self.marker = Marker(gains=channel_gains(node.inputs[1], Packer(context)), marks=marks, channels=scheme.inputs)
+        marks = scratch((gemm.pixels + scheme.offsets[-1]) * gemm.groups, UINT8)
+        gains = channel_gains(node.inputs[1], Packer(context), gemm.groups)
+        self.marker = Marker(gains=gains, marks=marks, channels=scheme.inputs)
         tiles, rows = gemm.pixels, gemm.tile.rows
         self._parts = context.parts(scheme.seconds)
         usual, workers = typical((tiles, self._parts))
@@ -167,7 +174,7 @@ class Chunks:
             usual < workers * rows
             or (usual < workers * 2 * LEAST_CHUNK_TILES and scheme.weight_bytes > budgets.SHARED_WINOGRAD_WEIGHTS)
         )
-        fitting = budgets.WINOGRAD_CHUNK // (4 * scheme.positions * (scheme.inputs + gemm.channels))
+        fitting = budgets.WINOGRAD_CHUNK // (4 * scheme.positions * (scheme.inputs + scheme.outputs))
         fewest = LEAST_CHUNK_TILES * (3 if scheme.weight_bytes > budgets.COLD_WEIGHTS else 1)
         self._tiles = tiles if self._by_phase else smaller(tiles, max(fitting, fewest) // rows * rows)
         # As many chunks in all as without the finer parts.
@@ -177,7 +184,7 @@ class Chunks:
         self._finer_parts = context.finer(self._parts, scheme.seconds, pieces)
         # From tile to tile, and from position to position.
         self.input_pitches = self._pitches(scheme.inputs, self._tiles + scheme.offsets[-1])
-        self.output_pitches = self._pitches(gemm.channels, self._tiles)
+        self.output_pitches = self._pitches(scheme.outputs, self._tiles)
 
     @staticmethod
     def _pitches(channels: int, tiles: int) -> dict[str, int]:
@@ -189,8 +196,9 @@ class Chunks:
     ) -> PlainTiles:
         """`weights` are as `packed_weights` gives them for the `transform`."""
         gemm, columns = self._scheme.gemm, self._scheme.gemm.tile.panel_columns
-        panel = np.arange(gemm.channels) // columns
-        starts = panel * gemm.depth * columns + np.arange(gemm.channels) - np.take(gemm.panel_starts, panel)
+        group, channel = np.divmod(np.arange(self._scheme.outputs), gemm.channels)
+        panel = group * len(gemm.panel_starts) + channel // columns
+        starts = panel * gemm.depth * columns + channel - np.take(gemm.panel_starts, channel // columns)
         factors = factors_of(weights, transform, starts, columns, len(self._scheme.offsets))
         finish = Finish(planar=False, epilogue=epilogue, y=y, channels=layer.channels, plane=layer.output_plane)
         return plain_tiles(layer, factors, finish, self._x, self._bias, self.marker.marks, self._parts)
@@ -198,7 +206,7 @@ class Chunks:
     def _spans(self) -> int:
         """Few tiles leave the second-level cache no time to take in weights, unless they read a span from the first."""
         scheme, gemm = self._scheme, self._scheme.gemm
-        is_plain = not scheme.offsets[1:] and gemm.tile.panels == 1 and gemm.channels >= gemm.tile.columns
+        is_plain = len(scheme.offsets) == gemm.groups == gemm.tile.panels == 1 and gemm.channels >= gemm.tile.columns
         are_few = gemm.tile.rows < typical(self._tiles) <= MOST_CUT_TILES
         if not (is_plain and are_few and scheme.weight_bytes > budgets.COLD_WEIGHTS):
             return 1
@@ -209,18 +217,18 @@ class Chunks:
         """For all positions, whose panels follow each other."""
         scheme, gemm, pitch = self._scheme, self._scheme.gemm, self.input_pitches["tile_pitch"]
         spans = self._spans()
-        whole = replace(gemm, depth=gemm.depth // spans, groups=scheme.positions * spans)
+        whole = replace(gemm, depth=gemm.depth // spans, groups=scheme.positions * gemm.groups * spans)
         no_bias = aligned(np.zeros(whole.panels * gemm.tile.panel_columns, np.float32))
         is_short = not reaches(gemm.pixels if gemm.is_worth_fixing else least(gemm.pixels), gemm.tile.rows)
         walk = RowWalk(pitch=pitch, may_be_short=is_short or spans > 1)
         offsets = tuple(offset * pitch for offset in scheme.offsets) if scheme.offsets[1:] else ()
         product = whole.product(weights, no_bias, Epilogue(clamp=ops.NO_CLAMP), walk, offsets)
-        product.output_pitch, product.panel_inputs = self.output_pitches["tile_pitch"], None
-        product.panel_outputs = table(np.tile(np.repeat(gemm.panel_starts, spans), scheme.positions))
-        if spans > 1:
-            inputs = table(np.tile(np.arange(spans) * whole.depth, scheme.positions * gemm.panels))
-            product = replace(product, continues=True, panel_inputs=inputs, block=1)
-        return product
+        group, panel, span = np.indices((gemm.groups, len(gemm.panel_starts), spans)).reshape(3, -1)
+        outputs, inputs = group * gemm.channels + np.take(gemm.panel_starts, panel), (group + span) * whole.depth
+        product.panel_outputs = table(np.tile(outputs, scheme.positions))
+        product.panel_inputs = table(np.tile(inputs, scheme.positions)) if inputs.any() else None
+        product.output_pitch = self.output_pitches["tile_pitch"]
+        return replace(product, continues=True, block=1) if spans > 1 else product
 
     def step(self, transforms: tuple[Subkernel, Subkernel], plain: PlainTiles, grid: TileGrid | None) -> CompiledStep:
         """With the input's `grid`, the products fetch the pixels of the next chunk."""
@@ -263,23 +271,23 @@ class Chunks:
 
 def packed_weights(scheme: Scheme, transform: np.ndarray, weights: np.ndarray) -> np.ndarray:
     """Weights of [channels, taps, ...] as [positions, panels, ...]. `transform` is [positions, taps]."""
-    panels = scheme.gemm.pack(weights)[0]
+    panels = scheme.gemm.pack(weights).reshape(scheme.gemm.panels, -1)
     packed = np.empty((scheme.positions, len(panels), panels[0].size // transform.shape[1]), np.float32)
     for number, panel in enumerate(panels):
         packed[:, number] = transform @ panel.reshape(transform.shape[1], -1)
     return packed
 
 
-def has_plain_weights(node: Node) -> bool:
-    """Whether a convolution is dense, and has constant float weights with enough channels to fill a vector."""
+def has_plain_weights(node: Node, groups: int = 1) -> bool:
+    """Whether a convolution has constant float weights in so many groups, whose channels fill a vector."""
     weights = node.inputs[1]
-    is_dense = isinstance(node.op, ops.GroupedConvolution) and node.op.groups == 1
-    return is_dense and bool(weights.constant) and weights.dtype == FLOAT32 and min(weights.shape[::3]) >= LANES
+    is_wide = min(weights.shape[0] // groups, weights.shape[3]) >= LANES
+    return is_wide and getattr(node.op, "groups", 0) == groups and bool(weights.constant) and weights.dtype == FLOAT32
 
 
 def image_schemes(node: Node) -> list[Scheme]:
     op, (channels, *window, depth) = node.op, node.inputs[1].shape
-    if not (isinstance(op, ops.Conv2D) and has_plain_weights(node)):
+    if not (isinstance(op, ops.Conv2D) and has_plain_weights(node, op.groups)):
         return []
     if (op.stride, op.dilation, window) != ((1, 1), (1, 1), [3, 3]):
         return []
@@ -288,7 +296,7 @@ def image_schemes(node: Node) -> list[Scheme]:
         Scheme(
             f"F({size}x{size}, 3x3)",
             (size + 2) ** 2,
-            Gemm(images * ceil_div(height, size) * ceil_div(width, size), channels, depth),
+            Gemm(images * ceil_div(height, size) * ceil_div(width, size), channels // op.groups, depth, op.groups),
             functools.partial(_build, size),
         )
         for size in TILE_SIZES
@@ -312,7 +320,12 @@ def _build(size: int, scheme: Scheme, nodes: Sequence[Node], context: Context) -
     zeros = aligned(np.zeros(scheme.inputs, np.float32))
     transforms = (
         InputTransform(
-            tiling=before, marker=chunks.marker, padding=zeros, top=node.op.padding[0], left=node.op.padding[2]
+            tiling=before,
+            groups=node.op.groups if node.op.groups > 1 else Fixed(1),
+            marker=chunks.marker,
+            padding=zeros,
+            top=node.op.padding[0],
+            left=node.op.padding[2],
         ),
         OutputTransform(tiling=after, bias=context.weights.address(bias), epilogue=epilogue),
     )
@@ -324,7 +337,8 @@ def _build(size: int, scheme: Scheme, nodes: Sequence[Node], context: Context) -
         tile_width=size,
         window_height=3,
         window_width=3,
-        depth=before.channels,
+        depth=scheme.gemm.depth,
+        groups=node.op.groups,
         input_width=before.width,
         input_plane=before.height * before.width,
         before=node.op.padding[0] * before.width,

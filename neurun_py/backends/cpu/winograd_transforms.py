@@ -54,20 +54,22 @@ class TileGrid:
 @parameters
 class InputTransform(Subkernel):
     tiling: TileGrid
+    groups: int
     marker: Marker
     padding: Pointer  # a pixel of zeros
     top: int
     left: int
 
     def run(self, x: Pointer, transformed: Pointer, first: int, last: int) -> None:
-        tiling = self.tiling
+        tiling, depth = self.tiling, self.tiling.channels // self.groups
         for tile in range(first, last):
             pixels, present = _input_pixels(self, x, tile)
             target = transformed + (tile - first) * tiling.tile_pitch
-            energies = _no_energies(tiling)
-            for start in range(0, tiling.channels, LANES):
-                energies = _transform_input(self, pixels, target, min(start, tiling.channels - LANES), energies)
-            mark(self.marker, tile, energies, present)
+            for group in range(self.groups):
+                energies, stop = _no_energies(tiling), (group + 1) * depth
+                for start in range(stop - depth, stop, LANES):
+                    energies = _transform_input(self, pixels, target, min(start, stop - LANES), energies)
+                mark(self.marker, tile * self.groups + group, energies, present)
 
 
 @unrolled
