@@ -34,7 +34,7 @@ from neurun_py.kernels.matmul.packing import Packer
 from neurun_py.kernels.matmul.patches import patches_of
 from neurun_py.kernels.matmul.planning import Gemm, Layer
 from neurun_py.kernels.matmul.product import Division, divide
-from neurun_py.kernels.matmul.skipping import is_rectified
+from neurun_py.kernels.matmul.skipping import has_many_zeros, is_rectified
 from neurun_py.kernels.matmul.tiles import Tile, multiply_add, panel_vectors
 from neurun_py.kernels.rule import BYTES_PER_SECOND, Context
 from neurun_py.semantics.digits import has_finite_weights, may_sum_exactly
@@ -76,7 +76,7 @@ _BAND_ROWS = 200  # that pass over a span of weights; whole tiles of each height
 _TURN = len(SIGNS)
 # In multiply-adds of a plain product: one of them here, scaling an input, copying it first, and finishing a total.
 _SHARE, _SCALING, _COPYING, _FINISHING = 0.77, 9, 3, 4
-_MARGIN = 0.96
+_MARGIN, _MARGIN_OVER_SKIPPING = 0.96, 0.84
 
 
 @parameters
@@ -258,15 +258,18 @@ def share_of_time(node: Node, options: Options) -> float:
     is_dense = isinstance(node.op, ops.FullyConnected) or (isinstance(node.op, ops.Conv2D) and node.op.groups == 1)
     if not (HAS_SPARE_ADDERS and options.winograd and is_dense and weights.dtype == FLOAT32) or uses_pairs(node):
         return 1
-    # Passing over zeros gains more.
-    if not (weights.constant and bias.constant and weights.type.size) or (options.sparse_kernels and is_rectified(x)):
+    if not (weights.constant and bias.constant and weights.type.size):
         return 1
     gemm = _gemm(node)
     if gemm.depth < LEAST_DEPTH or gemm.channels < LEAST_CHANNELS or typical(gemm.pixels) < LEAST_ROWS:
         return 1
     is_copied = gemm.depth != weights.shape[-1] or gemm.depth % LANES != 0
     share = _SHARE + (_SCALING + is_copied * _COPYING) / gemm.channels + _FINISHING / gemm.depth
-    return share if share < _MARGIN and gemm.tile.vectors in _TILE_ROWS else 1
+    # Skipping zeros gains more, unless they are few and the layer is large.
+    skips = options.sparse_kernels and is_rectified(x)
+    if skips and (has_many_zeros(x) or typical(gemm.pixels) < _BAND_ROWS // 2):
+        return 1
+    return share if share < (_MARGIN_OVER_SKIPPING if skips else _MARGIN) and gemm.tile.vectors in _TILE_ROWS else 1
 
 
 @formula

@@ -23,17 +23,26 @@ _LONGEST_WAY = 4  # nodes from the ReLU
 _KEEP_ZEROS = (ops.MaxPool2D, ops.Reshape, ops.Transpose, ops.Permute, ops.Pad)
 
 
-def is_rectified(x: Operand) -> bool:
+def _rectifier(x: Operand) -> ops.Op | None:
     for _ in range(_LONGEST_WAY):
         if not x.producer:
             break
         op = x.producer.op
         if (op.low if isinstance(op, ops.Clip) else getattr(op, "clamp", ops.NO_CLAMP)[0]) == 0:
-            return True
+            return op
         if not isinstance(op, _KEEP_ZEROS):
             break
         x = x.producer.inputs[0]
-    return False
+    return None
+
+
+def is_rectified(x: Operand) -> bool:
+    return _rectifier(x) is not None
+
+
+def has_many_zeros(x: Operand) -> bool:
+    """A residual sum has few, since one of its terms has been through a ReLU already."""
+    return not isinstance(_rectifier(x), ops.Add | None)
 
 
 @unrolled
