@@ -146,7 +146,7 @@ def test_crops_beyond_the_typical_sizes(layers, backend, typical_sizes):
 
 def test_winograd(monkeypatch):
     monkeypatch.setattr("neurun_py.compiler.program.options_of", lambda config: Options(threads=config.threads))
-    monkeypatch.setattr("neurun_py.backends.cpu.quantized.convolution.winograd_seconds", lambda product: 0)
+    monkeypatch.setattr("neurun_py.backends.cpu.quantized.winograd.MARGIN", np.inf)
 
     def layers(net, batch, height, width):
         depth, channels = net.pick(8, 61), net.pick(4, 6) * LANES - net.pick(0, 3)

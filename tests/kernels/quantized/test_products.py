@@ -222,28 +222,44 @@ def test_windows_out_of_all_proportion_are_refused(backend, kind, attributes, ca
         net.check(backend)
 
 
-@pytest.fixture
-def with_winograd(monkeypatch):
+@pytest.fixture(params=[2, 4])
+def winograd_size(request, monkeypatch):
     monkeypatch.setattr("neurun_py.compiler.program.options_of", lambda config: Options(threads=config.threads))
-    monkeypatch.setattr("neurun_py.backends.cpu.quantized.convolution.winograd_seconds", lambda product: 0)
+    monkeypatch.setattr("neurun_py.backends.cpu.quantized.winograd.MARGIN", np.inf)
+    monkeypatch.setattr("neurun_py.backends.cpu.quantized.winograd.SIZES", [request.param])
+    return request.param
 
 
-def test_winograd_is_exact(with_winograd):
+def test_winograd_is_exact(winograd_size):
     for seed in seeds(12):
         net = QuantizedNet(seed)
-        depth, channels = net.pick(32, 61, 96), net.pick(4, 6) * LANES - net.pick(0, 3)
-        x = net.tensor(net.between(1, 2), *net.pair(16, 40), depth)
+        depth, channels = net.pick(5, 32, 61, 96), net.pick(3, 4, 6) * LANES - net.pick(0, 3)
+        x = net.tensor(net.between(1, 2), *net.pair(3, 40), depth)
         weights = net.weights((channels, 3, 3, depth), 0, centred=False)
         net.product(ops.Conv2D, x, weights, channels, padding=(*net.pair(0, 2), *net.pair(0, 2)))
-        assert "Winograd" in net.check()[0].method
+        assert f"Winograd F({winograd_size}x" in net.check()[0].method
 
 
-@pytest.mark.parametrize("depth", [917, 918])
-def test_winograd_stops_where_its_totals_could_overflow(with_winograd, depth):
-    net = QuantizedNet()
+@pytest.mark.parametrize("beyond", [0, 1])
+@pytest.mark.parametrize("weight", [-255, 255])
+def test_winograd_stops_where_its_totals_could_overflow(winograd_size, weight, beyond):
+    net, depth = QuantizedNet(), {2: 917, 4: 57}[winograd_size] + beyond
     x = net.tensor(1, 10, 10, depth, dtype=np.uint8, zero_point=0)
-    weights = net.graph.add_constant(np.zeros((2 * LANES, 3, 3, depth), np.uint8), "", Quantization((1.0,), (255,)))
+    stored = np.full((2 * LANES, 3, 3, depth), max(weight, 0), np.uint8)
+    weights = net.graph.add_constant(stored, "", Quantization((1.0,), (max(-weight, 0),)))
     program = guarded_program(net.done(net(ops.Conv2D(), x, weights, np.zeros(2 * LANES, np.int32))))
     (y,) = program.run({"x0": np.full(x.shape, 255, np.uint8)}).values()
-    assert (y == -9 * depth * 255 * 255).all()
-    assert ("Winograd" in program.plan.steps[0].method) == (depth == 917)
+    assert (y == 9 * depth * 255 * weight).all()
+    assert ("Winograd" in program.plan.steps[0].method) == (not beyond)
+
+
+def test_winograd_takes_the_inputs_that_its_transform_enlarges_most(winograd_size):
+    net, signs = QuantizedNet(), np.array([1, 1, -1, -1, 1, 1])
+    x = net.tensor(2, 6, 6, 8, dtype=np.uint8, zero_point=0)
+    weights = net.graph.add_constant(np.zeros((2 * LANES, 3, 3, 8), np.uint8), "", Quantization((1.0,), (255,)))
+    program = guarded_program(net.done(net(ops.Conv2D(), x, weights, np.zeros(2 * LANES, np.int32))))
+    images = 255 * (np.multiply.outer([1, -1], np.outer(signs, signs)) > 0)
+    (y,) = program.run({"x0": images[..., None].repeat(8, 3).astype(np.uint8)}).values()
+    sums = np.lib.stride_tricks.sliding_window_view(images, (3, 3), (1, 2)).sum((3, 4))
+    assert "Winograd" in program.plan.steps[0].method
+    assert (y == -255 * 8 * sums[..., None]).all()

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from neurun_py.backends.cpu.quantized.whole_window import has_whole_window, whole_window_kernels, whole_window_seconds
-from neurun_py.backends.cpu.quantized.winograd import has_winograd, winograd_kernels, winograd_seconds
+from neurun_py.backends.cpu.quantized.winograd import best_patching
 from neurun_py.contract import CompiledStep, Options
 from neurun_py.ir import Node, ops
 from neurun_py.kernels.matmul.quantized.methods import DIRECT, Method, plain_method
@@ -17,14 +17,14 @@ from neurun_py.kernels.quantized.epilogue import byte_epilogue_nodes
 from neurun_py.kernels.rule import Context, Rule
 
 _WHOLE_WINDOW = Method("depthwise, whole window", whole_window_seconds, whole_window_kernels)
-_WINOGRAD = Method("Winograd F(2x2)", winograd_seconds, winograd_kernels)
 
 
 def _method(product: QuantizedProduct, options: Options) -> Method:
     if (plain := plain_method(product)) is not DIRECT:
         return _WHOLE_WINDOW if has_whole_window(product) else plain
-    if options.winograd and has_winograd(product) and winograd_seconds(product) < plain.seconds(product):
-        return _WINOGRAD
+    if options.winograd and (best := best_patching(product, plain.seconds(product))):
+        name = f"Winograd F({best.size}x{best.size})"
+        return Method(name, lambda _: best.seconds, lambda _, context: best.kernels(context))
     return plain
 
 

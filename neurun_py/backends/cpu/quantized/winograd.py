@@ -1,18 +1,17 @@
-"""Exact 3x3 convolutions with 16 products for 2x2 outputs where the plain sum has 36: Winograd's F(2x2, 3x3).
+"""Exact 3x3 convolutions by Winograd's method: 36 products for 4x4 outputs in place of 144, or 16 for 2x2 of 36.
 
-Doubling the weights' transform along each axis keeps it whole, so every step is exact in integers and the result is
-four times the total. The transforms need 16 bits, so this pays only where the dot product takes no bytes anyway.
-Weights stay 8-bit in memory, and are transformed for each band.
+The transforms need 16 bits, which halves the gain where the dot product takes bytes. Weights stay 8-bit in memory, and
+are transformed for each band.
 """
 
-from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
+from neurun_py.backends.cpu.quantized.winograd_lines import LOST_BITS, input_line, output_line, total_of, weight_line
 from neurun_py.ir.symbolic import formula, larger, smaller, typical
 from neurun_py.ir.symbolic.terms import select
-from neurun_py.kernels import budgets
 from neurun_py.kernels.matmul.quantized.bands import Cut, banded_kernels
 from neurun_py.kernels.matmul.quantized.dense import rows_of
 from neurun_py.kernels.matmul.quantized.product import INSTRUCTIONS_FOR_A_DOT, QuantizedProduct
@@ -21,8 +20,11 @@ from neurun_py.kernels.matmul.quantized.tiling import QuantizedTiling
 from neurun_py.kernels.matmul.tiles import Tile, TileShape
 from neurun_py.kernels.quantized.rescaling import Finish
 from neurun_py.kernels.rule import INSTRUCTIONS_PER_SECOND, STEP_SECONDS, Context
+from neurun_py.semantics.digits import remembered
 from neurun_py.simd import (
     LANES,
+    REGISTERS,
+    TARGET,
     Kernel,
     Pointer,
     Subkernel,
@@ -31,31 +33,44 @@ from neurun_py.simd import (
     convert,
     load,
     parameters,
+    prefetch,
     reinterpret,
     round_up,
     routine,
     splat,
+    static,
     store,
     unrolled,
     when,
     zeros,
 )
-from neurun_py.simd.integer import PAIRS, dot
-from neurun_py.simd.kernel import odd_lines
+from neurun_py.simd.integer import BYTES, PAIRS, QUADS, Dot, dot
+from neurun_py.simd.kernel import CACHE_LINE, odd_lines
 
-_SHAPE = TileShape(4, 2)  # patches by vectors
-_PATCHES, _COLUMNS = _SHAPE.rows, _SHAPE.columns
-_CHUNK = 8  # the words of inputs that are transformed together
+SIZES = (2, 4)
+MARGIN = 0.85  # threads share a small image less well than with the direct method
+# Patches by vectors.
+_SHAPES = (TileShape(4, 4), TileShape(4, 3), TileShape(8, 2)) if REGISTERS == 32 else (TileShape(4, 2),)
 _MOST_PATCHES = 56  # of a band
+# Arm multiplies 16 bits at a quarter of the rate of its dot product of bytes.
+_INSTRUCTIONS_FOR_PAIRS = INSTRUCTIONS_FOR_A_DOT * (4 if TARGET.tiles == "neon" and QUADS else 1)
+_AS_BYTES = Dot(4, np.dtype(np.uint8), np.dtype(np.int8))  # how rows are staged
 
 
 @parameters
 class QuantizedWinograd(Subkernel):
-    """A patch is the 4x4 inputs of 2x2 outputs. Its transform has 16 points, with a matrix product for each."""
+    """A patch is the inputs of `size` by `size` outputs. Its transform has points, with a matrix product for each.
 
+    Patches may hang over the staged rows. Whatever bytes they find there cancel out of the outputs that count.
+    """
+
+    size: int = static()
+    side: int = static()  # of a patch
+    rows: int = static()
+    vectors: int = static()
     panels: Panels
     finish: Finish
-    steps: int  # a multiple of a chunk
+    steps: int
     depth: int
     row_pitch: int  # of the staged rows
     width: int
@@ -68,86 +83,99 @@ class QuantizedWinograd(Subkernel):
     totals_pitch: int
 
     def run(self, room: Pointer, band: Pointer, image: int, pixels: int, first: int, last: int) -> None:
-        words, rows, across = reinterpret(room, np.int32), pixels // self.width, ceil_div(self.width, 2)
+        words, rows, across = reinterpret(room, np.int32), pixels // self.width, ceil_div(self.width, self.size)
         inputs, weights, totals = words + self.inputs_start, words + self.weights_start, words + self.totals_start
-        steps, patches = self.steps, ceil_div(rows, 2) * across
+        steps, patches, columns = self.steps, ceil_div(rows, self.size) * across, self.vectors * LANES
         for patch in range(patches):
-            corner = reinterpret(room, np.int16) + 2 * (patch // across * self.row_pitch + patch % across * self.depth)
-            for step in range(0, steps, _CHUNK):
-                _transform_inputs(self, corner + 2 * step, inputs + (patch * steps + step))
+            place = self.size * (patch // across * self.row_pitch + patch % across * self.depth)
+            for step in range(0, steps, LANES):
+                _transform_inputs(self, reinterpret(room, np.uint8) + (place + 2 * step), inputs + patch * steps + step)
         for panel in range(first, last):
-            for point in range(16):
-                if point % 4 == 0:
-                    _transform_panel(self, panel, point // 4, weights)
-                source, factors = inputs + point * self.inputs_pitch, weights + point % 4 * steps * _COLUMNS
-                for patch in range(0, patches, _PATCHES):
-                    tile, step = _nothing(), 0
-                    while True:
-                        tile = _multiply(self, tile, source + patch * steps, factors, step)
-                        step += 1
-                        if step == steps:
-                            break
-                    _keep(tile, totals + (point * self.totals_pitch + patch * _COLUMNS))
+            ahead = _stored(self, panel + 1, 0)
+            for row in range(self.side):
+                for step in range(steps):
+                    ahead = _transform_any_step(self, panel, row, step, weights + step * columns, ahead)
+                # Each row of points leaves `size` rows of totals, and the next overwrites the rest.
+                own = totals + row * self.size * self.totals_pitch
+                for column in range(self.side):
+                    source = inputs + (row * self.side + column) * self.inputs_pitch
+                    for patch in range(0, patches, self.rows):
+                        target = own + (column * self.totals_pitch + patch * columns)
+                        _multiply(self, source + patch * steps, weights + column * steps * columns, target)
+                for index in range(0, patches * columns, LANES):
+                    _transform_across(self, own + index)
             outputs = reinterpret(band, np.uint8) + self.panels.places[2 * panel + 1]
-            for row in range(0, rows, 2):
-                for column in range(0, self.width, 2):
-                    source = totals + (row // 2 * across + column // 2) * _COLUMNS
-                    _write(self, _transform_totals(self, source, panel), outputs, row, column, rows)
-
-
-def _both_ways(transform: Any, square: Sequence[Sequence[Vector]]) -> list[Vector]:
-    """The transform of each column and then of each row, row by row."""
-    columns = [transform(*column) for column in zip(*square, strict=True)]
-    return [value for row in zip(*columns, strict=True) for value in transform(*row)]
+            for row in range(0, rows, self.size):
+                for column in range(self.width):
+                    patch = row // self.size * across + column // self.size
+                    source = totals + (column % self.size * self.totals_pitch + patch * columns)
+                    _write(self, source, panel, outputs + (row * self.width + column) * self.pixel_pitch, rows - row)
 
 
 @unrolled
 def _transform_inputs(kernel: QuantizedWinograd, corner: Pointer, target: Pointer) -> None:
-    patch = [[load(corner + r * kernel.row_pitch + c * kernel.depth, 2 * _CHUNK) for c in range(4)] for r in range(4)]
-    for point, value in enumerate(_both_ways(lambda a, b, c, d: (a - c, b + c, c - b, b - d), patch)):
-        store(target + point * kernel.inputs_pitch, reinterpret(value, np.int32))
+    def line(column: int) -> list[Vector]:
+        places = [corner + (row * kernel.row_pitch + column * kernel.depth) for row in range(kernel.side)]
+        return input_line([convert(load(place, 2 * LANES), np.int16) for place in places])
 
-
-def _spread_taps(a: Vector, b: Vector, c: Vector) -> tuple[Vector, ...]:
-    return a + a, a + c + b, a + c - b, c + c
+    for row in zip(*map(line, range(kernel.side)), strict=True):
+        for value in input_line(row):
+            store(target, reinterpret(value, np.int32))
+            target += kernel.inputs_pitch
 
 
 @unrolled
+def _stored(kernel: QuantizedWinograd, panel: Any, step: Any) -> Pointer:
+    return kernel.panels.data + (panel * kernel.steps + step) * (9 * kernel.vectors * 2 * LANES)
+
+
 def _transform_step(kernel: QuantizedWinograd, panel: Any, row: int, step: Any, target: Pointer) -> None:
-    steps, lanes, panels = kernel.steps, 2 * LANES, kernel.panels
-    for vector in range(_SHAPE.vectors):
-        first = panels.data + ((panel * steps + step) * 9 * _SHAPE.vectors + vector) * lanes
-        taps = [convert(load(first + tap * _SHAPE.vectors * lanes, lanes), np.int16) for tap in range(9)]
+    lanes, panels, vectors = 2 * LANES, kernel.panels, kernel.vectors
+    for vector in range(vectors):
+        first = _stored(kernel, panel, step) + vector * lanes
+        taps = [convert(load(first + tap * vectors * lanes, lanes), np.int16) for tap in range(9)]
         if panels.zeros is not None:
-            zeros = load(panels.zeros + (panel * panels.constants_step * _SHAPE.vectors + vector) * lanes, lanes)
+            zeros = load(panels.zeros + (panel * panels.constants_step * vectors + vector) * lanes, lanes)
             taps = [tap - zeros for tap in taps]
-        for point, value in enumerate(_spread_taps(*[_spread_taps(*taps[column::3])[row] for column in range(3)])):
-            store(target + ((point * steps + step) * _COLUMNS + vector * LANES), reinterpret(value, np.int32))
+        line = [weight_line(kernel.size, *taps[column::3])[row] for column in range(3)]
+        for point, value in enumerate(weight_line(kernel.size, *line)):
+            store(target + (point * kernel.steps * vectors + vector) * LANES, reinterpret(value, np.int32))
 
 
 @unrolled
-def _transform_any_step(kernel: QuantizedWinograd, panel: Any, row: Any, step: Any, target: Pointer) -> None:
-    for known in range(4):
+def _transform_any_step(
+    kernel: QuantizedWinograd, panel: Any, row: Any, step: Any, target: Pointer, ahead: Pointer
+) -> Pointer:
+    """One row of points at a time, which the cache can hold. It fetches a share of the next panel."""
+    for known in range(kernel.side):
         with when(row == known):
             _transform_step(kernel, panel, known, step, target)
+    nbytes = 9 * kernel.vectors * 2 * LANES // kernel.side
+    for offset in range(0, nbytes, CACHE_LINE):
+        prefetch(ahead + offset)
+    return ahead + nbytes
 
 
 @routine
-def _transform_panel(kernel: QuantizedWinograd, panel: int, row: int, target: Pointer) -> None:
-    """One row of points at a time, which the cache can hold."""
-    for step in range(kernel.steps):
-        _transform_any_step(kernel, panel, row, step, target)
+def _multiply(kernel: QuantizedWinograd, inputs: Pointer, factors: Pointer, target: Pointer) -> None:
+    tile, step = _nothing(kernel), 0
+    while True:
+        tile = _add_step(kernel, tile, inputs, factors, step)
+        step += 1
+        if step == kernel.steps:
+            break
+    _keep(tile, target)
 
 
 @unrolled
-def _nothing() -> Tile:
-    return [[zeros(LANES, np.int32)] * _SHAPE.vectors] * _PATCHES
+def _nothing(kernel: QuantizedWinograd) -> Tile:
+    return [[zeros(LANES, np.int32)] * kernel.vectors] * kernel.rows
 
 
 @unrolled
-def _multiply(kernel: QuantizedWinograd, tile: Tile, inputs: Pointer, factors: Pointer, step: Any) -> Tile:
-    weights = [load(factors + step * _COLUMNS + vector * LANES) for vector in range(_SHAPE.vectors)]
-    words = [splat((inputs + patch * kernel.steps)[step]) for patch in range(_PATCHES)]
+def _add_step(kernel: QuantizedWinograd, tile: Tile, inputs: Pointer, factors: Pointer, step: Any) -> Tile:
+    weights = [load(factors + (step * kernel.vectors + vector) * LANES) for vector in range(kernel.vectors)]
+    words = [splat((inputs + patch * kernel.steps)[step]) for patch in range(kernel.rows)]
     return [
         [dot(PAIRS, total, word, w) for total, w in zip(row, weights, strict=True)]
         for word, row in zip(words, tile, strict=True)
@@ -161,102 +189,128 @@ def _keep(tile: Tile, target: Pointer) -> None:
 
 
 @unrolled
-def _transform_totals(kernel: QuantizedWinograd, source: Pointer, panel: Any) -> list[Vector]:
-    """The bytes of a patch's four outputs."""
-    columns = []
-    for vector in range(_SHAPE.vectors):
-        number, first = panel * _SHAPE.vectors + vector, source + vector * LANES
-        points = [[load(first + (4 * r + c) * kernel.totals_pitch) for c in range(4)] for r in range(4)]
-        fourfold = _both_ways(lambda a, b, c, d: (a + b + c, b - c - d), points)
-        totals = [(total >> 2) + load(kernel.panels.starts + number * LANES) for total in fourfold]
-        constants = kernel.finish.across(panel * kernel.panels.constants_step * _SHAPE.vectors + vector)
-        columns.append(kernel.finish.rescale(totals, constants))
-    return kernel.finish.encode(list(zip(*columns, strict=True)))
+def _transform_across(kernel: QuantizedWinograd, first: Pointer) -> None:
+    places = [first + column * kernel.totals_pitch for column in range(kernel.side)]
+    for place, value in zip(places, output_line([load(place) for place in places]), strict=False):
+        store(place, value)
 
 
 @unrolled
-def _write(
-    kernel: QuantizedWinograd, results: Sequence[Vector], outputs: Pointer, row: Any, column: Any, rows: Any
-) -> None:
-    for number, result in enumerate(results):
-        down, right = row + number // 2, column + number % 2
-        with when((down < rows) & (right < kernel.width)):
-            store(outputs + (down * kernel.width + right) * kernel.pixel_pitch, result)
+def _write(kernel: QuantizedWinograd, source: Pointer, panel: Any, target: Pointer, rows: Any) -> None:
+    """One column of a patch's outputs, as far as the band has `rows`."""
+    columns = []
+    for vector in range(kernel.vectors):
+        points = [
+            load(source + (row * kernel.size * kernel.totals_pitch + vector * LANES)) for row in range(kernel.side)
+        ]
+        start = load(kernel.panels.starts + (panel * kernel.vectors + vector) * LANES)
+        constants = kernel.finish.across(panel * kernel.panels.constants_step * kernel.vectors + vector)
+        totals = [total_of(kernel.size, multiple) + start for multiple in output_line(points)]
+        columns.append(kernel.finish.rescale(totals, constants))
+    for row, result in enumerate(kernel.finish.encode(list(zip(*columns, strict=True)))):
+        with when(row < rows):
+            store(target + row * kernel.width * kernel.pixel_pitch, result)
 
 
-def has_winograd(product: QuantizedProduct) -> bool:
-    plain = (product.window, product.stride, product.dilation, product.groups) == ((3, 3), (1, 1), (1, 1), 1)
-    largest_weight = 255 if product.weight_zeros.any() else 128
-    fits_32_bits = 4 * 9 * product.depth * 255 * largest_weight < 1 << 31
-    is_constant = product.is_constant and not product.steps
-    return plain and fits_32_bits and is_constant and product.dot == PAIRS and product.channels >= _COLUMNS
-
-
-def _tiling(product: QuantizedProduct) -> QuantizedTiling:
-    return QuantizedTiling(
-        PAIRS, _SHAPE, product.pixels, 1, product.channels, ceil_div(product.depth, 2 * _CHUNK) * _CHUNK
-    )
-
-
-def _band(steps: int, rows: int, width: int) -> int:
-    patches = smaller(_MOST_PATCHES, budgets.WINOGRAD_CHUNK // (64 * steps))
-    pairs, most = ceil_div(rows, 2), larger(patches // ceil_div(width, 2), 1)
-    return 2 * ceil_div(pairs, ceil_div(pairs, most))
-
-
-def _seconds(steps: int, panels: int, batch: int, height: int, width: int) -> float:
-    band = _band(steps, height, width)
-    patches = round_up(band // 2 * ceil_div(width, 2), _PATCHES)
-    vector = steps * (18 * patches * INSTRUCTIONS_FOR_A_DOT + 120) + patches * 170
-    instructions = panels * _SHAPE.vectors * vector + patches * steps * 14
-    return STEP_SECONDS + batch * max(height / band, 1) * instructions / INSTRUCTIONS_PER_SECOND
-
-
-def winograd_seconds(product: QuantizedProduct) -> float:
-    tiling = _tiling(product)
-    usual = _seconds(tiling.steps, tiling.panel_count, *typical((product.batch, *product.size)))
-    return usual * (product.pixels / typical(product.pixels))
+def _band(size: int, rows: int, width: int) -> int:
+    down, most = ceil_div(rows, size), larger(_MOST_PATCHES // ceil_div(width, size), 1)
+    return size * ceil_div(down, ceil_div(down, most))
 
 
 @formula
-def _shares(parts: int, steps: int, panels: int, batch: int, height: int, width: int) -> tuple[int, int]:
+def _shares(size: int, parts: int, panels: int, batch: int, height: int, width: int) -> tuple[int, int]:
     """Whether workers share out the panels, and the rows of a band."""
-    splits_panels = (batch * height * width < parts * 4 * _MOST_PATCHES) & (panels >= parts) & (parts > batch)
+    is_small = batch * height * width < parts * size * size * _MOST_PATCHES
+    splits_panels = is_small & (panels >= parts) & (parts > batch)
     rows = select(splits_panels, height, smaller(height, ceil_div(batch * height, parts)))
-    return splits_panels, _band(steps, rows, width)
+    return splits_panels, _band(size, rows, width)
 
 
-def winograd_kernels(product: QuantizedProduct, context: Context) -> list[Kernel]:
-    tiling, (height, width), rows = _tiling(product), product.size, rows_of(product, context)
-    parts = context.parts(winograd_seconds(product), larger(product.batch * height // 2, tiling.panel_count))
-    splits_panels, band = _shares(parts, tiling.steps, tiling.panel_count, product.batch, height, width)
-    patches = round_up(band // 2 * ceil_div(width, 2), _PATCHES)
+@dataclass(frozen=True)
+class Patching:
+    """One way to run a layer."""
 
-    def pack(weights: np.ndarray) -> np.ndarray:
-        taps = product.centred(weights).reshape(product.channels, 9, product.depth)
-        taps = np.pad(taps, ((0, 0), (0, 0), (0, 2 * tiling.steps - product.depth)))
-        pairs = (taps + product.weight_zeros[:, None, None]).astype(np.int8).view(np.uint16)
-        return tiling.pack(np.ascontiguousarray(pairs.swapaxes(1, 2)).reshape(product.channels, -1).view(np.int8))
+    product: QuantizedProduct
+    size: int
+    shape: TileShape
 
-    inputs_start = odd_lines(((band + 2) * rows.pitch + product.depth) // 2 + 4 * LANES)
-    inputs_pitch, totals_pitch = odd_lines(patches * tiling.steps), odd_lines(patches * _COLUMNS)
-    weights_start = inputs_start + 16 * inputs_pitch
-    totals_start = weights_start + 4 * tiling.steps * _COLUMNS
-    data = context.weights.packed(product.key("winograd"), pack, product.weights)
-    tiles = QuantizedWinograd(
-        panels=tiling.panels(data, tiling.packed_starts(product, context), product),
-        finish=tiling.finish(product),
-        steps=tiling.steps,
-        depth=product.depth,
-        row_pitch=rows.pitch,
-        width=width,
-        pixel_pitch=product.channels * product.y.dtype.itemsize,
-        inputs_start=inputs_start,
-        inputs_pitch=inputs_pitch,
-        weights_start=weights_start,
-        totals_start=totals_start,
-        totals_pitch=totals_pitch,
-    )
-    room_size = 4 * (totals_start + 16 * totals_pitch)
-    cut = Cut(parts, winograd_seconds(product), splits_panels, tiling.panel_count, band, width, room_size)
-    return banded_kernels(product, rows, tiles, cut, context)
+    @property
+    def tiling(self) -> QuantizedTiling:
+        product = self.product
+        return QuantizedTiling(PAIRS, self.shape, product.pixels, 1, product.channels, ceil_div(product.depth, 2))
+
+    def patches(self, band: int, width: int) -> int:
+        return round_up(band // self.size * ceil_div(width, self.size), self.shape.rows)
+
+    @property
+    def seconds(self) -> float:
+        batch, height, width = typical((self.product.batch, *self.product.size))
+        band, points, steps = _band(self.size, height, width), (self.size + 2) ** 2, self.tiling.steps
+        patches = self.patches(band, width)
+        vector = steps * (patches * (_INSTRUCTIONS_FOR_PAIRS + 0.1) + 10) + patches * 18
+        instructions = points * (self.tiling.panel_count * self.shape.vectors * vector + patches * steps * 7 / LANES)
+        usual = STEP_SECONDS + batch * max(height / band, 1) * instructions / INSTRUCTIONS_PER_SECOND
+        return usual * (self.product.pixels / typical(self.product.pixels))
+
+    def is_exact(self) -> bool:
+        """Whether the bits that remain hold any total."""
+        product = self.product
+
+        def answer() -> bool:
+            weights = product.centred(product.weights.data).reshape(product.channels, -1)
+            sums = [np.maximum(each, 0).sum(axis=1, dtype=np.int64).max() for each in (weights, -weights)]
+            return bool(255 * max(sums) < 1 << 31 - LOST_BITS[self.size])
+
+        return remembered("totals fit", product.key(self.size), product.weights, answer)
+
+    def kernels(self, context: Context) -> list[Kernel]:
+        product, tiling, size, columns = self.product, self.tiling, self.size, self.shape.columns
+        (height, width), side = product.size, size + 2
+        rows = replace(rows_of(product, context), dot=_AS_BYTES, lanes=BYTES, flip=product.staged_flip(PAIRS))
+        parts = context.parts(self.seconds, larger(product.batch * height // size, tiling.panel_count))
+        splits_panels, band = _shares(size, parts, tiling.panel_count, product.batch, height, width)
+        patches = self.patches(band, width)
+
+        def pack(weights: np.ndarray) -> np.ndarray:
+            taps = product.centred(weights).reshape(product.channels, 9, product.depth)
+            taps = np.pad(taps, ((0, 0), (0, 0), (0, product.depth % 2)))
+            pairs = (taps + product.weight_zeros[:, None, None]).astype(np.int8).view(np.uint16)
+            return tiling.pack(np.ascontiguousarray(pairs.swapaxes(1, 2)).reshape(product.channels, -1).view(np.int8))
+
+        inputs_start = odd_lines(((band + 2) * rows.pitch + size * product.depth) // 4 + 4 * LANES)
+        inputs_pitch, totals_pitch = odd_lines(patches * tiling.steps + LANES), odd_lines(patches * columns)
+        weights_start = inputs_start + side * side * inputs_pitch
+        totals_start = weights_start + side * tiling.steps * columns
+        data = context.weights.packed(product.key("winograd", columns), pack, product.weights)
+        tiles = QuantizedWinograd(
+            size=size,
+            side=side,
+            rows=self.shape.rows,
+            vectors=self.shape.vectors,
+            panels=tiling.panels(data, tiling.packed_starts(product, context), product),
+            finish=tiling.finish(product),
+            steps=tiling.steps,
+            depth=product.depth,
+            row_pitch=rows.pitch,
+            width=width,
+            pixel_pitch=product.channels * product.y.dtype.itemsize,
+            inputs_start=inputs_start,
+            inputs_pitch=inputs_pitch,
+            weights_start=weights_start,
+            totals_start=totals_start,
+            totals_pitch=totals_pitch,
+        )
+        room_size = 4 * (totals_start + (side * size + 2) * totals_pitch)
+        cut = Cut(parts, self.seconds, splits_panels, tiling.panel_count, band, width, room_size)
+        return banded_kernels(product, rows, tiles, cut, context)
+
+
+def best_patching(product: QuantizedProduct, most_seconds: float) -> Patching | None:
+    plain = (product.window, product.stride, product.dilation, product.groups) == ((3, 3), (1, 1), (1, 1), 1)
+    if not (plain and product.is_constant) or product.steps:
+        return None
+    shapes = [shape for shape in _SHAPES if shape.columns <= product.channels]
+    shapes = sorted(shapes, key=lambda shape: round_up(product.channels, shape.columns))[:1]
+    choices = [Patching(product, size, shape) for size in SIZES for shape in shapes]
+    quicker = [each for each in choices if each.seconds < most_seconds * MARGIN]
+    return next((each for each in sorted(quicker, key=lambda each: each.seconds) if each.is_exact()), None)
