@@ -1,16 +1,15 @@
 """Rules for operations that slide a window."""
 
-import math
 from dataclasses import replace
 
 from neurun_py.executable import limits
-from neurun_py.ir import Node, Operand, ops
+from neurun_py.ir import Node, ops
 from neurun_py.ir.arithmetic import ceil_div
 from neurun_py.ir.symbolic import is_open
 from neurun_py.passes.constants import derived
 from neurun_py.passes.engine import rule
 from neurun_py.passes.rewriter import Rewriter
-from neurun_py.semantics.digits import has_finite_weights
+from neurun_py.semantics.digits import has_finite_weights, lower_bound
 
 _TAPS_FOR_A_STEP = 8  # what writing a tensor and reading it again costs a pool
 
@@ -32,7 +31,7 @@ def fold_pad(node: Node, rewriter: Rewriter) -> bool:
     if isinstance(fused, ops.MaxPool2D):
         # Its own padding takes no part, so the value must never win, and each window must see the image.
         sides = zip(fused.padding, (fused.window[0],) * 2 + (fused.window[1],) * 2, strict=True)
-        same = pad.op.value <= _lower_bound(x) and fused.dilation == (1, 1) and all(p < window for p, window in sides)
+        same = pad.op.value <= lower_bound(x) and fused.dilation == (1, 1) and all(p < window for p, window in sides)
     elif isinstance(fused, ops.AveragePool2D):
         fused = replace(fused, counted_padding=_widened(fused.counted_padding, rows, columns))
         same = pad.op.value == 0 and x.dtype.kind == "f"
@@ -45,13 +44,6 @@ def fold_pad(node: Node, rewriter: Rewriter) -> bool:
 
 def _widened(padding: ops.Padding, rows: tuple[int, int], columns: tuple[int, int]) -> ops.Padding:
     return padding[0] + rows[0], padding[1] + rows[1], padding[2] + columns[0], padding[3] + columns[1]
-
-
-def _lower_bound(operand: Operand) -> float:
-    op = operand.producer.op if operand.producer else None
-    if isinstance(op, ops.Clip) and not operand.quantization:
-        return op.low
-    return getattr(op, "clamp", (-math.inf,))[0]
 
 
 @rule(ops.AveragePool2D, outcome="whole-image pools turned into means: {}")

@@ -1,4 +1,4 @@
-"""Which layers must not have their arithmetic regrouped: those that do not round, or whose weights are not finite."""
+"""What a plan knows of the values, and so which layers must not have their arithmetic regrouped."""
 
 from collections.abc import Callable, Hashable
 
@@ -38,6 +38,14 @@ def needs_finite_weights(layer: Node) -> str | None:
     is_padded = isinstance(op, ops.Convolution) and (is_open(op.padding) or any(op.padding))
     has_zeros = is_padded or isinstance(op, ops.TransposeConv2D)
     return "its weights are not finite" if has_zeros and not has_finite_weights(layer) else None
+
+
+def lower_bound(operand: Operand) -> float:
+    """As far as the activation of its producer tells."""
+    op = operand.producer.op if operand.producer else None
+    if isinstance(op, ops.Clip) and not operand.quantization:
+        return op.low
+    return getattr(op, "clamp", ops.NO_CLAMP)[0]
 
 
 def remembered(question: str, about: Hashable, weights: Operand, answer: Callable[[], bool]) -> bool:

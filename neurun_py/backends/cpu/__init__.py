@@ -12,9 +12,10 @@ from neurun_py.backends.cpu import (
     transposed,
 )
 from neurun_py.backends.cpu.channel_scales import with_channel_scales
+from neurun_py.backends.cpu.quantized import hybrid
 from neurun_py.ir import Layout, ops
 from neurun_py.kernels import rules
-from neurun_py.kernels.matmul import hybrid, rounding
+from neurun_py.kernels.matmul import rounding
 
 
 class CpuBackend(CompiledBackend):
@@ -23,7 +24,7 @@ class CpuBackend(CompiledBackend):
     rules = (
         *separable.RULES,
         rounding.rule_for(ops.Conv2D),
-        hybrid.rule_for(ops.Conv2D),
+        hybrid.RULE,
         *dot_convolution.RULES,
         *map(with_channel_scales, convolution.RULES),
         *transposed.RULES,

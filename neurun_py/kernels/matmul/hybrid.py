@@ -1,9 +1,8 @@
-"""A hybrid model's product. Its input is what QuantizeItems gives: floats that a zero point turns into bytes.
+"""A hybrid fully connected layer. Its input is what QuantizeItems gives: floats that a zero point turns into bytes.
 
 The float kernels give the same totals, and serve the layers that are too small for this.
 """
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -18,7 +17,7 @@ from neurun_py.kernels.rule import CYCLE, Context, Rule
 from neurun_py.simd import LANES, Kernel, Pointer, ceil_div, parameters, scratch, share
 from neurun_py.simd.kernel import whole_lines
 
-LEAST_DEPTH, LEAST_CHANNELS, LEAST_WINDOW_CHANNELS = 64, 48, 64
+LEAST_DEPTH, LEAST_CHANNELS = 64, 48
 _CYCLES_FOR_A_VECTOR = 4
 
 
@@ -44,20 +43,24 @@ def _is_levels(x: Operand) -> bool:
     return bool(maker and isinstance(maker.op, ops.QuantizeItems) and x is maker.outputs[0])
 
 
-def _refusal(node: Node) -> str | None:
+def has_levels(node: Node) -> bool:
+    """Whether a layer multiplies levels by whole weights, and adds nothing."""
     x, weights, bias = node.inputs
     is_whole = weights.dtype == INT8 and weights.quantization == Quantization((1.0,), (0,))
-    if not (MULTIPLIES_BYTES and is_whole and weights.constant and bias.constant and _is_levels(x)):
+    is_constant = is_whole and weights.constant and bias.constant
+    return bool(MULTIPLIES_BYTES and is_constant and _is_levels(x) and not bias.data.any())
+
+
+def _refusal(node: Node) -> str | None:
+    if not has_levels(node):
         return "it has no levels to multiply"
-    channels, depth = weights.shape[0], math.prod(weights.shape[1:])
-    least = LEAST_CHANNELS if depth == weights.shape[-1] else LEAST_WINDOW_CHANNELS
-    suits = getattr(node.op, "groups", 1) == 1 and depth >= LEAST_DEPTH and channels >= least and not bias.data.any()
-    return None if suits else "it has no use for bytes in such a layer"
+    _, channels, depth = _sizes(node)
+    return None if depth >= LEAST_DEPTH and channels >= LEAST_CHANNELS else "it has no use for bytes in such a layer"
 
 
 def _sizes(node: Node) -> tuple[Any, int, int]:
-    channels, *rest = node.inputs[1].shape
-    return node.output.type.size // channels, channels, math.prod(rest)
+    channels, depth = node.inputs[1].shape
+    return node.output.type.size // channels, channels, depth
 
 
 def _listing_seconds(node: Node) -> float:
@@ -71,22 +74,21 @@ def _seconds(node: Node, options: Options) -> float:
 
 def _build(nodes: Sequence[Node], context: Context) -> CompiledStep:
     node, weights, patches = nodes[0], nodes[0].inputs[1], patches_of(nodes[0], SPAN, context)
-    rows, channels, _ = _sizes(node)
+    rows = _sizes(node)[0]
     lists = new_lists(rows, patches.depth, is_rounded=False, safe=safe_length(weights, context))
     parts = context.parts(_listing_seconds(node), ceil_div(rows, lists.tile_rows))
     size = whole_lines(lists.tile_rows * patches.depth + LANES)
     listing = ListLevels(patches=patches, lists=lists, room=scratch(parts * size, FLOAT32), room_size=size, parts=parts)
-    panels = context.weights.packed("levels", lambda data: packed_bytes(data.reshape(channels, -1)), weights)
+    panels = context.weights.packed("levels", packed_bytes, weights)
     product = byte_product(lists, panels, *build_epilogue(nodes, -1, context.weights), context)
     return CompiledStep([listing, product], method=f"hybrid product, {describe_tile(product)}")
 
 
-def rule_for(operation: type[ops.Op]) -> Rule:
-    return Rule(
-        operations=(operation,),
-        refusal=_refusal,
-        cost=_seconds,
-        extend=channel_epilogue_nodes,
-        build=_build,
-        priority=2,
-    )
+RULE = Rule(
+    operations=(ops.FullyConnected,),
+    refusal=_refusal,
+    cost=_seconds,
+    extend=channel_epilogue_nodes,
+    build=_build,
+    priority=2,
+)

@@ -19,7 +19,7 @@ def _build_on_bytes(nodes: Sequence[Node], context: Context) -> CompiledStep:
 
 RULES = (
     rounding.rule_for(ops.FullyConnected),
-    hybrid.rule_for(ops.FullyConnected),
+    hybrid.RULE,
     fully_connected.RULE,
     *blocks.RULES,
     experts.RULE,

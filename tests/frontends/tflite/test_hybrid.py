@@ -56,6 +56,25 @@ def test_convolutions():
     assert "hybrid product" in check(b, *dense, depthwise, transposed, backends=("reference", *FAST_BACKENDS))
 
 
+@pytest.mark.parametrize("per_channel", [False, True])
+@pytest.mark.parametrize(
+    ("shape", "channels", "window", "stride", "dilation"),
+    [
+        ((3, 17, 18, 38), 48, 3, 1, 1),
+        ((2, 9, 13, 33), 40, 3, 2, 1),
+        ((1, 6, 5, 90), 250, 3, 1, 2),
+        ((2, 9, 9, 97), 96, 1, 1, 1),
+    ],
+)
+def test_large_convolutions_with_and_without_negative_inputs(shape, channels, window, stride, dilation, per_channel):
+    b, axis = TfliteBuilder(), 0 if per_channel else None
+    options = {"strideH": stride, "strideW": stride, "dilationHFactor": dilation, "dilationWFactor": dilation}
+    x = b.op("ADD", b.input(shape), np.float32([0, 0.5, -1][: shape[0]]).reshape(-1, 1, 1, 1))
+    kernel = weights(b, channels, window, window, shape[3], axis=axis)
+    results = [b.op("CONV_2D", each, kernel, noise(channels), padding=0, **options) for each in (x, b.op("RELU", x))]
+    assert check(b, *results).count("hybrid product") == 2
+
+
 @either_way
 def test_batch_matmul(asymmetric):
     b = TfliteBuilder()

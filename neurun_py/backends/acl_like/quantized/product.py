@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from neurun_py.kernels.matmul.quantized.tiles import store_rows
+from neurun_py.kernels.matmul.quantized.tiles import in_registers, store_rows
 from neurun_py.kernels.matmul.tiles import Tile
 from neurun_py.kernels.quantized.rescaling import Finish
 from neurun_py.simd import (
@@ -86,7 +86,7 @@ def _multiply(tiles: PlanarTiles, tile: Tile, origin: Pointer, factors: Pointer,
 def _finish(tiles: PlanarTiles, tile: Tile, results: Pointer, channel: Any, pixel: Any) -> None:
     finish = tiles.finish
     rows = finish.encode([finish.rescale(totals, finish.within(channel + row)) for row, totals in enumerate(tile)])
-    store_rows(results + pixel * tiles.finish.itemsize, tiles.result_pitch, rows)
+    store_rows(results + pixel * tiles.finish.itemsize, tiles.result_pitch, list(map(in_registers, rows)))
 
 
 @parameters

@@ -19,7 +19,7 @@ from neurun_py.kernels.rule import Context, Rule
 _WHOLE_WINDOW = Method("depthwise, whole window", whole_window_seconds, whole_window_kernels)
 
 
-def _method(product: QuantizedProduct, options: Options) -> Method:
+def best_method(product: QuantizedProduct, options: Options) -> Method:
     if (plain := plain_method(product)) is not DIRECT:
         return _WHOLE_WINDOW if has_whole_window(product) else plain
     if options.winograd and (best := best_patching(product, plain.seconds(product))):
@@ -30,12 +30,12 @@ def _method(product: QuantizedProduct, options: Options) -> Method:
 
 def _build(nodes: Sequence[Node], context: Context) -> CompiledStep:
     products = [with_epilogue(product, nodes[1:], context) for product in convolution_products(nodes[0])]
-    method = _method(products[0], context.options)
+    method = best_method(products[0], context.options)
     return CompiledStep([kernel for p in products for kernel in method.kernels(p, context)], method=method.name)
 
 
 def _cost(node: Node, options: Options) -> float:
-    return sum(_method(product, options).seconds(product) for product in convolution_products(node))
+    return sum(best_method(product, options).seconds(product) for product in convolution_products(node))
 
 
 RULE = Rule(

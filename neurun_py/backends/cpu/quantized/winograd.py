@@ -15,7 +15,7 @@ from neurun_py.ir.symbolic.terms import select
 from neurun_py.kernels.matmul.quantized.bands import Cut, banded_kernels
 from neurun_py.kernels.matmul.quantized.dense import rows_of
 from neurun_py.kernels.matmul.quantized.product import INSTRUCTIONS_FOR_A_DOT, QuantizedProduct
-from neurun_py.kernels.matmul.quantized.tiles import Panels
+from neurun_py.kernels.matmul.quantized.tiles import Panels, in_registers, store_rows
 from neurun_py.kernels.matmul.quantized.tiling import QuantizedTiling
 from neurun_py.kernels.matmul.tiles import Tile, TileShape
 from neurun_py.kernels.quantized.rescaling import Finish
@@ -207,9 +207,9 @@ def _write(kernel: QuantizedWinograd, source: Pointer, panel: Any, target: Point
         constants = kernel.finish.across(panel * kernel.panels.constants_step * kernel.vectors + vector)
         totals = [total_of(kernel.size, multiple) + start for multiple in output_line(points)]
         columns.append(kernel.finish.rescale(totals, constants))
-    for row, result in enumerate(kernel.finish.encode(list(zip(*columns, strict=True)))):
+    for row, result in enumerate(map(in_registers, kernel.finish.encode(list(zip(*columns, strict=True))))):
         with when(row < rows):
-            store(target + row * kernel.width * kernel.pixel_pitch, result)
+            store_rows(target + row * kernel.width * kernel.pixel_pitch, 0, [result])
 
 
 def _band(size: int, rows: int, width: int) -> int:

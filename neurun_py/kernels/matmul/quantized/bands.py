@@ -89,5 +89,5 @@ def banded_kernels(
         parts=context.finer(cut.parts, cut.seconds, pieces),
     )
     if epilogue and (is_open(cut.splits_panels) or cut.splits_panels):
-        return [kernel, Bytewise(function=epilogue, x=y, y=y, size=product.y.type.size * cut.splits_panels)]
+        return [kernel, Bytewise(function=epilogue, x=y, y=y, size=product.y.type.nbytes * cut.splits_panels)]
     return [kernel]

@@ -29,9 +29,10 @@ from neurun_py.simd import (
     static,
     store,
     store_partial,
+    take,
     unrolled,
 )
-from neurun_py.simd.integer import PAIRS, Dot, dot
+from neurun_py.simd.integer import BYTES, PAIRS, Dot, dot
 from neurun_py.simd.matrices import OCTETS, add_octets, crossed
 from neurun_py.simd.vector import as_factor
 
@@ -101,7 +102,7 @@ class Tiles(Subkernel):
                 if is_whole:
                     store_rows(outputs + pixel * self.pixel_pitch, self.pixel_pitch, results)
                 else:
-                    spill = _spilled(results)
+                    spill = _spilled(self, results)
                     for row in range(min(pixels, self.rows)):
                         _store_part(self, outputs + (pixel + row) * self.pixel_pitch, spill, row)
 
@@ -207,10 +208,15 @@ def _with_products(
 
 
 @unrolled
-def _finished(tiles: Tiles, tile: Tile, panel: Any) -> list[Vector]:
+def _finished(tiles: Tiles, tile: Tile, panel: Any) -> Tile:
     finish, columns = tiles.finish, enumerate(zip(*tile, strict=True))
     rescaled = [finish.rescale(column, finish.across(panel * tiles.vectors + number)) for number, column in columns]
-    return finish.encode(list(zip(*rescaled, strict=True)))
+    return list(map(in_registers, finish.encode(list(zip(*rescaled, strict=True)))))
+
+
+def in_registers(row: Vector) -> list[Vector]:
+    """Bytes in pieces. LLVM would carry three registers' worth across a branch lane by lane."""
+    return [take(row, start, min(BYTES, row.lanes)) for start in range(0, row.lanes, BYTES)]
 
 
 @unrolled
@@ -219,19 +225,22 @@ def _row_bytes(tiles: Tiles) -> int:
 
 
 @unrolled
-def store_rows(target: Pointer, pitch: Any, rows: Sequence[Vector]) -> None:
+def store_rows(target: Pointer, pitch: Any, rows: Tile) -> None:
     for number, row in enumerate(rows):
-        store(target + number * pitch, row)
+        for piece, values in enumerate(row):
+            store(target + (number * pitch + piece * BYTES), values)
 
 
 @unrolled
-def _spilled(rows: Sequence[Vector]) -> Pointer:
-    spill = local(len(rows) * rows[0].lanes, np.uint8)
-    store_rows(spill, rows[0].lanes, rows)
+def _spilled(tiles: Tiles, rows: Tile) -> Pointer:
+    spill = local(len(rows) * _row_bytes(tiles), np.uint8)
+    store_rows(spill, _row_bytes(tiles), rows)
     return spill
 
 
 @unrolled
 def _store_part(tiles: Tiles, target: Pointer, spill: Pointer, row: Any) -> None:
     lanes = _row_bytes(tiles)
-    store_partial(target, load(spill + row * lanes, lanes), tiles.panels.width * tiles.finish.itemsize)
+    for start in range(0, lanes, BYTES):
+        values = load(spill + (row * lanes + start), min(lanes, BYTES))
+        store_partial(target + start, values, tiles.panels.width * tiles.finish.itemsize - start)
