@@ -66,7 +66,7 @@ def _levels(owner: Any, x: Vector, scaled: Scaling) -> Vector:
         return _round_away(_within(x * inverse, -127.0, 127.0))
     if owner.levels == "unsigned":
         return round_even(_within(x / scale, -zero, 255.0 - zero))
-    return _round_away(_within(zero + x * inverse, -128.0, 127.0)) - zero
+    return _round_away(_within(x * inverse, -128.0 - zero, 127.0 - zero))
 
 
 @routine

@@ -57,7 +57,7 @@ def item_levels(levels: ops.Levels, x: np.ndarray, axes: tuple[int, ...] | None)
         zero = np.rint(within(-low / step, 0, 255))
         return np.rint(within(x / step, -zero, 255 - zero)), step
     zero = round_away(within(-128 - low / step, -128, 127))
-    return round_away(within(zero + x * (1 / step), -128, 127)) - zero, step
+    return round_away(within(x * (1 / step), -128 - zero, 127 - zero)), step
 
 
 @defines(ops.QuantizeItems)

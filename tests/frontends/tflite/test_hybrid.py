@@ -43,6 +43,15 @@ def test_fully_connected(asymmetric):
     assert check(b, large, small).count("hybrid product") == 1
 
 
+def test_a_value_is_rounded_before_its_zero_point_is_added():
+    """The sum would be rounded too, and land on a tie."""
+    b, x = TfliteBuilder(), np.float32([[-27, 228, 0.499999, -0.5, 1.5, 2.499999, -3.5, 100.5]])
+    identity = b.constant(np.eye(8, dtype=np.int8), Scale(1.0))
+    model = b.finish(b.op("FULLY_CONNECTED", b.input(x.shape, name="x"), identity, None, asymmetricQuantizeInputs=True))
+    for backend in ("reference", *FAST_BACKENDS):
+        assert_close(neurun_py.load(model, {"backends": [backend]}).run(x), run_litert(model, {"x": x}), 0)
+
+
 def test_convolutions():
     b = TfliteBuilder()
     x, options = b.input((2, 7, 6, 8)), {"strideH": 1, "strideW": 1, "padding": 0}
@@ -60,7 +69,7 @@ def test_convolutions():
 @pytest.mark.parametrize(
     ("shape", "channels", "window", "stride", "dilation"),
     [
-        ((3, 17, 18, 38), 48, 3, 1, 1),
+        ((3, 21, 18, 70), 48, 3, 1, 1),
         ((2, 9, 13, 33), 40, 3, 2, 1),
         ((1, 6, 5, 90), 250, 3, 1, 2),
         ((2, 9, 9, 97), 96, 1, 1, 1),

@@ -253,7 +253,7 @@ KERNEL quantize_items(
     const float inverse = high == low ? 1.0f : p.is_symmetric ? quotient_of(127.0f, peak) : quotient_of(1.0f, step);
     const float zero = p.is_symmetric ? 0.0f : round(fmin(fmax(-128.0f - quotient_of(low, step), -128.0f), 127.0f));
     const float scaled = x[item] * inverse;
-    y[item] = round(fmin(fmax(zero + scaled, p.is_symmetric ? -127.0f : -128.0f), 127.0f)) - zero;
+    y[item] = round(fmin(fmax(scaled, p.is_symmetric ? -127.0f : -128.0f - zero), 127.0f - zero));
     if (item % p.length == 0) scales[line] = step;
 }
 
