@@ -55,6 +55,7 @@ from neurun_py.simd.kernel import whole_lines
 
 LEAST_BAND_PIXELS = 48
 _ROWS_FOR_A_SHARED_ROW = 16
+_SHARE_WHEN_FUSED = 0.92  # of the time of a 1x1 convolution that runs alone
 HALVING = ops.MaxPool2D(window=(2, 2), stride=(2, 2))
 
 
@@ -154,7 +155,7 @@ def _is_small_pointwise(node: Node | None, is_free: IsFree) -> bool:
         return False
     # A quicker method gains more than fusing does, as long as its input and its result stay in the cache.
     nbytes = max(typical(each.type.nbytes) for each in (node.inputs[0], node.output))
-    if nbytes < 2 * budgets.LEAST_FUSED_EXPANSION and share_of_time(node, Options()) < 1:
+    if nbytes < 2 * budgets.LEAST_FUSED_EXPANSION and share_of_time(node, Options()) < _SHARE_WHEN_FUSED:
         return False
     return node.inputs[1].type.nbytes <= budgets.SEPARABLE_WEIGHTS and all(
         operand.constant for operand in node.inputs[1:]

@@ -75,8 +75,8 @@ _TILE_ROWS = {4: 4, 3: 5, 2: 8}  # by the vectors of a panel
 _BAND_ROWS = 200  # that pass over a span of weights; whole tiles of each height
 _TURN = len(SIGNS)
 # In multiply-adds of a plain product: one of them here, scaling an input, copying it first, and finishing a total.
-_SHARE, _SCALING, _COPYING, _FINISHING = 0.77, 9, 3, 4
-_MARGIN, _MARGIN_OVER_SKIPPING = 0.96, 0.84
+_SHARE, _SCALING, _COPYING, _FINISHING = 0.77, 12, 3, 6
+_MARGIN, _MARGIN_OVER_SKIPPING = 0.95, 0.85
 
 
 @parameters
