@@ -147,7 +147,7 @@ def _kept_channels(source: Node, between: list[Node], readers: list[Node]) -> np
                 is_read |= ~(terms <= _NEGLIGIBLE * _sizes(bias)[:, None]).all(axis=0)
             else:
                 is_read |= centred(weights, weights.data).reshape(-1, channels).any(axis=0)
-    # One unread float channel stays, for the NaN that zero weights make of an infinity.
+    # The unread float channel with the least weights stays: if those are 0, it makes NaN of an infinity.
     count = round_up(max(1, int(is_read.sum()) + is_float), _MULTIPLE)
     smallest_first = np.abs(source.inputs[1].data).reshape(channels, -1).max(axis=1)
     return np.sort(np.lexsort((smallest_first, ~is_read))[:count])

@@ -27,7 +27,7 @@ from neurun_py.ir.tensor import FLOAT32
 from neurun_py.kernels import budgets
 from neurun_py.kernels.epilogue import LONGEST, build_epilogue, channel_epilogue_nodes
 from neurun_py.kernels.functions import greater_of
-from neurun_py.kernels.matmul.cross_sums import share_of_time
+from neurun_py.kernels.matmul.cross_sums import share_of_time, suits_weights
 from neurun_py.kernels.matmul.fully_connected import pointwise_gemm
 from neurun_py.kernels.matmul.packing import Packer, needs_float_layer
 from neurun_py.kernels.matmul.planning import Layer
@@ -155,7 +155,8 @@ def _is_small_pointwise(node: Node | None, is_free: IsFree) -> bool:
         return False
     # A quicker method gains more than fusing does, as long as its input and its result stay in the cache.
     nbytes = max(typical(each.type.nbytes) for each in (node.inputs[0], node.output))
-    if nbytes < 2 * budgets.LEAST_FUSED_EXPANSION and share_of_time(node, Options()) < _SHARE_WHEN_FUSED:
+    is_quicker = nbytes < 2 * budgets.LEAST_FUSED_EXPANSION and share_of_time(node, Options()) < _SHARE_WHEN_FUSED
+    if is_quicker and suits_weights(node):
         return False
     return node.inputs[1].type.nbytes <= budgets.SEPARABLE_WEIGHTS and all(
         operand.constant for operand in node.inputs[1:]

@@ -8,7 +8,13 @@ from typing import Any
 import numpy as np
 
 from neurun_py.backends.cpu.winograd_marks import Marker
-from neurun_py.backends.cpu.winograd_transforms import InputTransform, OutputTransform, TileGrid, weight_transform
+from neurun_py.backends.cpu.winograd_transforms import (
+    InputTransform,
+    OutputTransform,
+    TileGrid,
+    square_outputs,
+    weight_transform,
+)
 from neurun_py.contract import CompiledStep, buffer
 from neurun_py.ir import Node, ops
 from neurun_py.ir.symbolic import least, reaches, smaller, typical
@@ -118,9 +124,9 @@ def _piece_of_input(kernel: Winograd, tile: Any, position: Any) -> tuple[Pointer
     """One position's share of about the pixels that a chunk from `tile` on reads. It is only ever prefetched."""
     if kernel.tiling is None:
         return kernel.x, tile * 0
-    tiling, side = kernel.tiling, kernel.tiling.size + 2
+    tiling, side = kernel.tiling, kernel.tiling.tile_width + 2
     image, top, left = tiling.corner(tile)
-    size = kernel.chunk * tiling.size * tiling.channels // side
+    size = kernel.chunk * tiling.tile_width * tiling.channels // side
     pixel = (image * tiling.height + top - 1 + position // side) * tiling.width + left
     return kernel.x + (pixel * tiling.channels + position % side * size), size
 
@@ -190,6 +196,15 @@ class Chunks:
     def _pitches(channels: int, tiles: int) -> dict[str, int]:
         pitch = round_up(channels, LANES)
         return {"tile_pitch": pitch, "position_pitch": odd_lines(tiles * pitch)}
+
+    def grids(self, node: Node, tile_height: int, tile_width: int) -> list[TileGrid]:
+        """Of the input and of the result."""
+        down, across = ceil_div(node.output.shape[1], tile_height), ceil_div(node.output.shape[2], tile_width)
+        tiles = {"tile_height": tile_height, "tile_width": tile_width, "down": down, "across": across}
+        return [
+            TileGrid(height=x.shape[1], width=x.shape[2], channels=x.shape[3], **tiles, **pitches)
+            for x, pitches in ((node.inputs[0], self.input_pitches), (node.output, self.output_pitches))
+        ]
 
     def plain(
         self, layer: TiledLayer, weights: Pointer, transform: np.ndarray, epilogue: Epilogue, y: Pointer
@@ -307,13 +322,7 @@ def _build(size: int, scheme: Scheme, nodes: Sequence[Node], context: Context) -
     node, chunks = nodes[0], Chunks(scheme, nodes[0], context)
     assert isinstance(node.op, ops.Conv2D)
     x, weights, bias = node.inputs
-    down, across = (ceil_div(extent, size) for extent in node.output.shape[1:3])
-
-    def grid(shape: Sequence[int], pitches: dict[str, int]) -> TileGrid:
-        _, height, width, channels = shape
-        return TileGrid(size=size, down=down, across=across, height=height, width=width, channels=channels, **pitches)
-
-    before, after = grid(x.shape, chunks.input_pitches), grid(node.output.shape, chunks.output_pitches)
+    before, after = chunks.grids(node, size, size)
     epilogue, result = build_epilogue(nodes, -1, context.weights)
     recipe = "winograd", size, scheme.gemm.tile.panel_columns
     packed = Packer(context).floats(recipe, functools.partial(packed_weights, scheme, weight_transform(size)), weights)
@@ -327,12 +336,14 @@ def _build(size: int, scheme: Scheme, nodes: Sequence[Node], context: Context) -
             top=node.op.padding[0],
             left=node.op.padding[2],
         ),
-        OutputTransform(tiling=after, bias=context.weights.address(bias), epilogue=epilogue),
+        OutputTransform(
+            outputs=square_outputs, method=size, tiling=after, bias=context.weights.address(bias), epilogue=epilogue
+        ),
     )
     is_cold = typical(x.type.nbytes) >= budgets.COLD_INPUT and scheme.weight_bytes <= budgets.COLD_WEIGHTS
     layer = TiledLayer(
-        down=down,
-        across=across,
+        down=after.down,
+        across=after.across,
         tile_height=size,
         tile_width=size,
         window_height=3,

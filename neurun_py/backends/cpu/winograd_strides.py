@@ -7,7 +7,7 @@ sum of two of stride 1, with half the taps. Four outputs of a window of 3 take 5
 import functools
 import itertools
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,9 +15,10 @@ import numpy as np
 from neurun_py.backends.cpu.toom_cook import to_outputs, to_positions, weight_matrix
 from neurun_py.backends.cpu.winograd import Chunks, Scheme, has_plain_weights, packed_weights
 from neurun_py.backends.cpu.winograd_marks import Marker, as_bits, mark, weighed
+from neurun_py.backends.cpu.winograd_transforms import OutputTransform, TileGrid
 from neurun_py.contract import CompiledStep, buffer
 from neurun_py.ir import Node, ops
-from neurun_py.kernels.epilogue import Epilogue, build_epilogue
+from neurun_py.kernels.epilogue import build_epilogue
 from neurun_py.kernels.matmul.packing import Packer
 from neurun_py.kernels.matmul.planning import Gemm
 from neurun_py.kernels.outliers import MOST_TAPS, TiledLayer
@@ -30,7 +31,6 @@ from neurun_py.simd import (
     aligned,
     ceil_div,
     load,
-    minimum,
     parameters,
     static,
     store,
@@ -78,35 +78,13 @@ class Axis(NamedTuple):
 
 
 @parameters
-class StridedGrid:
-    vertical: tuple[int, int, int] = static()  # an `Axis`
-    horizontal: tuple[int, int, int] = static()
-    down: int  # tiles in an image
-    across: int
-    output_height: int
-    output_width: int
-    channels: int
-    tile_pitch: int  # in the transformed buffer
-    position_pitch: int
-
-    def axes(self) -> tuple[Axis, Axis]:
-        return Axis(*self.vertical), Axis(*self.horizontal)
-
-    def outputs(self, tile: Any) -> tuple[Any, list[Any], list[Any]]:
-        """A tile's image, and the rows and columns of its outputs."""
-        (vertical, horizontal), row = self.axes(), tile // self.across
-        top, left = row % self.down * vertical.outputs, tile % self.across * horizontal.outputs
-        rows, columns = [top + n for n in range(vertical.outputs)], [left + n for n in range(horizontal.outputs)]
-        return row // self.down, rows, columns
-
-
-@parameters
 class StridedInput(Subkernel):
-    grid: StridedGrid
+    axes: tuple[tuple[int, int, int], ...] = static()  # each an `Axis`
+    grid: TileGrid
     marker: Marker
     padding: Pointer  # a pixel of zeros
-    height: int
-    width: int
+    output_height: int
+    output_width: int
     top: int
     left: int
 
@@ -123,17 +101,21 @@ class StridedInput(Subkernel):
 @unrolled
 def _input_pixels(kernel: StridedInput, x: Pointer, tile: Any) -> tuple[list[list[Pointer]], Any, list[Vector]]:
     """A tile's pixels, a bit for each block that has an output or reaches into the image, and no energy for each."""
-    grid, (vertical, horizontal) = kernel.grid, kernel.grid.axes()
-    image, tops, lefts = grid.outputs(tile)
+    grid, (vertical, horizontal), (image, top, left) = (
+        kernel.grid,
+        map(Axis._make, kernel.axes),
+        kernel.grid.corner(tile),
+    )
+    tops, lefts = [top + n for n in range(vertical.outputs)], [left + n for n in range(horizontal.outputs)]
     columns = [lefts[0] * horizontal.stride - kernel.left + step for step in range(horizontal.pixels)]
     pixels = []
     for step in range(vertical.pixels):
         row = tops[0] * vertical.stride - kernel.top + step
-        start = x + (image * kernel.height + row) * kernel.width * grid.channels
-        width = where((row >= 0) & (row < kernel.height), kernel.width, 0)
+        start = x + (image * grid.height + row) * grid.width * grid.channels
+        width = where((row >= 0) & (row < grid.height), grid.width, 0)
         pixels.append([where((c >= 0) & (c < width), start + c * grid.channels, kernel.padding) for c in columns])
-    down = [(top < grid.output_height) | (top * vertical.stride - kernel.top < kernel.height) for top in tops]
-    across = [(left < grid.output_width) | (left * horizontal.stride - kernel.left < kernel.width) for left in lefts]
+    down = [(top < kernel.output_height) | (top * vertical.stride - kernel.top < grid.height) for top in tops]
+    across = [(left < kernel.output_width) | (left * horizontal.stride - kernel.left < grid.width) for left in lefts]
     exist = [row & column for row in down for column in across]
     return pixels, as_bits(exist), [zeros()] * len(exist)
 
@@ -142,7 +124,7 @@ def _input_pixels(kernel: StridedInput, x: Pointer, tile: Any) -> tuple[list[lis
 def _transform_input(
     kernel: StridedInput, pixels: Sequence[Sequence[Pointer]], target: Pointer, channel: Any, energies: Any
 ) -> list[Vector]:
-    vertical, horizontal = kernel.grid.axes()
+    vertical, horizontal = map(Axis._make, kernel.axes)
     energies = list(energies)
     for rows, columns in itertools.product(vertical.phases, horizontal.phases):
         lines = []
@@ -158,41 +140,11 @@ def _transform_input(
     return energies
 
 
-@parameters
-class StridedOutput(Subkernel):
-    grid: StridedGrid
-    bias: Pointer
-    epilogue: Epilogue
-
-    def run(self, transformed: Pointer, y: Pointer, first: int, last: int) -> None:
-        grid = self.grid
-        for tile in range(first, last):
-            rows, columns = _output_pixels(grid, tile)
-            source = transformed + (tile - first) * grid.tile_pitch
-            for start in range(0, grid.channels, LANES):
-                _transform_output(self, source, y, rows, columns, min(start, grid.channels - LANES))
-
-
-@unrolled
-def _output_pixels(grid: StridedGrid, tile: Any) -> tuple[list[Any], list[Any]]:
-    """What hangs over the image's edge is sent to the edge, where the right value then overwrites it."""
-    image, rows, columns = grid.outputs(tile)
-    starts = [(image * grid.output_height + minimum(row, grid.output_height - 1)) * grid.output_width for row in rows]
-    return starts, [minimum(column, grid.output_width - 1) for column in columns]
-
-
-@unrolled
-def _transform_output(
-    kernel: StridedOutput, source: Pointer, y: Pointer, rows: Any, columns: Any, channel: Any
-) -> None:
-    grid, (vertical, horizontal) = kernel.grid, kernel.grid.axes()
+def _outputs(axes: Any, read: Callable[[int], Vector], bias: Vector) -> Iterable[Sequence[Vector]]:
+    vertical, horizontal = map(Axis._make, axes)
     places = np.arange(vertical.pixels * horizontal.pixels).reshape(vertical.pixels, -1).T.tolist()
-    lines = [vertical.summed([load(source + channel + n * grid.position_pitch) for n in line]) for line in places]
-    bias = load(kernel.bias + channel)
-    for row, line in reversed(list(zip(rows, zip(*lines, strict=True), strict=True))):
-        for column, value in reversed(list(zip(columns, horizontal.summed(line), strict=True))):
-            pixel = row + column
-            store(y + pixel * grid.channels + channel, kernel.epilogue.interleaved(value + bias, pixel, channel))
+    lines = [vertical.summed(list(map(read, line))) for line in places]
+    return ([value + bias for value in horizontal.summed(line)] for line in reversed(list(zip(*lines, strict=True))))
 
 
 def strided_schemes(node: Node) -> list[Scheme]:
@@ -219,31 +171,29 @@ def _build(vertical: Axis, horizontal: Axis, scheme: Scheme, nodes: Sequence[Nod
     assert isinstance(node.op, ops.Conv2D)
     (x, weights, bias), (top, _, left, _) = node.inputs, node.op.padding
     (_, height, width, depth), (_, output_height, output_width, channels) = x.shape, node.output.shape
-    tiles = {"down": ceil_div(output_height, vertical.outputs), "across": ceil_div(output_width, horizontal.outputs)}
-    sizes = {"output_height": output_height, "output_width": output_width, **tiles}
-    grid: Any = functools.partial(StridedGrid, vertical=vertical[:], horizontal=horizontal[:], **sizes)
+    (before, after), axes = chunks.grids(node, vertical.outputs, horizontal.outputs), (vertical[:], horizontal[:])
     epilogue, result = build_epilogue(nodes, -1, context.weights)
     transforms = (
         StridedInput(
-            grid=grid(channels=depth, **chunks.input_pitches),
+            axes=axes,
+            grid=before,
             marker=chunks.marker,
             padding=aligned(np.zeros(depth, np.float32)),
-            height=height,
-            width=width,
+            output_height=output_height,
+            output_width=output_width,
             top=top,
             left=left,
         ),
-        StridedOutput(
-            grid=grid(channels=channels, **chunks.output_pitches),
-            bias=context.weights.address(bias),
-            epilogue=epilogue,
+        OutputTransform(
+            outputs=_outputs, method=axes, tiling=after, bias=context.weights.address(bias), epilogue=epilogue
         ),
     )
     transform = np.kron(vertical.weights, horizontal.weights).astype(np.float32)
     recipe = "winograd by phases", tuple(vertical), tuple(horizontal), scheme.gemm.tile.panel_columns
     packed = Packer(context).floats(recipe, functools.partial(packed_weights, scheme, transform), weights)
     layer = TiledLayer(
-        **tiles,
+        down=after.down,
+        across=after.across,
         tile_height=vertical.outputs,
         tile_width=horizontal.outputs,
         window_height=vertical.window,

@@ -1,6 +1,6 @@
 """Winograd's F(2x2, 3x3) and F(4x4, 3x3): the transforms of weights, input tiles and output tiles."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -29,14 +29,10 @@ def weight_transform(size: int) -> np.ndarray:
     return np.kron(weight_line(size), weight_line(size)).astype(np.float32)
 
 
-def _down_columns(line: Callable[[Sequence[Vector]], list[Vector]], read: Callable[[int, int], Vector], n: int) -> Any:
-    """The rows of a tile whose columns have been transformed."""
-    return list(zip(*[line([read(row, column) for row in range(n)]) for column in range(n)], strict=True))
-
-
 @parameters
 class TileGrid:
-    size: int = static()  # of an output tile
+    tile_height: int = static()  # in outputs
+    tile_width: int = static()
     down: int  # tiles in an image
     across: int
     channels: int
@@ -48,7 +44,7 @@ class TileGrid:
     def corner(self, tile: Any) -> tuple[Any, Any, Any]:
         """The image, row and column of a tile's first output."""
         row = tile // self.across
-        return row // self.down, row % self.down * self.size, tile % self.across * self.size
+        return row // self.down, row % self.down * self.tile_height, tile % self.across * self.tile_width
 
 
 @parameters
@@ -77,8 +73,8 @@ def _input_pixels(kernel: InputTransform, x: Pointer, tile: Any) -> tuple[list[l
     """A tile's pixels, and a bit for each of its blocks that meets the image, column by column."""
     tiling = kernel.tiling
     image, top, left = tiling.corner(tile)
-    rows = [top - kernel.top + step for step in range(tiling.size + 2)]
-    columns = [left - kernel.left + step for step in range(tiling.size + 2)]
+    rows = [top - kernel.top + step for step in range(tiling.tile_height + 2)]
+    columns = [left - kernel.left + step for step in range(tiling.tile_width + 2)]
     insides = [(column >= 0) & (column < tiling.width) for column in columns]
     pixels = []
     for row in rows:
@@ -96,7 +92,7 @@ def _input_pixels(kernel: InputTransform, x: Pointer, tile: Any) -> tuple[list[l
 @unrolled
 def _no_energies(tiling: TileGrid) -> list[Vector]:
     """For each block of 2x2 pixels. Every window holds a whole one."""
-    return [zeros()] * (tiling.size // 2 + 1) ** 2
+    return [zeros()] * (tiling.tile_width // 2 + 1) ** 2
 
 
 @unrolled
@@ -117,8 +113,24 @@ def _transform_input(
     return totals
 
 
+# From the products of a tile, which a function reads by their position, and the bias, to its rows from the last up.
+TileOutputs = Callable[[Any, Callable[[int], Vector], Vector], Iterable[Sequence[Vector]]]
+
+
+def square_outputs(size: int, read: Callable[[int], Vector], bias: Vector) -> Iterable[Sequence[Vector]]:
+    side = size + 2
+    # Every output takes the product at (1, 1) exactly once.
+    columns = [
+        output_line([read(n) + bias if n == side + 1 else read(n) for n in range(first, side * side, side)])
+        for first in range(side)
+    ]
+    return map(output_line, reversed(list(zip(*columns, strict=True))))
+
+
 @parameters
 class OutputTransform(Subkernel):
+    outputs: TileOutputs = static()
+    method: Any = static()  # the first argument of `outputs`
     tiling: TileGrid
     bias: Pointer
     epilogue: Epilogue
@@ -136,24 +148,18 @@ class OutputTransform(Subkernel):
 def _output_pixels(tiling: TileGrid, tile: Any) -> tuple[list[Any], list[Any]]:
     """What hangs over the image's edge is sent to the edge, where the right value then overwrites it."""
     image, top, left = tiling.corner(tile)
-    steps = range(tiling.size)
-    rows = [(image * tiling.height + minimum(top + step, tiling.height - 1)) * tiling.width for step in steps]
-    return rows, [minimum(left + step, tiling.width - 1) for step in steps]
+    rows = [minimum(top + step, tiling.height - 1) for step in range(tiling.tile_height)]
+    columns = [minimum(left + step, tiling.width - 1) for step in range(tiling.tile_width)]
+    return [(image * tiling.height + row) * tiling.width for row in rows], columns
 
 
 @unrolled
 def _transform_output(
     kernel: OutputTransform, source: Pointer, y: Pointer, rows: Any, columns: Any, channel: Any
 ) -> None:
-    tiling, side = kernel.tiling, kernel.tiling.size + 2
-    bias = load(kernel.bias + channel)
-
-    def read(row: int, column: int) -> Vector:
-        value = load(source + channel + (row * side + column) * tiling.position_pitch)
-        # Every output takes the product at (1, 1) exactly once.
-        return value + bias if (row, column) == (1, 1) else value
-
-    for row, line in reversed(list(zip(rows, _down_columns(output_line, read, side), strict=True))):
-        for column, value in reversed(list(zip(columns, output_line(line), strict=True))):
+    tiling, bias = kernel.tiling, load(kernel.bias + channel)
+    lines = kernel.outputs(kernel.method, lambda number: load(source + channel + number * tiling.position_pitch), bias)
+    for row, line in zip(reversed(rows), lines, strict=True):
+        for column, value in reversed(list(zip(columns, line, strict=True))):
             pixel = row + column
             store(y + pixel * tiling.channels + channel, kernel.epilogue.interleaved(value, pixel, channel))

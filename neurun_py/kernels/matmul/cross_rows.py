@@ -43,6 +43,7 @@ SPAN = 96  # the inputs whose weights stay in the first-level cache together
 _MOST_SPREAD = 2.0**7  # between the weights of two channels, unless they are scaled
 _MOST_WASTE = 2.0**6  # of a row, over the same row with each input counted by its weights
 _MOST_CONTRAST = 2.0**14  # of a row so counted, over its inputs in one lane, for that to count as strong
+_FAINT, _RUN, _FAINT_RUN = 2.0**-10, 16, 2.0**-8  # shares of the expected square: of one weight, and of a run of them
 _LARGEST = 2.0**60  # and its inverse is the smallest
 _LEAST_EXPONENT = -100  # of a channel's factor, whose inverse must be finite
 
@@ -59,6 +60,14 @@ def part_start(part: int, inputs: Any, channels: Any) -> Any:
     return sum([LANES, inputs, inputs, channels][:part])
 
 
+def _is_even(shares: np.ndarray) -> bool:
+    """Whether no channel has a run of faint weights, or many, as a filter bank has. A row may be large there."""
+    depth = shares.shape[1]
+    runs = shares[:, : depth // _RUN * _RUN].reshape(len(shares), -1, _RUN) @ np.ones(_RUN, FLOAT32)
+    faint = (shares < _FAINT).sum(axis=1, dtype=INT32)
+    return bool(runs.min() > _RUN * _FAINT_RUN and faint.max() < _RUN + depth // 6)
+
+
 def layer_terms(matrix: np.ndarray) -> np.ndarray:
     """Of finite weights, as [channels, depth]."""
     (channels, depth), turns = matrix.shape, matrix.shape[1] // len(SIGNS)
@@ -71,7 +80,7 @@ def layer_terms(matrix: np.ndarray) -> np.ndarray:
         return terms
     if squares.min() * _MOST_SPREAD < most:
         factors[:] = np.where(squares, np.ldexp(1.0, np.frexp(np.sqrt(squares / most))[1].clip(_LEAST_EXPONENT, 0)), 0)
-    scales, total, most_small = 1 / np.where(factors, factors, 1)[:, None], np.zeros(depth), 0
+    scales, total = 1 / np.where(factors, factors, 1)[:, None], np.zeros(depth)
     squares *= scales[:, 0].astype(np.float64) ** 2
     for rows in pieces(matrix, 64):
         piece = matrix[rows] * scales[rows]
@@ -79,10 +88,14 @@ def layer_terms(matrix: np.ndarray) -> np.ndarray:
         offsets[rows] = (firsts * seconds) @ -signs[: turns * len(SIGNS) : 3]
         total += np.einsum("ck,ck->k", piece, piece)
     gains[:depth] = total / total.mean()
-    small, lengths = np.sqrt(gains[:depth] / depth**3), np.sqrt(squares[:, None], dtype=FLOAT32) / scales
+    most_small, is_even = 0, True
     for rows in pieces(matrix, 64):
-        most_small = max(most_small, (np.abs(matrix[rows]) < lengths[rows] * small).sum(axis=1, dtype=INT32).max())
-    if most_small < LANES:
+        # Each weight's square, over what its channel and its input would lead one to expect.
+        expected = np.outer(np.float32(squares[rows] / depth), gains[:depth])
+        shares = np.divide(np.square(matrix[rows] * scales[rows]), expected, np.ones_like(expected), where=expected > 0)
+        most_small = max(most_small, (shares < 1 / depth**2).sum(axis=1, dtype=INT32).max())
+        is_even = is_even and _is_even(shares)
+    if is_even and most_small < LANES:
         head[LENGTH] = np.sqrt(max(squares[squares > 0].min(), most / _MOST_SPREAD) * most)
         head[MOST_IGNORED] = most_small
     return terms

@@ -37,7 +37,7 @@ from neurun_py.kernels.matmul.product import Division, divide
 from neurun_py.kernels.matmul.skipping import has_many_zeros, is_rectified
 from neurun_py.kernels.matmul.tiles import Tile, multiply_add, panel_vectors
 from neurun_py.kernels.rule import BYTES_PER_SECOND, Context
-from neurun_py.semantics.digits import has_finite_weights, may_sum_exactly
+from neurun_py.semantics.digits import has_finite_weights, may_sum_exactly, remembered
 from neurun_py.simd import (
     LANES,
     TARGET,
@@ -270,6 +270,14 @@ def share_of_time(node: Node, options: Options) -> float:
     if skips and (has_many_zeros(x) or typical(gemm.pixels) < _BAND_ROWS // 2):
         return 1
     return share if share < (_MARGIN_OVER_SKIPPING if skips else _MARGIN) and gemm.tile.vectors in _TILE_ROWS else 1
+
+
+def suits_weights(node: Node) -> bool:
+    """For a small layer, since it works out all of its terms."""
+    weights = node.inputs[1]
+    return remembered(
+        "suits", (), weights, lambda: bool(layer_terms(weights.data.reshape(weights.shape[0], -1))[LENGTH])
+    )
 
 
 @formula

@@ -99,7 +99,7 @@ def test_large_inputs_with_small_weights_keep_their_digits():
     assert_rounded_like_a_plain_sum(y, x, weights)
 
 
-@pytest.mark.parametrize(("count", "is_expected"), [(1, True), (LANES - 2, True), (40, False)])
+@pytest.mark.parametrize(("count", "is_expected"), [(1, True), (LANES - 3, True), (40, False)])
 def test_a_channel_that_ignores_outliers_keeps_its_digits(count, is_expected):
     x, weights = factors()
     x[3, :count], weights[:count, 9] = 1e8, 0
@@ -107,6 +107,13 @@ def test_a_channel_that_ignores_outliers_keeps_its_digits(count, is_expected):
     y, crossed = product(x, weights)
     assert crossed == is_expected
     assert_rounded_like_a_plain_sum(y, x, weights)
+
+
+@pytest.mark.parametrize("bank", [lambda gap: 1 / (1 + gap), lambda gap: np.maximum(1 - gap / 9, 2e-4)])
+def test_a_filter_bank_keeps_the_digits_of_a_falling_spectrum(bank):
+    weights = np.float32(bank(np.abs(np.arange(512)[:, None] - 2.0 * np.arange(256))))
+    x = np.float32(np.random.default_rng(0).uniform(0.5, 1, (16, 512)) / (1 + np.arange(512) / 8) ** 2)
+    np.testing.assert_allclose(product(x, weights)[0], x.astype(np.float64) @ weights, 1e-5)
 
 
 @pytest.mark.parametrize("bad", [np.inf, -np.inf, np.nan])
