@@ -263,3 +263,11 @@ def test_winograd_takes_the_inputs_that_its_transform_enlarges_most(winograd_siz
     sums = np.lib.stride_tricks.sliding_window_view(images, (3, 3), (1, 2)).sum((3, 4))
     assert "Winograd" in program.plan.steps[0].method
     assert (y == -255 * 8 * sums[..., None]).all()
+
+
+@pytest.mark.parametrize("vectors", range(1, 9))
+def test_a_single_row_writes_only_its_own_channels(vectors):
+    """Its tile may be wider than a register of bytes, and end within the second."""
+    net, channels = QuantizedNet(vectors), vectors * LANES
+    net.product(ops.FullyConnected, net.tensor(1, 200), net.weights((channels, 200), 0, True), channels)
+    net.check()

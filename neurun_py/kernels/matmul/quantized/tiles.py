@@ -216,7 +216,7 @@ def _finished(tiles: Tiles, tile: Tile, panel: Any) -> Tile:
 
 def in_registers(row: Vector) -> list[Vector]:
     """Bytes in pieces. LLVM would carry three registers' worth across a branch lane by lane."""
-    return [take(row, start, min(BYTES, row.lanes)) for start in range(0, row.lanes, BYTES)]
+    return [take(row, start, min(BYTES, row.lanes - start)) for start in range(0, row.lanes, BYTES)]
 
 
 @unrolled
@@ -242,5 +242,5 @@ def _spilled(tiles: Tiles, rows: Tile) -> Pointer:
 def _store_part(tiles: Tiles, target: Pointer, spill: Pointer, row: Any) -> None:
     lanes = _row_bytes(tiles)
     for start in range(0, lanes, BYTES):
-        values = load(spill + (row * lanes + start), min(lanes, BYTES))
+        values = load(spill + (row * lanes + start), min(BYTES, lanes - start))
         store_partial(target + start, values, tiles.panels.width * tiles.finish.itemsize - start)
