@@ -120,6 +120,18 @@ class FindExtremes(Kernel):
             _keep(extremes_of(self.x + first * BYTES, count), self.found, piece)
 
 
+def find_extremes(x: Pointer, size: int, parts: int) -> FindExtremes:
+    return FindExtremes(x=x, size=size, found=scratch(2 * LANES * parts, FLOAT32), pieces=parts, parts=parts)
+
+
+@routine
+def found_extremes(found: Pointer, pieces: int) -> Extremes:
+    extremes = _zeros()
+    for piece in range(pieces):
+        extremes = _with_piece(extremes, found, piece)
+    return extremes
+
+
 @parameters
 class QuantizeByExtremes(Kernel):
     x: Pointer
@@ -131,10 +143,7 @@ class QuantizeByExtremes(Kernel):
     zero_point: Pointer
 
     def run(self, worker: int, workers: int) -> None:
-        extremes = _zeros()
-        for piece in range(self.pieces):
-            extremes = _with_piece(extremes, self.found, piece)
-        scale, inverse, zero_point = _levels(extremes)
+        scale, inverse, zero_point = _levels(found_extremes(self.found, self.pieces))
         if worker == 0:
             _write_levels(self, scale, zero_point)
         first, last = share(ceil_div(self.size, BYTES), worker, workers)
@@ -185,10 +194,9 @@ def _build(nodes: Sequence[Node], context: Context) -> CompiledStep:
     (node,) = nodes
     x, size, parts = context.weights.address(node.inputs[0]), node.inputs[0].type.size, context.parts(_seconds(node))
     y, scale, zero_point = map(buffer, node.outputs)
-    found = scratch(2 * LANES * parts, FLOAT32)
-    finding = FindExtremes(x=x, size=size, found=found, pieces=parts, parts=parts)
+    finding = find_extremes(x, size, parts)
     quantizing = QuantizeByExtremes(
-        x=x, size=size, found=found, pieces=parts, y=y, scale=scale, zero_point=zero_point, parts=parts
+        x=x, size=size, found=finding.found, pieces=parts, y=y, scale=scale, zero_point=zero_point, parts=parts
     )
     return CompiledStep([finding, quantizing])
 

@@ -8,13 +8,21 @@ import numpy as np
 
 from neurun_py.contract import CompiledStep, buffer
 from neurun_py.ir import Node, ops
-from neurun_py.kernels.elementwise.dynamic_quantize import Extremes, extremes_of, high_and_low
+from neurun_py.ir.symbolic import is_open, typical
+from neurun_py.kernels.elementwise.dynamic_quantize import (
+    Extremes,
+    extremes_of,
+    find_extremes,
+    found_extremes,
+    high_and_low,
+)
 from neurun_py.kernels.rule import Context, Rule, memory_seconds, needs_float32
 from neurun_py.simd import (
     LANES,
     Kernel,
     Pointer,
     Vector,
+    ceil_div,
     copysign,
     load,
     maximum,
@@ -93,6 +101,27 @@ class QuantizeItems(Kernel):
             self.scales[item] = scaled[0][0]
 
 
+@parameters
+class QuantizeOneItem(Kernel):
+    """Workers share it, once they have found its extremes together."""
+
+    levels: ops.Levels = static()
+    x: Pointer
+    y: Pointer
+    scales: Pointer
+    size: int
+    found: Pointer
+    pieces: int
+
+    def run(self, worker: int, workers: int) -> None:
+        scaled = scaling(self, found_extremes(self.found, self.pieces))
+        first, last = share(ceil_div(self.size, LANES), worker, workers)
+        start, stop = first * LANES, min(last * LANES, self.size)
+        round_run(self, self.x + start, self.y + start, stop - start, scaled)
+        if worker == 0:
+            self.scales[0] = scaled[0][0]
+
+
 def _refusal(node: Node) -> str | None:
     assert isinstance(node.op, ops.QuantizeItems)
     return "it takes items only along the first axis" if node.op.axis else needs_float32(node)
@@ -102,16 +131,19 @@ def _build(nodes: Sequence[Node], context: Context) -> CompiledStep:
     (node,) = nodes
     assert isinstance(node.op, ops.QuantizeItems)
     (x,), (y, scales) = node.inputs, node.outputs
-    kernel = QuantizeItems(
-        levels=node.op.levels,
-        x=context.weights.address(x),
-        y=buffer(y),
-        scales=buffer(scales),
-        items=x.shape[0],
-        size=math.prod(x.shape[1:]),
-        parts=context.parts(2 * memory_seconds(node), x.shape[0]),
-    )
-    return CompiledStep([kernel], overwrites=[(y, x)])
+    source, items, size = context.weights.address(x), x.shape[0], math.prod(x.shape[1:])
+    shared: dict[str, Any] = {
+        "levels": node.op.levels,
+        "x": source,
+        "y": buffer(y),
+        "scales": buffer(scales),
+        "size": size,
+    }
+    kernels: list[Kernel] = [QuantizeItems(items=items, parts=context.parts(2 * memory_seconds(node), items), **shared)]
+    if not is_open(items) and items == 1 and typical(parts := context.parts(memory_seconds(node) / 2)) > 1:
+        finding = find_extremes(source, size, parts)
+        kernels = [finding, QuantizeOneItem(found=finding.found, pieces=parts, parts=parts, **shared)]
+    return CompiledStep(kernels, overwrites=[(y, x)])
 
 
 RULES = (Rule(operations=(ops.QuantizeItems,), build=_build, refusal=_refusal),)
