@@ -20,6 +20,7 @@ from neurun_py.simd import (
     Vector,
     absolute,
     aligned,
+    any_lane,
     call,
     convert,
     fma,
@@ -33,6 +34,7 @@ from neurun_py.simd import (
     scratch,
     static,
     store,
+    store_partial,
     unrolled,
     where,
     zeros,
@@ -69,7 +71,7 @@ def is_dwarfed(energy: Vector, largest: Any) -> Vector:
 
 @parameters
 class Finish(Subkernel):
-    """Applies the epilogue to some channels of one pixel, and stores them."""
+    """Applies the epilogue to a vector of channels of one pixel, and stores them."""
 
     planar: bool = static()
     epilogue: Epilogue
@@ -78,20 +80,19 @@ class Finish(Subkernel):
     plane: int
 
     def run(self, totals: Pointer, image: int, pixel: int, first: int, stop: int) -> None:
-        for channel in range(first, stop):
-            _finish(self, totals + (channel - first), image, pixel, channel)
+        for channel in range(first, min(stop, first + LANES), 1 if self.planar else LANES):
+            _finish(self, totals + (channel - first), image, pixel, channel, stop)
 
 
 @unrolled
-def _finish(finish: Finish, total: Pointer, image: Any, pixel: Any, channel: Any) -> None:
+def _finish(finish: Finish, total: Pointer, image: Any, pixel: Any, channel: Any, stop: Any) -> None:
     if finish.planar:
         value = finish.epilogue.planar(load(total, 1), image, channel, pixel, finish.plane)
         store(finish.y + ((image * finish.channels + channel) * finish.plane + pixel), value)
     else:
         pixel += image * finish.plane
-        store(
-            finish.y + (pixel * finish.channels + channel), finish.epilogue.interleaved(load(total, 1), pixel, channel)
-        )
+        value = finish.epilogue.interleaved(load(total), pixel, channel)
+        store_partial(finish.y + (pixel * finish.channels + channel), value, stop - channel)
 
 
 @parameters
@@ -222,6 +223,11 @@ def _lanes_from(first: Any, stop: Any) -> Vector:
 
 
 @unrolled
+def _are_adjacent(places: Vector) -> Any:
+    return ~any_lane(places != convert(iota(), np.int64) + places[0])
+
+
+@unrolled
 def _without_noise(tap: Vector, total: Vector) -> Vector:
     return where(absolute(tap) < total * _ROUNDING, 0.0, tap)
 
@@ -230,10 +236,11 @@ def _without_noise(tap: Vector, total: Vector) -> Vector:
 def _recover(factors: Factors, depth: int, channels: Vector, weights: Pointer) -> None:
     """Write `weights` as [taps, depth, lanes]."""
     starts, taps, known = gather(factors.channel_starts, channels), factors.taps, local(_ROOM_FOR_TAPS)
+    are_adjacent = _are_adjacent(starts)
     for term in range(factors.pieces * depth):
         for number in range(taps):
             position = factors.values + (factors.positions[number] + term * factors.term_pitch)
-            store(known + number * LANES, gather(position, starts))
+            store(known + number * LANES, load(position + starts[0]) if are_adjacent else gather(position, starts))
         target, total = weights + (term // depth * taps * depth + term % depth) * LANES, zeros()
         for tap in range(taps):
             value = zeros()
