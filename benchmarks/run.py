@@ -28,7 +28,7 @@ PEERS = {"openvino": "OpenVINO", "mnn": "MNN"}
 
 
 def multiply_adds(graph: Graph) -> int:
-    """As the model is written, whatever a kernel saves."""
+    """Of the layers that the passes leave, whatever a kernel saves."""
     total = 0
     for node in graph.nodes:
         op, size = node.op, node.outputs[0].type.size
