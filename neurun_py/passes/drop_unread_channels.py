@@ -149,6 +149,8 @@ def _kept_channels(source: Node, between: list[Node], readers: list[Node]) -> np
                 is_read |= centred(weights, weights.data).reshape(-1, channels).any(axis=0)
     # The unread float channel with the least weights stays: if those are 0, it makes NaN of an infinity.
     count = round_up(max(1, int(is_read.sum()) + is_float), _MULTIPLE)
+    if count >= channels:
+        return np.arange(channels)
     smallest_first = np.abs(source.inputs[1].data).reshape(channels, -1).max(axis=1)
     return np.sort(np.lexsort((smallest_first, ~is_read))[:count])
 

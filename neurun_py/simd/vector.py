@@ -113,10 +113,8 @@ def finished(value: Vector, *spared: Vector) -> Vector:
     if not (bits == 128 if TARGET.is_arm else TARGET.has({256: "avx", 512: "avx512f"}.get(bits, "no such feature"))):
         return value
     kind, register = value.llvm.type, "w" if TARGET.is_arm else "v" if TARGET.has("avx512vl") or bits == 512 else "x"
-    operands, rules = (
-        [each.llvm for each in (value, *spared)],
-        f"={register},0,{f'{register},' * len(spared)}~{{memory}}",
-    )
+    operands = [each.llvm for each in (value, *spared)]
+    rules = ",".join([f"={register}", "0", *[register] * len(spared), "~{memory}"])
     return value.like(builder().asm(ir.FunctionType(kind, [kind] * len(operands)), "", rules, operands, True))
 
 

@@ -172,7 +172,7 @@ class Chunks:
         self._x, self._bias = (context.weights.address(node.inputs[number]) for number in (0, 2))
         marks = scratch((gemm.pixels + scheme.offsets[-1]) * gemm.groups, UINT8)
         gains = channel_gains(node.inputs[1], Packer(context), gemm.groups)
-        self.marker = Marker(gains=gains, marks=marks, channels=scheme.inputs)
+        self.marker = Marker(gains=gains, marks=marks)
         tiles, rows = gemm.pixels, gemm.tile.rows
         self._parts = context.parts(scheme.seconds)
         usual, workers = typical((tiles, self._parts))

@@ -25,7 +25,6 @@ from neurun_py.simd.vector import fold_each, lane_bits
 class Marker:
     gains: Pointer
     marks: Pointer
-    channels: int
 
 
 def as_bits(flags: Sequence[Any]) -> Any:

@@ -101,11 +101,8 @@ class StridedInput(Subkernel):
 @unrolled
 def _input_pixels(kernel: StridedInput, x: Pointer, tile: Any) -> tuple[list[list[Pointer]], Any, list[Vector]]:
     """A tile's pixels, a bit for each block that has an output or reaches into the image, and no energy for each."""
-    grid, (vertical, horizontal), (image, top, left) = (
-        kernel.grid,
-        map(Axis._make, kernel.axes),
-        kernel.grid.corner(tile),
-    )
+    grid, (vertical, horizontal) = kernel.grid, map(Axis._make, kernel.axes)
+    image, top, left = grid.corner(tile)
     tops, lefts = [top + n for n in range(vertical.outputs)], [left + n for n in range(horizontal.outputs)]
     columns = [lefts[0] * horizontal.stride - kernel.left + step for step in range(horizontal.pixels)]
     pixels = []

@@ -5,6 +5,7 @@ Each chunk has a softmax of its own, and a second kernel joins those. So workers
 order of the sums does not depend on how many they are.
 """
 
+import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -51,7 +52,6 @@ from neurun_py.simd import (
     round_up,
     routine,
     share,
-    shuffle,
     splat,
     static,
     store,
@@ -63,7 +63,7 @@ from neurun_py.simd import (
 )
 from neurun_py.simd.control import address_in
 from neurun_py.simd.kernel import LINE_FLOATS
-from neurun_py.simd.vector import drain_stores, store_past_cache
+from neurun_py.simd.vector import drain_stores, fold_each, store_past_cache
 from neurun_py.simd.widening import widened
 
 CHUNK = 64  # positions
@@ -78,14 +78,6 @@ def partial_size(depth: int) -> int:
     return VALUES + round_up(depth, LINE_FLOATS)
 
 
-def _lane_sums(vectors: Sequence[Vector]) -> Vector:
-    """Lane `i` is the sum of all lanes of vector `i`."""
-    while len(vectors) > 1:
-        pairs = zip(vectors[::2], vectors[1::2], strict=True)
-        vectors = [shuffle(a, b, range(0, 2 * LANES, 2)) + shuffle(a, b, range(1, 2 * LANES, 2)) for a, b in pairs]
-    return vectors[0]
-
-
 @unrolled
 def _products(cache: Cache, query: Pointer, keys: Pointer, first: Any, stop: Any) -> Vector:
     """Of a query and a vector's worth of keys. Spare lanes repeat the last."""
@@ -94,7 +86,7 @@ def _products(cache: Cache, query: Pointer, keys: Pointer, first: Any, stop: Any
     for start in range(0, cache.depth, LANES):
         part = row_part(query, start, cache.depth)
         totals = [fma(part, row_part(row, start, cache.depth), total) for row, total in zip(rows, totals, strict=True)]
-    return _lane_sums(totals)
+    return fold_each(totals, operator.add)
 
 
 @unrolled

@@ -69,7 +69,7 @@ def _is_even(shares: np.ndarray) -> bool:
 
 
 def layer_terms(matrix: np.ndarray) -> np.ndarray:
-    """Of finite weights, as [channels, depth]."""
+    """Of weights as [channels, depth]. One that is not finite puts its channel's squares out of range."""
     (channels, depth), turns = matrix.shape, matrix.shape[1] // len(SIGNS)
     inputs = round_up(depth, LANES)
     terms = np.zeros(part_start(FACTORS, inputs, channels) + channels, FLOAT32)

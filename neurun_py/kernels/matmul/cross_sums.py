@@ -35,9 +35,9 @@ from neurun_py.kernels.matmul.patches import patches_of
 from neurun_py.kernels.matmul.planning import Gemm, Layer
 from neurun_py.kernels.matmul.product import Division, divide
 from neurun_py.kernels.matmul.skipping import has_many_zeros, is_rectified
-from neurun_py.kernels.matmul.tiles import Tile, multiply_add, panel_vectors
+from neurun_py.kernels.matmul.tiles import Tile, multiply_add, panel_vectors, store_tile
 from neurun_py.kernels.rule import BYTES_PER_SECOND, Context
-from neurun_py.semantics.digits import has_finite_weights, may_sum_exactly, remembered
+from neurun_py.semantics.digits import may_sum_exactly, remembered
 from neurun_py.simd import (
     LANES,
     TARGET,
@@ -120,7 +120,7 @@ class CrossTiles(Subkernel):
                     for index in range(paired, count):
                         tile = multiply_add(tile, inputs, index, (weights + index * columns,))
                     if start + count < self.depth:
-                        _keep(tile, totals)
+                        store_tile(totals, tile)
                     else:
                         wanted = (plain if is_plain else ~plain) & (1 << min(height, stop - top)) - 1
                         _finish(self, tile, band, top, panel, wanted)
@@ -169,12 +169,6 @@ def _initial(tiles: CrossTiles, band: Pointer, top: Any, panel: Any, is_plain: A
 @unrolled
 def _loaded(tiles: CrossTiles, totals: Pointer) -> Tile:
     return [panel_vectors([totals + row * tiles.vectors * LANES], tiles.vectors) for row in range(tiles.scaled.height)]
-
-
-@unrolled
-def _keep(tile: Tile, totals: Pointer) -> None:
-    for number, total in enumerate(total for row in tile for total in row):
-        store(totals + number * LANES, total)
 
 
 @unrolled
@@ -290,7 +284,7 @@ def _sharing(by_panels: bool, parts: int, rows: int, threads: int) -> tuple[bool
 def build_crossed(nodes: Sequence[Node], layer: Layer, context: Context) -> CompiledStep | None:
     """None where the method does not pay, or does not suit the weights."""
     node, store = nodes[0], context.weights
-    if share_of_time(node, context.options) == 1 or not has_finite_weights(node) or may_sum_exactly(node):
+    if share_of_time(node, context.options) == 1 or may_sum_exactly(node):
         return None
     gemm, threads = _gemm(node), context.options.threads
     terms = store.packed("cross terms", lambda data: layer_terms(data.reshape(gemm.channels, -1)), layer.weights)

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from neurun_py.ir import Operand, ops
+from neurun_py.semantics.digits import lower_bound
 from neurun_py.simd import LANES, Pointer, convert, load, reinterpret, routine, unrolled, where
 from neurun_py.simd.integer import trailing_zeros
 from neurun_py.simd.vector import lane_bits
@@ -28,7 +29,7 @@ def _rectifier(x: Operand) -> ops.Op | None:
         if not x.producer:
             break
         op = x.producer.op
-        if (op.low if isinstance(op, ops.Clip) else getattr(op, "clamp", ops.NO_CLAMP)[0]) == 0:
+        if lower_bound(x) == 0:
             return op
         if not isinstance(op, _KEEP_ZEROS):
             break

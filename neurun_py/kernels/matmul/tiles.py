@@ -20,6 +20,7 @@ from neurun_py.simd import (
     prefetch,
     reinterpret,
     round_up,
+    store,
     take,
     unrolled,
 )
@@ -119,6 +120,13 @@ def fetch_next_panel(start: Pointer, count: int, turn: Any) -> None:
 def panel_vectors(panels: Sequence[Pointer], count: int, lanes: int = LANES) -> list[Vector]:
     """`count` vectors, equally many from each panel."""
     return [load(panel + number * lanes, lanes) for panel in panels for number in range(count // len(panels))]
+
+
+@unrolled
+def store_tile(target: Pointer, tile: Tile) -> None:
+    """Its totals one after another, row by row."""
+    for number, total in enumerate(total for row in tile for total in row):
+        store(target + number * LANES, total)
 
 
 @unrolled

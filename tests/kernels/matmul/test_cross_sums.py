@@ -127,6 +127,15 @@ def test_an_input_that_is_not_finite_gives_what_the_definition_does(bad):
     assert_rounded_like_a_plain_sum(np.delete(y, [2, 7], 0), np.delete(x, [2, 7], 0), weights)
 
 
+@pytest.mark.parametrize("bad", [np.inf, np.nan])
+def test_a_weight_that_is_not_finite_keeps_its_layer_plain(bad):
+    x, weights = factors()
+    weights[3, 9] = bad
+    y, crossed = product(x, weights)
+    assert not crossed
+    assert np.flatnonzero(~np.isfinite(y).all(axis=0)).tolist() == [9]
+
+
 def test_weights_that_sum_exactly_and_a_config_without_winograd_stay_plain():
     x, weights = factors()
     assert not product(x, np.sign(weights))[1]

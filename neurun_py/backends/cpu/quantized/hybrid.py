@@ -156,11 +156,8 @@ def _build(nodes: Sequence[Node], context: Context) -> CompiledStep:
     assert isinstance(node.op, ops.Conv2D)
     x, weights, _ = node.inputs
     (images, height, width, depth), seconds = x.shape, x.type.nbytes / BYTES_PER_SECOND
-    levels, zero_points, source = (
-        context.weights.address(x),
-        scratch(images, INT32),
-        scratch(product.x.type.size, UINT8),
-    )
+    levels = context.weights.address(x)
+    zero_points, source = scratch(images, INT32), scratch(product.x.type.size, UINT8)
     # Behind a ReLU no level is negative, so there is nothing to look at.
     size = 0 if x.producer and lower_bound(x.producer.inputs[0]) >= 0 else height * width * depth
     parts = context.parts(4 * size / BYTES_PER_SECOND, images)

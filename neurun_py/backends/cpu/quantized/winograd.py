@@ -17,7 +17,7 @@ from neurun_py.kernels.matmul.quantized.dense import rows_of
 from neurun_py.kernels.matmul.quantized.product import INSTRUCTIONS_FOR_A_DOT, QuantizedProduct
 from neurun_py.kernels.matmul.quantized.tiles import Panels, in_registers, store_rows
 from neurun_py.kernels.matmul.quantized.tiling import QuantizedTiling
-from neurun_py.kernels.matmul.tiles import Tile, TileShape
+from neurun_py.kernels.matmul.tiles import Tile, TileShape, store_tile
 from neurun_py.kernels.quantized.rescaling import Finish
 from neurun_py.kernels.rule import INSTRUCTIONS_PER_SECOND, STEP_SECONDS, Context
 from neurun_py.semantics.digits import remembered
@@ -65,7 +65,6 @@ class QuantizedWinograd(Subkernel):
     """
 
     size: int = static()
-    side: int = static()  # of a patch
     rows: int = static()
     vectors: int = static()
     panels: Panels
@@ -81,6 +80,11 @@ class QuantizedWinograd(Subkernel):
     weights_start: int
     totals_start: int
     totals_pitch: int
+
+    @property
+    def side(self) -> int:
+        """Of a patch."""
+        return self.size + 2
 
     def run(self, room: Pointer, band: Pointer, image: int, pixels: int, first: int, last: int) -> None:
         words, rows, across = reinterpret(room, np.int32), pixels // self.width, ceil_div(self.width, self.size)
@@ -164,7 +168,7 @@ def _multiply(kernel: QuantizedWinograd, inputs: Pointer, factors: Pointer, targ
         step += 1
         if step == kernel.steps:
             break
-    _keep(tile, target)
+    store_tile(target, tile)
 
 
 @unrolled
@@ -180,12 +184,6 @@ def _add_step(kernel: QuantizedWinograd, tile: Tile, inputs: Pointer, factors: P
         [dot(PAIRS, total, word, w) for total, w in zip(row, weights, strict=True)]
         for word, row in zip(words, tile, strict=True)
     ]
-
-
-@unrolled
-def _keep(tile: Tile, target: Pointer) -> None:
-    for number, total in enumerate(total for row in tile for total in row):
-        store(target + number * LANES, total)
 
 
 @unrolled
@@ -284,7 +282,6 @@ class Patching:
         data = context.weights.packed(product.key("winograd", columns), pack, product.weights)
         tiles = QuantizedWinograd(
             size=size,
-            side=side,
             rows=self.shape.rows,
             vectors=self.shape.vectors,
             panels=tiling.panels(data, tiling.packed_starts(product, context), product),
